@@ -1,0 +1,59 @@
+"""Runs a training job's input pipeline on a pool of CPU workers, with the same batches whatever runs it.
+
+The names in `__all__` are the public API. Every module below this one is private, except `errors`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dataservice import errors
+
+if TYPE_CHECKING:
+    from dataservice.client.distribute import from_dataset_id, register_dataset
+    from dataservice.client.loader import Loader
+    from dataservice.cluster.local import LocalCluster
+    from dataservice.dataset.dataset import Dataset
+    from dataservice.dataset.seeding import context
+    from dataservice.rpc.dispatcher_client import DispatcherClient
+    from dataservice.rpc.modes import ProcessingMode
+    from dataservice.rpc.worker_client import WorkerClient
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dataset",
+    "DispatcherClient",
+    "Loader",
+    "LocalCluster",
+    "ProcessingMode",
+    "WorkerClient",
+    "context",
+    "errors",
+    "from_dataset_id",
+    "register_dataset",
+]
+
+# Imported on first use, so that executors and programs that only iterate inline never load gRPC.
+_MODULES = {
+    "Dataset": "dataset.dataset",
+    "DispatcherClient": "rpc.dispatcher_client",
+    "Loader": "client.loader",
+    "LocalCluster": "cluster.local",
+    "ProcessingMode": "rpc.modes",
+    "WorkerClient": "rpc.worker_client",
+    "context": "dataset.seeding",
+    "from_dataset_id": "client.distribute",
+    "register_dataset": "client.distribute",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'dataservice' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"dataservice.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

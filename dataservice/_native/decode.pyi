@@ -1,0 +1,9 @@
+from collections.abc import Callable
+from typing import Any
+
+from dataservice._native.frame import Frame
+
+class FrameReader:
+    def __init__(self, frame: Frame, loads: Callable[[bytes], Any], load_type: Callable[[bytes], Any]) -> None: ...
+    def __getitem__(self, at: int, /) -> Any: ...
+    def origin(self, at: int) -> int: ...

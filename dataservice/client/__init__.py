@@ -1,0 +1,1 @@
+"""The training program's side: loaders, their jobs and their epochs."""

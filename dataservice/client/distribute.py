@@ -1,0 +1,112 @@
+"""The public ways to get a Loader."""
+
+import importlib.util
+import logging
+import time
+from typing import Any
+
+from dataservice import arguments, tensors
+from dataservice.client.epochs import ReadOptions
+from dataservice.client.job import REPORT_SECONDS, Job
+from dataservice.client.loader import Loader
+from dataservice.cluster.embedded import embedded_cluster
+from dataservice.cluster.local import LocalCluster, check_open
+from dataservice.dataset.dataset import Dataset, plan_of
+from dataservice.dataset.plan import Plan
+from dataservice.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from dataservice.reader.links import Links
+from dataservice.rpc.addresses import split_address
+from dataservice.rpc.channel import Channel
+from dataservice.rpc.connection import COMPRESSIONS, TRANSPORTS
+from dataservice.rpc.dispatcher_client import register
+from dataservice.rpc.modes import ProcessingMode
+from dataservice.wire.definition import PackedDataset, pack
+
+logger = logging.getLogger("dataservice")
+
+_CONVERSIONS = {None: None, "numpy": tensors.leaf_to_numpy, "torch": tensors.leaf_to_torch}
+
+
+class _Settings:
+    """A loader's options, checked before anything is started."""
+
+    def __init__(
+        self,
+        *,
+        processing_mode: str | ProcessingMode = "distributed_epoch",
+        ordered: bool = True,
+        compression: str | None = "auto",
+        transport: str = "auto",
+        prefetch_bytes: int | None = None,
+        framework: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        arguments.one_of("compression", compression, COMPRESSIONS)
+        arguments.one_of("transport", transport, TRANSPORTS)
+        arguments.one_of("framework", framework, tuple(_CONVERSIONS))
+        if framework == "torch" and importlib.util.find_spec("torch") is None:
+            raise ImportError('framework="torch" needs PyTorch: pip install torch')
+        self._mode = ProcessingMode.parse(processing_mode)
+        self._links, self._convert = Links(transport, compression), _CONVERSIONS[framework]
+        self._read = ReadOptions(
+            parallel=self._mode is ProcessingMode.PARALLEL_EPOCHS,
+            ordered=bool(ordered),
+            prefetch_bytes=arguments.optional_integer("prefetch_bytes", prefetch_bytes, 1),
+            timeout=arguments.seconds("timeout", timeout),
+        )
+
+    def inline_loader(self, plan: Plan) -> Loader:
+        return Loader(plan, self._read, self._convert, None)
+
+    def loader(self, service: str | LocalCluster, dataset: str | PackedDataset, plan: Plan | None) -> Loader:
+        job = Job(_address(service), dataset, plan, self._mode, self._links)
+        job.start()
+        return Loader(job, self._read, self._convert, service)
+
+
+def _address(service: str | LocalCluster) -> str:
+    if isinstance(service, LocalCluster):
+        check_open(service)
+        return service.address
+    split_address(service)
+    return service
+
+
+def distribute(plan: Plan, service: str | LocalCluster | None, executors: int | None, **options: Any) -> Loader:
+    settings, executors = _Settings(**options), arguments.optional_integer("executors", executors, 0, 4096)
+    if service is not None:
+        _address(service)
+        if executors is not None:
+            raise InvalidArgument("executors is for workers that start on demand. A service's workers have their own")
+    if executors == 0:
+        return settings.inline_loader(plan)
+    packed = pack(plan, with_variables=not isinstance(service, str))
+    return settings.loader(embedded_cluster(executors) if service is None else service, packed, plan)
+
+
+def register_dataset(service: str | LocalCluster, dataset: Dataset, *, timeout: float | None = None) -> str:
+    """Stores the dataset for as long as the dispatcher runs, and returns its id. Waits for the dispatcher."""
+    limit, began = arguments.seconds("timeout", timeout), time.monotonic()
+    channel, report_at = Channel("Dispatcher", _address(service)), REPORT_SECONDS[0]
+    packed = pack(plan_of(dataset), with_variables=not isinstance(service, str))
+    try:
+        while True:
+            try:
+                return register(channel, packed, False, min(limit or REPORT_SECONDS[0], REPORT_SECONDS[0]))
+            except (Unavailable, DeadlineExceeded) as error:
+                waited = time.monotonic() - began
+                if limit is not None and waited >= limit:
+                    raise DeadlineExceeded(f"the dataset was not registered within {limit:g} s: {error}") from None
+                if waited >= report_at:
+                    logger.warning("waiting for %.0f s: %s", waited, error)
+                    report_at = waited + REPORT_SECONDS[1]
+            time.sleep(0.1)
+    finally:
+        channel.close()
+
+
+def from_dataset_id(service: str | LocalCluster, dataset_id: str, **options: Any) -> Loader:
+    """A loader for a registered dataset, with the options of `distribute`. It loads none of the dataset's code."""
+    if not isinstance(dataset_id, str):
+        raise TypeError(f"dataset_id is the string that register_dataset returned, not a {type(dataset_id).__name__}")
+    return _Settings(**options).loader(service, dataset_id, None)

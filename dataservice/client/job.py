@@ -1,0 +1,155 @@
+"""Keeps a loader's job alive on the dispatcher, and its connections in step with the job's tasks."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from typing import Any
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos import types_pb2
+from dataservice.dataset.plan import Plan
+from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, NotFound, Unavailable
+from dataservice.reader.links import Links
+from dataservice.rpc.channel import Channel
+from dataservice.rpc.dispatcher_client import register
+from dataservice.rpc.modes import ProcessingMode
+from dataservice.wire.definition import PackedDataset
+
+logger = logging.getLogger("dataservice")
+
+REPORT_SECONDS = (5.0, 60.0)
+"""When a wait is first reported, and how often after that."""
+
+_POLL_SECONDS = 1.0
+_CALL_SECONDS = 5.0
+_RETRY_SECONDS = 0.1
+_CLOSE_SECONDS = 0.3
+
+
+class Job:
+    """`dataset` is the id of a registered one, or a packed one to register, with its plan."""
+
+    def __init__(
+        self, address: str, dataset: str | PackedDataset, plan: Plan | None, mode: ProcessingMode, links: Links
+    ) -> None:
+        self._channel, self._dataset, self._mode = Channel("Dispatcher", address), dataset, mode
+        self.plan, self.links = plan, links
+        self._client_id = self._version = 0
+        self._unreachable: tuple[float, str] | None = None
+        self._staffed_at = time.monotonic()
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
+
+    def start(self) -> None:
+        """Creates the job now if the dispatcher is up, so that a wrong request fails here. Else it keeps trying."""
+        began = time.monotonic()
+        try:
+            self._create(timeout=2.0)
+        except (Unavailable, DeadlineExceeded) as error:
+            self._unreachable = began, str(error)
+        except BaseException:
+            self._channel.close()
+            raise
+        self._thread.start()
+
+    @property
+    def trouble(self) -> tuple[float, str] | None:
+        """Since when, and why, no element can come."""
+        if self._unreachable is not None:
+            return self._unreachable
+        if not self.links.by_task:
+            address = self._channel.address
+            advice = f"Start one: python -m dataservice.worker --dispatcher {address}"
+            return self._staffed_at, f"the dispatcher at {address} has no workers. {advice}"
+        troubles = [trouble for link in self.links.by_task.values() if (trouble := link.trouble)]
+        return (troubles[0][0], str(troubles[0][1])) if troubles else None
+
+    def _create(self, timeout: float) -> None:
+        if isinstance(self._dataset, str):
+            dataset_id, request = self._dataset, pb.GetDatasetDefRequest(dataset_id=self._dataset)
+            self.plan = Plan.from_outline(
+                self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, timeout).outline
+            )
+        else:
+            dataset_id = register(self._channel, self._dataset, True, timeout)
+        mode = types_pb2.ProcessingMode.ValueType(self._mode.value)
+        creation = pb.GetOrCreateJobRequest(dataset_id=dataset_id, processing_mode=mode)
+        try:
+            self._client_id = self._channel.call(
+                "GetOrCreateJob", creation, pb.GetOrCreateJobResponse, timeout
+            ).job_client_id
+        except NotFound as error:  # it went with another loader's job
+            raise Unavailable(str(error)) from None
+        self._version, self._staffed_at = 0, time.monotonic()
+        self.links.changed()
+
+    def _run(self) -> None:
+        reported_at = None
+        try:
+            while not self._closing:
+                self._step()
+                self.links.return_slots()
+                trouble, now = self.trouble, time.monotonic()
+                if trouble is None:
+                    reported_at = None
+                elif now - trouble[0] >= REPORT_SECONDS[0] and (
+                    reported_at is None or now - reported_at >= REPORT_SECONDS[1]
+                ):
+                    logger.warning("waiting for %.0f s: %s", now - trouble[0], trouble[1])
+                    reported_at = now
+        except Exception as error:
+            self.links.fail(error if isinstance(error, DataServiceError) else Internal(repr(error)))
+        finally:
+            self._finish()
+
+    def _step(self) -> None:
+        began = time.monotonic()
+        try:
+            if not self._client_id:
+                self._create(_CALL_SECONDS)
+            self._poll()
+            self._unreachable = None
+        except (Unavailable, DeadlineExceeded) as error:
+            self._unreachable = (self._unreachable[0] if self._unreachable else began), str(error)
+            with contextlib.suppress(queue.Empty):
+                self._events.get(timeout=_RETRY_SECONDS)
+
+    def _poll(self) -> None:
+        request = pb.GetTasksRequest(
+            job_client_id=self._client_id, known_version=self._version, wait_seconds=_POLL_SECONDS
+        )
+        self._channel.begin("GetTasks", request, pb.GetTasksResponse, _CALL_SECONDS, self._events.put)
+        answer = self._events.get()
+        if self.links.by_task:
+            self._staffed_at = time.monotonic()
+        if isinstance(answer, NotFound):  # the dispatcher has restarted, or this process was paused for long
+            self._client_id = 0
+        elif isinstance(answer, DataServiceError):
+            raise answer
+        elif answer is not None and answer.version != self._version:
+            self._version = answer.version
+            self.links.update(list(answer.tasks))
+
+    def _finish(self) -> None:
+        self.links.close(_CLOSE_SECONDS)
+        if self._client_id:
+            with contextlib.suppress(DataServiceError):
+                request = pb.ReleaseJobClientRequest(job_client_id=self._client_id)
+                self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)
+        self._channel.close()
+        self._dataset = ""
+
+    def close(self) -> None:
+        """Safe in a finalizer. The job's thread does the work."""
+        self._closing = True
+        self.links.fail(Cancelled("the loader was closed"))
+        self._events.put(None)
+
+    def join(self) -> None:
+        if self._thread.is_alive() and not threading.current_thread().name.startswith("dataservice-"):
+            self._thread.join(2 * _CLOSE_SECONDS)
+            if self._thread.is_alive():  # in a call to a dispatcher that does not answer
+                self._channel.close()

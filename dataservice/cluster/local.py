@@ -1,0 +1,134 @@
+"""A dispatcher and workers on this machine, which end with the program that started them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+from dataservice import arguments, linux
+from dataservice.errors import FailedPrecondition, Unavailable
+
+_START_SECONDS = 120.0
+_STOP_SECONDS = 0.8
+
+_lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_lifelines() -> None:
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+# A forked child must not keep the servers alive.
+os.register_at_fork(after_in_child=_close_lifelines)
+
+
+class _Server:
+    """It sees its lifeline close however this program ends, also by `kill -9`."""
+
+    def __init__(self, role: str, *flags: str) -> None:
+        self._role = role
+        self.lifeline, theirs = socket.socketpair()
+        _lifelines.add(self.lifeline)
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", f"dataservice.{role}", "--port=0", f"--lifeline={theirs.fileno()}", *flags],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd="/",  # -m would let files in the working directory hide modules
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the program alone
+            )
+
+    def address(self) -> str:
+        self.lifeline.settimeout(_START_SECONDS)
+        with contextlib.suppress(OSError), self.lifeline.makefile() as lines:
+            if address := lines.readline().strip():
+                return address
+        raise Unavailable(f"the {self._role} did not start. Its own message is on standard error")
+
+
+def _stop(servers: list[_Server], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    deadline = time.monotonic() + _STOP_SECONDS
+    for server in reversed(servers):
+        server.lifeline.close()
+    for server in servers:
+        try:
+            server.process.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            server.process.kill()
+            server.process.wait()
+    servers.clear()
+
+
+class LocalCluster:
+    """Real server processes on loopback. Pass it, or its `address`, to `distribute`.
+
+    `executors` is for each worker. By default the first workers divide this process's cores among them.
+    """
+
+    def __init__(self, workers: int = 1, executors: int | None = None) -> None:
+        count = arguments.integer("workers", workers, 0, 4096)
+        default = max(1, linux.usable_cores() // max(count, 1))
+        self._executors = arguments.optional_integer("executors", executors, 1, 4096) or default
+        self._servers: list[_Server] = []
+        self._lock = threading.Lock()
+        self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
+        try:
+            dispatcher = self._start("dispatcher")
+            starting = [self._start_worker() for _ in range(count)]
+            self._address = dispatcher.address()
+            self._await(starting)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def address(self) -> str:
+        """The dispatcher's "host:port"."""
+        return self._address
+
+    def add_worker(self) -> str:
+        """Starts one more worker, and returns its address once it has joined."""
+        return self._await([self._start_worker()])[0]
+
+    def close(self) -> None:
+        with self._lock:
+            self._finalizer()
+
+    def __enter__(self) -> "LocalCluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, role: str, *flags: str) -> _Server:
+        with self._lock:
+            check_open(self)
+            self._servers.append(_Server(role, *flags))
+            return self._servers[-1]
+
+    def _start_worker(self) -> _Server:
+        return self._start("worker", f"--executors={self._executors}")
+
+    def _await(self, workers: list[_Server]) -> list[str]:
+        for worker in workers:
+            with contextlib.suppress(OSError):
+                worker.lifeline.sendall(f"{self._address}\n".encode())
+        return [worker.address() for worker in workers]
+
+
+def check_open(cluster: LocalCluster) -> None:
+    if not cluster._finalizer.alive:
+        raise FailedPrecondition("this LocalCluster has been closed")
+
+
+def is_whole(cluster: LocalCluster) -> bool:
+    return bool(cluster._servers) and all(server.process.poll() is None for server in cluster._servers)

@@ -1,0 +1,129 @@
+"""The steps that group consecutive elements into batches, and take batches apart."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataservice._native.collate import Collator
+from dataservice.dataset.columns import Table
+from dataservice.dataset.failure import USER_ERRORS, Failure
+from dataservice.dataset.index import divide_up
+from dataservice.dataset.mapping import FlatMap
+from dataservice.dataset.padding import pad
+from dataservice.dataset.scope import ENDLESS, Positions, Reach, Scope
+from dataservice.dataset.step import Step
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Batch(Step):
+    """`code` is the user's `collate`, if `name` is not empty."""
+
+    size: int
+    drop_remainder: bool
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.weight *= self.size
+
+    @property
+    def label(self) -> str:
+        options = ", drop_remainder=True" * self.drop_remainder + f", collate={self.name}" * bool(self.name)
+        return f"batch({self.size}{options})"
+
+    @property
+    def has_code(self) -> bool:
+        return bool(self.name)
+
+    def _length_from(self, length: int) -> int:
+        return length // self.size if self.drop_remainder else divide_up(length, self.size)
+
+    def _input_length(self, scope: Scope) -> int:
+        length = self.input.length if self.indexed else scope.inputs.recall(self, scope, ENDLESS)
+        assert length is not None
+        return length
+
+    def locate(self, positions: Positions, scope: Scope) -> Positions:
+        length = self._input_length(scope)
+        members: Positions = (positions[:, None] * self.size + np.arange(min(self.size, length))).ravel()
+        return members[members < length]
+
+    def origins(self, positions: Positions, scope: Scope) -> Positions:
+        return self.input.origins(positions * self.size, scope)
+
+    def _reach(self, upto: int, scope: Scope) -> Reach:
+        ready, ended = self.input.reach(upto * self.size, scope)
+        if ended:
+            scope.inputs.note(self, scope, ready)
+        return Reach(self._length_from(ready) if ended else ready // self.size, ended)
+
+    def _release(self, position: int, scope: Scope) -> None:
+        super()._release(position, scope)
+        if position == ENDLESS:
+            scope.inputs.forget(self, scope)
+
+    def _lowest_needed(self, position: int) -> int:
+        return position * self.size
+
+    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+        length, collate = self._input_length(scope), self._collate()
+        elements = self.input.read(self.locate(positions, scope), scope)
+        for position in positions.tolist():
+            members = range(position * self.size, min((position + 1) * self.size, length))
+            if collate is None:
+                yield self._stack(elements, members, scope)
+            else:
+                yield self._call(collate, list(itertools.islice(elements, len(members))), members, scope)
+
+    def _collate(self) -> Callable[[list[Any]], Any] | None:
+        return self.code if self.name else None
+
+    def _stack(self, elements: Iterator[Any], members: range, scope: Scope) -> Any:
+        collator = Collator(len(members), scope.arena if self.writes_output else None)
+        try:
+            batch = collator.fill(elements, Failure)
+        except Exception as error:
+            batch = self.fail(error, [members[collator.taken - 1]], scope)
+        # The next batch starts after this one's members, whatever became of it.
+        collections.deque(itertools.islice(elements, len(members) - collator.taken), maxlen=0)
+        return batch
+
+    def _call(self, collate: Callable[[list[Any]], Any], rows: list[Any], members: range, scope: Scope) -> Any:
+        for row in rows:
+            if type(row) is Failure:
+                return row
+        try:
+            return collate(rows)
+        except USER_ERRORS as error:
+            return self.fail(error, list(members), scope)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class PaddedBatch(Batch):
+    pad_value: Any
+    multiple: int
+
+    @property
+    def label(self) -> str:
+        return f"padded_batch({self.size})"
+
+    def _collate(self) -> Callable[[list[Any]], Any]:
+        return lambda rows: pad(rows, self.pad_value, self.multiple)
+
+
+class Unbatch(FlatMap):
+    @property
+    def label(self) -> str:
+        return "unbatch()"
+
+    @property
+    def has_code(self) -> bool:
+        return False
+
+    def _expand(self, element: Any) -> Any:
+        table = Table(element)
+        return map(table.row, range(table.rows))

@@ -1,0 +1,121 @@
+"""The rules for building a step that reach beyond its own arguments."""
+
+import dataclasses
+import math
+import warnings
+import weakref
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from dataservice import arguments
+from dataservice._native.schedule import MAX_TOTAL
+from dataservice.dataset.boundary import positional
+from dataservice.dataset.index import Reseed, Shuffle
+from dataservice.dataset.plan import Options
+from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.shards import Interleave
+from dataservice.dataset.step import Step
+from dataservice.errors import InvalidArgument
+
+MIN_SHARE = 1e-6
+
+_unconfirmed: "weakref.WeakSet[Step]" = weakref.WeakSet()
+"""The shuffles that draw anew each epoch only because that is the default."""
+_cuts: "weakref.WeakKeyDictionary[Step, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def shuffled(step: Step, window: int | None, seed: int | None, reshuffle: bool | None) -> Step:
+    order: dict[str, Any] = {"seed": seed, "reshuffle": reshuffle is None or bool(reshuffle)}
+    stream = _with_shuffled_shards(step, order)
+    if window is None and stream is not None:
+        message = "shuffle() without a buffer_size mixes a stream's shards, but not the records within them"
+        warnings.warn(message, stacklevel=3)
+        return stream
+    if window is None and step.length == ENDLESS:
+        raise InvalidArgument(
+            "an endless dataset cannot be shuffled as a whole. Write shuffle().repeat(), or give a buffer_size"
+        )
+    if window is None and not step.indexed:
+        raise InvalidArgument(
+            f"shuffle() without a buffer_size needs every element by its index, which is lost by the time of "
+            f"{step.label}. Shuffle first, as in shuffle().filter(f), or give a buffer_size"
+        )
+    result = Shuffle(inputs=(positional(stream or step),), window=window, **order)
+    if reshuffle is None:
+        _unconfirmed.add(result)
+        _cuts[result] = _cuts.setdefault(step, set())
+    return result
+
+
+def _with_shuffled_shards(step: Step, order: dict[str, Any]) -> Step | None:
+    """The same steps over shuffled shards, if they read a stream and would give the same elements."""
+    if isinstance(step, Interleave):
+        return dataclasses.replace(step, shuffled=True, **order)
+    source = _with_shuffled_shards(step.input, order) if step.elementwise else None
+    return None if source is None else dataclasses.replace(step, inputs=(source,))
+
+
+def note_cut(step: Step, cut: str) -> None:
+    """Warns when one shuffle is divided by both `take` and `skip`."""
+    while step.elementwise:
+        step = step.input
+    if step in _unconfirmed and cut not in _cuts[step]:
+        _cuts[step].add(cut)
+        if len(_cuts[step]) == 2:
+            warnings.warn(
+                "take() and skip() divide a shuffle that is new in each epoch, so each part leaks into the "
+                "other. Use shuffle(reshuffle=False) to divide it, or reshuffle=True if that is meant",
+                stacklevel=3,
+            )
+
+
+def joined(branches: Sequence[tuple[Step, Options]]) -> tuple[tuple[Step, ...], Options]:
+    """The inputs and options of a step that reads several datasets. Each keeps the seed that it had."""
+    merged = {}
+    for name in ("seed", "epoch", "split_size"):
+        values = [value for _, options in branches if (value := getattr(options, name)) is not None]
+        if name != "seed" and len(set(values)) > 1:
+            raise InvalidArgument(f"the datasets differ in their {name} option: {values}. Set it after joining them")
+        merged[name] = values[0] if values else None
+    inputs = []
+    for step, options in branches:
+        difference = (options.seed or 0) ^ (merged["seed"] or 0)
+        inputs.append(Reseed(inputs=(positional(step),), difference=difference) if difference else positional(step))
+    return tuple(inputs), Options(**merged)
+
+
+def integer_weights(names: list[str], weights: list[Any]) -> list[int]:
+    """In the same ratios: exactly if they are simple ones, else to about one part in 10**9."""
+    values = [arguments.real(f"the weight of {name}", weight) for name, weight in zip(names, weights, strict=True)]
+    for name, value in zip(names, values, strict=True):
+        if not 0 <= value < math.inf:
+            raise InvalidArgument(f"the weight of {name} must be finite and not negative, not {value}")
+    if not any(values):
+        raise InvalidArgument("at least one weight must be positive")
+    total = sum(map(Fraction, values))
+    shares = [Fraction(value) / total for value in values]
+    for name, share in zip(names, shares, strict=True):
+        if 0 < share < MIN_SHARE * 0.999:
+            raise InvalidArgument(f"the weight of {name} must be 0, or at least {MIN_SHARE} of their sum")
+    simple = [share.limit_denominator(10**6) for share in shares]
+    scale = math.lcm(*(share.denominator for share in simple))
+    if scale <= MAX_TOTAL and all(abs(a - b) < 1e-14 for a, b in zip(simple, shares, strict=True)):
+        return [int(share * scale) for share in simple]
+    return [int(share * MAX_TOTAL) for share in shares]
+
+
+def plain_pad_value(value: Any) -> Any:
+    """The pad value in the form that an outline holds."""
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError("the keys of pad_value must be strings")
+        return {key: plain_pad_value(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain_pad_value(part) for part in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is not None and not isinstance(value, (int, float, str)):
+        raise TypeError(f"pad_value must be a number, or a dict or tuple of numbers, not {type(value).__name__}")
+    return value

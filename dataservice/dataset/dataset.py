@@ -1,0 +1,419 @@
+"""The public Dataset: an immutable description of a pipeline."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dataservice import arguments
+from dataservice.dataset import building, inline
+from dataservice.dataset.batching import Batch, PaddedBatch, Unbatch
+from dataservice.dataset.boundary import Boundary, positional
+from dataservice.dataset.columns import Table
+from dataservice.dataset.failure import MAX_SHARDS
+from dataservice.dataset.index import DeclareLength, Enumerate, Stride, Take, Zip
+from dataservice.dataset.indexed import FromArrays, FromSequence, Range
+from dataservice.dataset.mapping import Filter, FlatMap, IgnoreErrors, Map
+from dataservice.dataset.merge import Concatenate, Mix, Repeat
+from dataservice.dataset.packing import Pack
+from dataservice.dataset.plan import Options, Plan
+from dataservice.dataset.regroup import BucketByLength, MapSplit
+from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.shards import Interleave, ReadShards
+from dataservice.dataset.step import Step, name_of
+from dataservice.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from dataservice.client.loader import Loader
+    from dataservice.cluster.local import LocalCluster
+    from dataservice.rpc.modes import ProcessingMode
+
+_MAX_SEED = 2**64 - 1
+_MAX_SPLIT = 1 << 24
+_MAX_THREADS = 1024
+_MAX_LANES = 1024
+_range = range
+
+
+class Dataset:
+    """A sequence of elements. Start from a source such as `Dataset.range`; each method returns a new Dataset."""
+
+    def __init__(self, step: Step, options: Options) -> None:
+        self._step, self._options = step, options
+
+    # Sources
+
+    @staticmethod
+    def range(start: int, stop: int | None = None, step: int = 1, /) -> "Dataset":
+        """The Python ints of the built-in `range`."""
+        if stop is None:
+            start, stop = 0, arguments.integer("n", start)
+        numbers = _range(start, stop, step)
+        size = max(0, -((numbers.start - numbers.stop) // numbers.step))
+        return Dataset(Range(size=size, start=numbers.start, stride=numbers.step), Options())
+
+    @staticmethod
+    def from_sequence(obj: Any) -> "Dataset":
+        """`obj[0]`, `obj[1]` and so on. If it has `__getitems__`, that gets a split's indices at once."""
+        if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
+            raise TypeError(
+                f"from_sequence needs __len__ and __getitem__, and {type(obj).__name__} lacks one. "
+                "For a generator, use Dataset.from_shards"
+            )
+        in_bulk = callable(getattr(obj, "__getitems__", None))
+        return Dataset(FromSequence(code=obj, size=len(obj), name=type(obj).__name__, in_bulk=in_bulk), Options())
+
+    @staticmethod
+    def from_arrays(nest: Any) -> "Dataset":
+        """The rows of a nest of arrays, tensors or lists. Each row is a copy, and has the nest's shape."""
+        table = Table(nest)
+        return Dataset(FromArrays(code=table, size=table.rows), Options())
+
+    @staticmethod
+    def from_shards(
+        shards: Iterable[Any], read: Callable[[Any], Iterable[Any]], *, interleave: int | None = None
+    ) -> "Dataset":
+        """The records that `read(shard)` yields for each shard, from `interleave` shards in turn.
+
+        By default that is one shard after another, or 16 at a time once the stream is shuffled.
+        """
+        arguments.function("read", read)
+        if isinstance(shards, (str, bytes, set, frozenset)):
+            raise TypeError(f"shards must be a list, or another ordered collection, not a {type(shards).__name__}")
+        listed = list(itertools.islice(shards, MAX_SHARDS + 1))
+        count = arguments.integer("the number of shards", len(listed), 0, MAX_SHARDS)
+        lanes = arguments.optional_integer("interleave", interleave, 1, _MAX_LANES)
+        reader = ReadShards(code=(listed, read), name=name_of(read), shards=count)
+        return Dataset(Interleave(inputs=(positional(reader),), shards=count, lanes=lanes), Options())
+
+    @staticmethod
+    def mix(
+        datasets: "Sequence[Dataset] | Mapping[str, Dataset]",
+        weights: Sequence[float] | Mapping[str, float] | None = None,
+        *,
+        stop: str = "first",
+    ) -> "Dataset":
+        """Takes elements from the datasets in proportion to `weights`, evenly and without chance.
+
+        It ends when the first dataset runs out. With `stop="all"`, the others go on until all have.
+        """
+        arguments.one_of("stop", stop, ("first", "all"))
+        if isinstance(datasets, Dataset):
+            raise TypeError("mix takes a list or a dict of datasets, as in Dataset.mix([a, b])")
+        named: dict[Any, Dataset] = dict(datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets))
+        if isinstance(weights, Mapping):
+            if weights.keys() != named.keys():
+                raise InvalidArgument(f"the weights name {list(weights)}, but the datasets are {list(named)}")
+            weights = [weights[name] for name in named]
+        shares = [1.0] * len(named) if weights is None else list(weights)
+        if not named or len(shares) != len(named):
+            raise InvalidArgument(f"mix needs a weight for each dataset, and has {len(shares)} for {len(named)}")
+        names = [str(name) for name in named]
+        whole = building.integer_weights([f"dataset {name}" for name in names], shares)
+        inputs, options = _joined(list(itertools.compress(named.values(), whole)))
+        names, whole = list(itertools.compress(names, whole)), list(filter(None, whole))
+        return Dataset(Mix(inputs=inputs, names=names, weights=whole, until_last=stop == "all"), options)
+
+    # Steps that call user code
+
+    def map(self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None) -> "Dataset":
+        """`fn(element)`, or `fn(element, setup())` with `setup` run once per process.
+
+        `threads` calls run at once within a split, for functions that wait.
+        """
+        return self._map(fn, threads, setup, random=False)
+
+    def random_map(
+        self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None
+    ) -> "Dataset":
+        """Like `map`, with a `numpy.random.Generator` of the element's own as the second argument."""
+        return self._map(fn, threads, setup, random=True)
+
+    def _map(self, fn: Callable[..., Any], threads: int, setup: Callable[[], Any] | None, random: bool) -> "Dataset":
+        if setup is not None:
+            arguments.function("setup", setup)
+        threads = arguments.integer("threads", threads, 1, _MAX_THREADS)
+        return self._then(Map, code=(fn, setup), name=_checked_name("fn", fn), threads=threads, random=random)
+
+    def filter(self, fn: Callable[[Any], object]) -> "Dataset":
+        """The elements for which `fn(element)` is true."""
+        return self._then(Filter, code=fn, name=_checked_name("fn", fn))
+
+    def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> "Dataset":
+        """Everything that `fn(element)` yields, in order."""
+        return self._then(FlatMap, code=fn, name=_checked_name("fn", fn))
+
+    def map_split(self, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> "Dataset":
+        """Everything that `fn` yields when it is given an iterator over one split's elements."""
+        return self._then(MapSplit, code=fn, name=_checked_name("fn", fn))
+
+    def ignore_errors(
+        self, on: type[BaseException] | tuple[type[BaseException], ...] = Exception, limit: int | None = None
+    ) -> "Dataset":
+        """Skips and logs elements for which an earlier step raised `on`. After `limit` in an epoch, it raises."""
+        kinds = tuple(on) if isinstance(on, (tuple, list)) else (on,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(f"on must be an exception class or a tuple of them, not {on!r}")
+        name = " | ".join(map(name_of, kinds))
+        return self._then(IgnoreErrors, code=kinds, name=name, limit=arguments.optional_integer("limit", limit))
+
+    # Steps that group
+
+    def batch(
+        self, size: int, *, drop_remainder: bool = False, collate: Callable[[list[Any]], Any] | None = None
+    ) -> "Dataset":
+        """Stacks each `size` consecutive elements, leaf by leaf, or gives their list to `collate`."""
+        name = "" if collate is None else _checked_name("collate", collate)
+        size = arguments.integer("size", size, 1)
+        return self._index(Batch, size=size, drop_remainder=bool(drop_remainder), code=collate, name=name)
+
+    def padded_batch(
+        self, size: int, *, pad_value: Any = 0, multiple: int = 1, drop_remainder: bool = False
+    ) -> "Dataset":
+        """Like `batch`, with arrays padded to the longest. A dict gains "lengths"; others come as a pair."""
+        return self._index(
+            PaddedBatch,
+            size=arguments.integer("size", size, 1),
+            drop_remainder=bool(drop_remainder),
+            pad_value=building.plain_pad_value(pad_value),
+            multiple=arguments.integer("multiple", multiple, 1),
+        )
+
+    def unbatch(self) -> "Dataset":
+        """The rows of each element."""
+        return self._then(Unbatch, name="")
+
+    def bucket_by_length(
+        self,
+        length_fn: Callable[[Any], float],
+        boundaries: Sequence[float],
+        batch_sizes: Sequence[int] | int,
+        *,
+        group: int = 1,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> "Dataset":
+        """Padded batches of elements of like length, `group` in a row from one bucket.
+
+        Bucket i holds the lengths from `boundaries[i - 1]` up to, but without, `boundaries[i]`.
+        """
+        edges = [arguments.real("a boundary", edge) for edge in boundaries]
+        if not all(low < high for low, high in itertools.pairwise(edges)):
+            raise InvalidArgument(f"boundaries must increase, but are {list(boundaries)}")
+        sizes = list(batch_sizes) if isinstance(batch_sizes, Iterable) else [batch_sizes] * (len(edges) + 1)
+        if len(sizes) != len(edges) + 1:
+            raise InvalidArgument(f"{len(edges)} boundaries need {len(edges) + 1} batch_sizes, not {len(sizes)}")
+        if collate is not None:
+            arguments.function("collate", collate)
+        return self._then(
+            BucketByLength,
+            code=(length_fn, collate),
+            name=_checked_name("length_fn", length_fn),
+            boundaries=edges,
+            batch_sizes=[arguments.integer("a batch size", size, 1) for size in sizes],
+            group=arguments.integer("group", group, 1),
+        )
+
+    def pack(self, length: int, *, mode: str = "concat", pad_value: Any = 0, too_long: str = "raise") -> "Dataset":
+        """Rows of `length` tokens, as dicts that also have "segment_ids" and "positions".
+
+        "concat" cuts examples where a row ends. "fit" keeps them whole, and for one that is longer than a row
+        does what `too_long` says: "raise", "truncate" or "split".
+        """
+        arguments.one_of("mode", mode, ("concat", "fit"))
+        arguments.one_of("too_long", too_long, ("raise", "truncate", "split"))
+        return self._then(
+            Pack,
+            row_length=arguments.integer("length", length, 1),
+            whole_examples=mode == "fit",
+            too_long=too_long,
+            pad_value=building.plain_pad_value(pad_value),
+        )
+
+    # Steps on positions
+
+    def shuffle(
+        self, buffer_size: int | None = None, *, seed: int | None = None, reshuffle: bool | None = None
+    ) -> "Dataset":
+        """Permutes all elements, or each `buffer_size` consecutive ones.
+
+        The order is new in each epoch and each pass of `repeat`, unless `reshuffle` is False.
+        """
+        window = arguments.optional_integer("buffer_size", buffer_size, 1)
+        seed = arguments.optional_integer("seed", seed, 0, _MAX_SEED)
+        return Dataset(building.shuffled(self._step, window, seed, reshuffle), self._options)
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """`count` passes over the dataset, or passes without end."""
+        return self._index(Repeat, count=arguments.optional_integer("count", count))
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` elements."""
+        building.note_cut(self._step, "take")
+        return self._index(Take, count=arguments.integer("n", n))
+
+    def skip(self, n: int) -> "Dataset":
+        """All but the first `n` elements."""
+        building.note_cut(self._step, "skip")
+        return self._index(Stride, start=arguments.integer("n", n))
+
+    def shard(self, count: int, index: int) -> "Dataset":
+        """Every `count`-th element, starting at `index`."""
+        count = arguments.integer("count", count, 1)
+        return self._index(Stride, start=arguments.integer("index", index, 0, count - 1), stride=count)
+
+    def enumerate(self) -> "Dataset":
+        """Pairs (position, element)."""
+        return self._index(Enumerate)
+
+    def zip(self, *others: "Dataset") -> "Dataset":
+        """Tuples of one element of each dataset, until the shortest ends."""
+        inputs, options = _joined([self, *others])
+        return Dataset(Zip(inputs=inputs), options)
+
+    def concatenate(self, *others: "Dataset") -> "Dataset":
+        """This dataset's elements, and then the others'."""
+        inputs, options = _joined([self, *others])
+        if any(step.length == ENDLESS for step in inputs[:-1]):
+            raise InvalidArgument("nothing can follow an endless dataset. Put it last, or bound it with take(n)")
+        # Flat, so that concatenating in a loop stays within the limit on depth.
+        flat = [part for step in inputs for part in (step.inputs if isinstance(step, Concatenate) else [step])]
+        return Dataset(Concatenate(inputs=tuple(flat)), options)
+
+    def resplit(self, size: int) -> "Dataset":
+        """Starts a new stage, whose splits hold `size` elements each, to spread the steps that follow."""
+        return self._then(Boundary, split_size=arguments.integer("size", size, 1, _MAX_SPLIT))
+
+    def with_options(
+        self,
+        *,
+        seed: int | None = None,
+        epoch: int | None = None,
+        split_size: int | None = None,
+        length: int | None = None,
+    ) -> "Dataset":
+        """Sets the seed, the epoch or the split size for the whole pipeline, before and after this call.
+
+        `length` gives `len()` an answer where the number of elements is not known in advance.
+        """
+        given = {
+            "seed": arguments.optional_integer("seed", seed, 0, _MAX_SEED),
+            "epoch": arguments.optional_integer("epoch", epoch),
+            "split_size": arguments.optional_integer("split_size", split_size, 1, _MAX_SPLIT),
+        }
+        options = dataclasses.replace(self._options, **{k: v for k, v in given.items() if v is not None})
+        step = self._step
+        if length is not None and arguments.integer("length", length) != step.length:
+            if step.indexed:
+                actual = "no end" if step.length == ENDLESS else f"{step.length} elements"
+                raise InvalidArgument(f"length={length}, but this dataset has {actual}. To cut it, use take(n)")
+            step = DeclareLength(inputs=(step,), declared=operator.index(length))
+        return Dataset(step, options)
+
+    def _then(self, kind: type[Step], /, **fields: Any) -> "Dataset":
+        return Dataset(kind(inputs=(self._step,), **fields), self._options)
+
+    def _index(self, kind: type[Step], /, **fields: Any) -> "Dataset":
+        return Dataset(kind(inputs=(positional(self._step),), **fields), self._options)
+
+    # Running it
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return Plan.of(self._step, self._options)
+
+    def distribute(
+        self,
+        service: "str | LocalCluster | None" = None,
+        *,
+        processing_mode: "str | ProcessingMode" = "distributed_epoch",
+        ordered: bool = True,
+        compression: str | None = "auto",
+        transport: str = "auto",
+        prefetch_bytes: int | None = None,
+        executors: int | None = None,
+        framework: str | None = None,
+        timeout: float | None = None,
+    ) -> "Loader":
+        """A loader that yields what `iter(self)` yields, computed by workers.
+
+        `service` is a dispatcher's "host:port", a LocalCluster, or None to start workers on this machine, with
+        `executors` processes (0 runs in this one). `prefetch_bytes` bounds what is computed ahead, and `timeout`
+        the seconds that one `next()` may wait. docs/loader.md describes every option.
+        """
+        from dataservice.client.distribute import distribute
+
+        return distribute(
+            self._plan,
+            service,
+            executors,
+            processing_mode=processing_mode,
+            ordered=ordered,
+            compression=compression,
+            transport=transport,
+            prefetch_bytes=prefetch_bytes,
+            framework=framework,
+            timeout=timeout,
+        )
+
+    def explain(self) -> str:
+        """The stages, with where each runs and how it is cut into splits."""
+        return self._plan.explain()
+
+    def __iter__(self) -> Iterator[Any]:
+        return inline.iterate(self._plan, self._options.epoch or 0)
+
+    def __len__(self) -> int:
+        return known_length(self._step.length)
+
+    def __bool__(self) -> bool:
+        return self._step.length != 0
+
+    def __getitem__(self, index: int) -> Any:
+        position, length = (arguments.integer("a dataset's index", index, -ENDLESS, ENDLESS - 1), self._step.length)
+        if not self._step.indexed or length is None:
+            raise TypeError(f"elements have no index by the time of {self._step.label}. Use skip(n), or iterate")
+        if position < 0:
+            position += known_length(length)
+        if not 0 <= position < length:
+            raise IndexError(f"index {index} is outside a dataset of {length} elements")
+        return inline.element_at(self._plan, self._options.epoch or 0, position)
+
+    def __reduce__(self) -> Any:
+        return _restore, (self._plan.outline, [step.code for step in self._plan.steps])
+
+    def __repr__(self) -> str:
+        return f"<Dataset ending in {self._step.label}>"
+
+
+def known_length(length: int | None) -> int:
+    if length is None:
+        raise TypeError("this dataset's length is known only once it has run. Declare it: with_options(length=n)")
+    if length == ENDLESS:
+        raise TypeError("an endless dataset has no length")
+    return length
+
+
+def plan_of(dataset: Dataset) -> Plan:
+    return _checked(dataset)._plan
+
+
+def _checked(dataset: Dataset) -> Dataset:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"expected a Dataset, not {type(dataset).__name__}. Wrap it in Dataset.from_sequence")
+    return dataset
+
+
+def _restore(outline: str, code: list[Any]) -> Dataset:
+    plan = Plan.from_outline(outline, code)
+    return Dataset(plan.steps[-1], plan.options)
+
+
+def _joined(datasets: list[Dataset]) -> tuple[tuple[Step, ...], Options]:
+    return building.joined([(dataset._step, dataset._options) for dataset in map(_checked, datasets)])
+
+
+def _checked_name(argument: str, function: Any) -> str:
+    arguments.function(argument, function)
+    return name_of(function)

@@ -1,0 +1,84 @@
+"""Feeds a stage from the streams that it reads, in one thread: for the inline run and in the client.
+
+The generators here yield None where they would have to wait, so that one thread can serve several, and an
+empty piece where they are busy but have nothing yet, so that their caller can keep an eye on the time.
+"""
+
+import logging
+from collections.abc import Callable, Generator
+from typing import TypeAlias
+
+from dataservice.dataset.inputs import Inputs, Piece, SkipNote, Stream
+from dataservice.dataset.scope import Address, Scope
+from dataservice.dataset.stage import Stage
+
+logger = logging.getLogger("dataservice")
+
+LOGGED_SKIPS = 100
+
+Pieces: TypeAlias = Generator[Piece | None, None, None]
+
+
+class SkipLog:
+    """Logs and counts the skips of one epoch. A note that comes twice counts once."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[Address, int], int] = {}
+        self._logged: set[tuple[Address, int, int]] = set()
+        self.total = 0
+
+    def record(self, notes: list[SkipNote]) -> None:
+        for address, step, ordinal, summary in notes:
+            before, known = self.total, self._counts.get((address, step), 0)
+            self._counts[address, step] = max(known, ordinal)
+            self.total += max(0, ordinal - known)
+            if len(self._logged) < LOGGED_SKIPS and (address, step, ordinal) not in self._logged:
+                self._logged.add((address, step, ordinal))
+            elif self.total.bit_length() == before.bit_length():  # from then on, each time that it doubles
+                continue
+            logger.warning("ignore_errors has skipped %d in epoch %d: %s", self.total, address.epoch, summary)
+
+
+class _FedStream(Stream):
+    def __init__(self, address: Address, supply: Pieces) -> None:
+        super().__init__(address)
+        self.supply = supply
+
+    def close(self) -> None:
+        self.supply.close()
+
+
+class Feeder(Inputs):
+    def __init__(self, stage: Stage, address: Address, supply: Callable[[Address], Pieces], skips: SkipLog) -> None:
+        super().__init__()
+        self._head, self._supply, self._skips = stage.head, supply, skips
+        self.scope = Scope(address, self)
+
+    def open(self, address: Address) -> Stream:
+        return _FedStream(address, self._supply(address))
+
+    def close(self) -> None:
+        super().close()
+        del self.scope  # it refers back to this
+
+    def wait_for(self, start: int, stop: int) -> Generator[Piece | None, None, int]:
+        """Makes the positions from `start` to `stop` readable. Returns `stop`, or the stage's earlier end."""
+        while True:
+            ready, ended = self._head.reach(stop, self.scope)
+            self._head.release(start, self.scope)
+            if ready == stop or ended:
+                return ready
+            fed = [self._feed(stream) for stream in self.streams.values() if stream.starved]
+            yield Piece(0, []) if any(fed) else None
+
+    def _feed(self, stream: Stream) -> bool:
+        """Takes one piece, since a stream may turn out not to be needed. False if none is there yet."""
+        assert isinstance(stream, _FedStream)
+        try:
+            piece = next(stream.supply)
+        except StopIteration:
+            stream.ended = True
+            return True
+        if piece is not None:
+            self._skips.record(stream.add(piece))
+        return piece is not None

@@ -1,0 +1,197 @@
+"""What one stage knows of the streams that it reads: their counts so far, and where the elements are."""
+
+import bisect
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
+from dataservice.dataset.step import Step, static_reach
+
+
+class Skip(NamedTuple):
+    """A failure that `ignore_errors` skipped."""
+
+    offset: int
+    """How many elements of its piece come before it."""
+    step: int
+    limit: int | None
+    summary: str
+    failure: Any
+
+
+@dataclass(eq=False)
+class Piece:
+    """The output of consecutive splits."""
+
+    count: int
+    content: Any
+    """Has `[index]` and `origin(index)`. On the dispatcher it is a location instead."""
+    failure: Any = None
+    """What follows the elements, if the last split did not reach its end."""
+    skips: Sequence[Skip] = ()
+    start: int = 0
+
+
+class SkipNote(NamedTuple):
+    address: Address
+    step: int
+    ordinal: int
+    summary: str
+
+
+@dataclass
+class SkipCounter:
+    """Counts one stream's skips in order, so that the one past a limit is the same in every run."""
+
+    address: Address
+    counts: collections.Counter[int] = field(default_factory=collections.Counter)
+
+    def admit(self, piece: Piece) -> list[SkipNote]:
+        """Cuts the piece short at a skip that passes its limit."""
+        notes = []
+        for skip in piece.skips:
+            if self.counts[skip.step] == skip.limit:
+                piece.count, piece.failure = skip.offset, skip.failure
+                break
+            self.counts[skip.step] += 1
+            notes.append(SkipNote(self.address, skip.step, self.counts[skip.step], skip.summary))
+        return notes
+
+
+class Stream:
+    """The pieces of one stream that are counted and still needed.
+
+    After a failure it counts as endless, with that failure at every further position. Whatever reads there
+    fails too, and whatever stops short of it does not.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.known = self.wanted = self.floor = 0
+        self.ended = False
+        self.failure: Any = None
+        self.pieces: list[Piece] = []
+        self._skips = SkipCounter(address)
+
+    @property
+    def complete(self) -> bool:
+        return self.ended or self.failure is not None
+
+    @property
+    def starved(self) -> bool:
+        return self.known < self.wanted and not self.complete
+
+    def add(self, piece: Piece) -> list[SkipNote]:
+        notes = self._skips.admit(piece)
+        piece.start, self.failure = self.known, piece.failure
+        self.known += piece.count
+        if piece.count:
+            self.pieces.append(piece)
+            self.release(self.floor)
+        return notes
+
+    def release(self, position: int) -> None:
+        self.floor = max(self.floor, position)
+        passed = bisect.bisect_right(self.pieces, self.floor, key=lambda piece: piece.start + piece.count)
+        if passed:
+            self.drop(self.pieces[:passed])
+            del self.pieces[:passed]
+
+    def drop(self, pieces: list[Piece]) -> None:
+        """Told of pieces that will not be read again."""
+
+    def close(self) -> None:
+        """Told that nothing more of the stream is wanted."""
+
+    def find(self, positions: Positions) -> tuple[list[int], list[int]]:
+        """Each position's piece, or -1 past a failure, and its index there."""
+        starts = np.array([*(piece.start for piece in self.pieces), self.known], np.int64)
+        numbers = np.searchsorted(starts, positions, "right") - 1
+        if len(numbers) and (numbers.min() < 0 or (self.failure is None and numbers.max() == len(self.pieces))):
+            raise AssertionError(f"{self.address} was read outside positions {starts[0]} to {self.known}")
+        indices = positions - starts[numbers]
+        numbers[numbers == len(self.pieces)] = -1
+        return numbers.tolist(), indices.tolist()
+
+    def read(self, positions: Positions) -> Iterator[Any]:
+        numbers, indices = self.find(positions)
+        contents = [*(piece.content for piece in self.pieces), _Failed(self.failure)]
+        return (contents[number][index] for number, index in zip(numbers, indices, strict=True))
+
+    def origins(self, positions: Positions) -> Positions:
+        contents = [*(piece.content for piece in self.pieces), _Failed(self.failure)]
+        found = (contents[number].origin(index) for number, index in zip(*self.find(positions), strict=True))
+        return np.fromiter(found, np.int64, len(positions))
+
+
+@dataclass
+class _Failed:
+    failure: Any
+
+    def __getitem__(self, index: int) -> Any:
+        return self.failure
+
+    def origin(self, index: int) -> int:
+        return 0
+
+
+class Inputs:
+    """The streams that one stream of a stage reads, and what its steps have learnt of their lengths."""
+
+    def __init__(self) -> None:
+        self.streams: dict[Address, Stream] = {}
+        self.notes: dict[str, Any] = {}
+        """Plain JSON values: they travel with a lease."""
+        self.demanding = True
+        """While False, `reach` only looks."""
+
+    def open(self, address: Address) -> Stream:
+        return Stream(address)
+
+    def shards_ahead(self, boundary: Step) -> int:
+        """How many shards to open before their turn."""
+        return 0
+
+    def reach(self, address: Address, upto: int) -> Reach:
+        stream = self.streams.get(address)
+        if stream is None:
+            stream = self.streams[address] = self.open(address)
+        if self.demanding and upto > stream.wanted:
+            stream.wanted = upto
+        if stream.failure is not None:
+            return Reach(upto, False)
+        return static_reach(stream.known, upto) if stream.ended else Reach(min(stream.known, upto), False)
+
+    def release(self, address: Address, position: int) -> None:
+        stream = self.streams.get(address)
+        if stream is not None:
+            stream.release(position)
+            if position == ENDLESS:
+                self.streams.pop(address).close()
+
+    def close_shards(self, boundary: Any, scope: Scope) -> None:
+        """Closes the shards that were opened ahead, and whose turn never came."""
+        stage, _, *rest = boundary.address(scope)
+        for address in [address for address in self.streams if [address[0], *address[2:]] == [stage, *rest]]:
+            self.release(address, ENDLESS)
+
+    def close(self) -> None:
+        for address in list(self.streams):
+            self.release(address, ENDLESS)
+
+    def note(self, step: Step, scope: Scope, value: Any) -> None:
+        self.notes[_key(step, scope)] = value
+
+    def recall(self, step: Step, scope: Scope, default: Any) -> Any:
+        return self.notes.get(_key(step, scope), default)
+
+    def forget(self, step: Step, scope: Scope) -> None:
+        self.notes.pop(_key(step, scope), None)
+
+
+def _key(step: Step, scope: Scope) -> str:
+    return f"{step.number}:{scope.address.pass_key}"

@@ -1,0 +1,199 @@
+"""The steps that call user code for each element."""
+
+import collections
+import contextvars
+import itertools
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from dataservice._native.keys import derive
+from dataservice.dataset import seeding
+from dataservice.dataset.failure import USER_ERRORS, Failure
+from dataservice.dataset.scope import Positions, Scope
+from dataservice.dataset.step import Items, Step
+
+_CALLS_AHEAD_PER_THREAD = 4
+
+_prepared: "weakref.WeakKeyDictionary[Callable[[], Any], Any]" = weakref.WeakKeyDictionary()
+_preparing = threading.RLock()
+
+
+def _run_once(setup: Callable[[], Any]) -> Any:
+    """Pipelines that share a `setup` function in one process share its result."""
+    with _preparing:
+        try:
+            known = setup in _prepared
+            weakref.ref(setup)
+        except TypeError:  # it has no hash, or takes no weak reference
+            return setup()
+        if not known:
+            _prepared[setup] = setup()
+        return _prepared[setup]
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class CallStep(Step):
+    name: str
+
+    elementwise = True
+
+    @property
+    def has_code(self) -> bool:
+        return True
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Map(CallStep):
+    """`code` is (function, setup or None)."""
+
+    threads: int
+    random: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._rank = self._take_rank("random_map") if self.random else 0
+        self._extra: tuple[Any, ...] | None = None
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    @property
+    def label(self) -> str:
+        threads = f", threads={self.threads}" if self.threads > 1 else ""
+        return f"{'random_map' if self.random else 'map'}({self.name}{threads})"
+
+    @property
+    def reads_ahead(self) -> bool:
+        return self.threads > 1
+
+    def prepare(self) -> None:
+        if self._extra is None:
+            self._extra = () if self.code[1] is None else (_run_once(self.code[1]),)
+
+    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+        items = zip(positions.tolist(), self.input.read(positions, scope), strict=True)
+        return map(operator.itemgetter(1), self.transform(items, scope))
+
+    def transform(self, items: Items, scope: Scope) -> Items:
+        if self.threads > 1:
+            return self._call_in_threads(items, scope)
+        return self._call(items, scope, self._arguments(scope) if self.random or self._extra else None)
+
+    def _arguments(self, scope: Scope) -> Callable[[int], tuple[Any, ...]]:
+        """Gives what follows the element in each call."""
+        extra = self._extra or ()
+        if not self.random:
+            return lambda position: extra
+        _, _, *draw = scope.address
+        key = derive(seeding.ELEMENT, self._rank, *draw)
+        # After flat_map, several elements come from one position.
+        seen: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        return lambda position: (seeding.element_generator(derive(key, position, next(seen[position]))), *extra)
+
+    def _call(self, items: Items, scope: Scope, arguments: Callable[[int], tuple[Any, ...]] | None) -> Items:
+        function = self.code[0]
+        for position, element in items:
+            if type(element) is not Failure:
+                try:
+                    element = function(element) if arguments is None else function(element, *arguments(position))
+                except USER_ERRORS as error:
+                    element = self.fail(error, [position], scope)
+            yield position, element
+
+    def _call_in_threads(self, items: Items, scope: Scope) -> Items:
+        function, arguments, pool = self.code[0], self._arguments(scope), self._pool()
+        calls: collections.deque[tuple[int, Future[Any] | Failure]] = collections.deque()
+        try:
+            while True:
+                for position, element in itertools.islice(items, self.threads * _CALLS_AHEAD_PER_THREAD - len(calls)):
+                    if type(element) is not Failure:
+                        run = contextvars.copy_context().run
+                        element = pool.submit(run, function, element, *arguments(position))
+                    calls.append((position, element))
+                if not calls:
+                    return
+                position, call = calls.popleft()
+                if isinstance(call, Failure):
+                    yield position, call
+                elif (error := call.exception()) is not None:
+                    yield position, self.fail(error, [position], scope)
+                else:
+                    yield position, call.result()
+        finally:
+            for _, call in calls:
+                if isinstance(call, Future):
+                    call.cancel()
+
+    def _pool(self) -> ThreadPoolExecutor:
+        """Its threads end when the step is collected. A forked child needs new ones."""
+        if os.getpid() not in self._pools:
+            self._pools = {os.getpid(): ThreadPoolExecutor(self.threads, "dataservice-map")}
+        return self._pools[os.getpid()]
+
+
+class Filter(CallStep):
+    keeps_count = False
+
+    @property
+    def label(self) -> str:
+        return f"filter({self.name})"
+
+    def transform(self, items: Items, scope: Scope) -> Items:
+        keep = self.code
+        for position, element in items:
+            try:
+                if type(element) is not Failure and not keep(element):
+                    continue
+            except USER_ERRORS as error:
+                element = self.fail(error, [position], scope)
+            yield position, element
+
+
+class FlatMap(CallStep):
+    keeps_count = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.weight = 1
+
+    @property
+    def label(self) -> str:
+        return f"flat_map({self.name})"
+
+    def _expand(self, element: Any) -> Any:
+        return self.code(element)
+
+    def transform(self, items: Items, scope: Scope) -> Items:
+        for position, element in items:
+            if type(element) is Failure:
+                yield position, element
+                continue
+            try:
+                for part in self._expand(element):
+                    yield position, part
+            except USER_ERRORS as error:
+                yield position, self.fail(error, [position], scope)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class IgnoreErrors(CallStep):
+    """`code` is the exception types. The reader of the stage counts the skips against `limit`, in order."""
+
+    limit: int | None
+
+    keeps_count = False
+    catches_failures = True
+
+    @property
+    def label(self) -> str:
+        return f"ignore_errors({self.name}{'' if self.limit is None else f', limit={self.limit}'})"
+
+    def transform(self, items: Items, scope: Scope) -> Items:
+        for position, element in items:
+            if type(element) is Failure and element.skipped_by is None and isinstance(element.error, self.code):
+                element = Failure(element.error, element.place, element.remote_traceback, self.number)
+            yield position, element

@@ -1,0 +1,268 @@
+"""The steps that fill their positions from several lanes: `concatenate`, `repeat` and `mix`.
+
+Between two moments at which a lane runs out, the same lanes take turns in a fixed pattern. Such a stretch is a
+segment. Where the lanes' lengths are known, so are all segments; otherwise they are found as the work goes.
+"""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataservice._native.keys import derive
+from dataservice._native.schedule import Schedule
+from dataservice.dataset import seeding
+from dataservice.dataset.index import IndexStep, divide_up
+from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
+from dataservice.dataset.step import Need, Step, finite, static_reach
+
+
+class Segment(NamedTuple):
+    start: int
+    lanes: list[int]
+    """Empty once the step has ended."""
+    offsets: list[int]
+    """Each lane's position at `start`."""
+    opened: int
+    """How many lanes have been opened so far."""
+
+
+class RoundRobin(NamedTuple):
+    """A Schedule for equal weights."""
+
+    lanes: int
+
+    def choose(self, positions: Positions) -> tuple[Positions, Positions]:
+        ranks, slots = np.divmod(positions, self.lanes)
+        return slots, ranks
+
+    def counts(self, position: int) -> list[int]:
+        return [divide_up(position - slot, self.lanes) for slot in range(self.lanes)]
+
+    def position_of(self, slot: int, rank: int) -> int:
+        return rank * self.lanes + slot
+
+
+class Merge(IndexStep):
+    def _lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
+        return self.inputs[lane], scope
+
+    def _first(self, address: Address) -> Segment:
+        return Segment(0, [0], [0], 1)
+
+    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
+        """The next segment, given the state at the position where the lane in `slot` ran out."""
+        raise NotImplementedError
+
+    def _pattern(self, lanes: list[int]) -> RoundRobin | Schedule:
+        return RoundRobin(len(lanes))
+
+    def _measure(self) -> int | None:
+        lengths = [step.length for step in self.inputs if step.length is not None]
+        if len(lengths) < len(self.inputs):
+            return None
+        self._known = [self._first(Address())]
+        ready, ended = self._advance(self._known, ENDLESS, Address(), lambda n, upto: static_reach(lengths[n], upto))
+        return ready if ended or ENDLESS in lengths else finite(ready)
+
+    def _segments(self, scope: Scope) -> list[Segment]:
+        if self.indexed:
+            return self._known
+        segments: list[Segment] | None = scope.inputs.recall(self, scope, None)
+        if segments is None:
+            segments = [self._first(scope.address)]
+            scope.inputs.note(self, scope, segments)
+        return segments
+
+    def _advance(
+        self, segments: list[Segment], upto: int, address: Address, reach: Callable[[int, int], Reach]
+    ) -> Reach:
+        while True:
+            start, lanes, offsets, opened = segments[-1]
+            if not lanes:
+                return static_reach(start, upto)
+            if upto <= start:
+                return Reach(upto, False)
+            pattern, gaps = self._pattern(lanes), []
+            for slot, count in enumerate(pattern.counts(upto - start)):
+                ready, ended = reach(lanes[slot], offsets[slot] + count)
+                if ready < offsets[slot] + count:
+                    gaps.append((pattern.position_of(slot, ready - offsets[slot]), slot, ended))
+            if not gaps:
+                return Reach(upto, False)
+            taken, slot, ended = min(gaps)
+            if not ended:
+                return Reach(start + taken, False)
+            moved = [offset + count for offset, count in zip(offsets, pattern.counts(taken), strict=True)]
+            segments.append(self._after(Segment(start + taken, lanes, moved, opened), slot, address))
+
+    def _reach(self, upto: int, scope: Scope) -> Reach:
+        def reach(lane: int, upto: int) -> Reach:
+            step, inner = self._lane(lane, scope)
+            return step.reach(upto, inner)
+
+        return self._advance(self._segments(scope), upto, scope.address, reach)
+
+    def _release(self, position: int, scope: Scope) -> None:
+        def release(lane: int, position: int) -> None:
+            step, inner = self._lane(lane, scope)
+            step.release(position, inner)
+
+        segments = self._segments(scope)
+        if position == ENDLESS:
+            scope.inputs.forget(self, scope)
+            passed, kept = segments, []
+        else:
+            current = bisect.bisect_right(segments, position, key=lambda segment: segment[0]) - 1
+            passed, kept = segments[:current], segments[current][1]
+            del segments[:current]
+        for lane in {lane for segment in passed for lane in segment[1]}.difference(kept):
+            release(lane, ENDLESS)
+        if kept:
+            start, lanes, offsets, _ = segments[0]
+            # Each lane that runs out before `position` can shift the others' turns by one.
+            margin = len(lanes) - 1 if len(segments) == 1 else 0
+            for slot, count in enumerate(self._pattern(lanes).counts(position - start)):
+                release(lanes[slot], offsets[slot] + max(0, count - margin))
+
+    def _route(self, positions: Positions, scope: Scope) -> tuple[Positions, Positions]:
+        """Each position's lane, and its position there."""
+        segments = self._segments(scope)
+        chosen, inner = np.empty_like(positions), np.empty_like(positions)
+        which = np.searchsorted([segment[0] for segment in segments], positions, "right") - 1
+        for number, places in _groups(which):
+            start, lanes, offsets, _ = segments[number]
+            slots, ranks = self._pattern(lanes).choose(positions[places] - start)
+            chosen[places], inner[places] = np.take(lanes, slots), np.take(offsets, slots) + ranks
+        return chosen, inner
+
+    def _by_lane(self, lanes: Positions, inner: Positions, scope: Scope) -> Iterator[tuple[int, Positions, Need]]:
+        for lane, places in _groups(lanes):
+            step, lane_scope = self._lane(lane, scope)
+            yield lane, places, Need(step, inner[places], lane_scope)
+
+    def needs(self, positions: Positions, scope: Scope) -> list[Need]:
+        return [need for _, _, need in self._by_lane(*self._route(positions, scope), scope)]
+
+    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+        lanes, inner = self._route(positions, scope)
+        readers = {
+            lane: need.step.read(need.positions, need.scope) for lane, _, need in self._by_lane(lanes, inner, scope)
+        }
+        if len(readers) == 1:
+            return readers.popitem()[1]
+        return map(next, map(readers.__getitem__, lanes.tolist()))
+
+    def origins(self, positions: Positions, scope: Scope) -> Positions:
+        origins = np.empty_like(positions)
+        for _, places, need in self._by_lane(*self._route(positions, scope), scope):
+            origins[places] = need.step.origins(need.positions, need.scope)
+        return origins
+
+
+def _groups(values: Positions) -> Iterator[tuple[int, Positions]]:
+    """Each distinct value with the places where it stands, in their order."""
+    if not len(values):
+        return
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(values)]
+    for low, high in itertools.pairwise(edges):
+        yield int(ordered[low]), order[low:high]
+
+
+def _next_lane(ended: Segment, lanes: int | None) -> Segment:
+    if ended.opened == lanes:
+        return Segment(ended.start, [], [], ended.opened)
+    return Segment(ended.start, [ended.opened], [0], ended.opened + 1)
+
+
+class Concatenate(Merge):
+    @property
+    def label(self) -> str:
+        return "concatenate"
+
+    def _measure(self) -> int | None:
+        return ENDLESS if self.inputs[-1].length == ENDLESS and not self.indexed else super()._measure()
+
+    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
+        return _next_lane(ended, len(self.inputs))
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Repeat(Merge):
+    count: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._rank = self._take_rank("repeat")
+
+    @property
+    def label(self) -> str:
+        return f"repeat({'' if self.count is None else self.count})"
+
+    def _measure(self) -> int | None:
+        length = self.input.length
+        if length == 0 or self.count == 0:
+            return 0
+        if length == ENDLESS or self.count is None:
+            return ENDLESS
+        return None if length is None else finite(length * self.count)
+
+    def _lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
+        if lane == 0:
+            return self.input, scope
+        pass_key = derive(seeding.PASS, scope.address.pass_key, self._rank, lane)
+        return self.input, scope.at(scope.address._replace(pass_key=pass_key))
+
+    def _first(self, address: Address) -> Segment:
+        return _next_lane(Segment(0, [], [], 0), self.count)
+
+    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
+        endless_and_empty = self.count is None and ended.start == 0
+        return _next_lane(ended, ended.opened if endless_and_empty else self.count)
+
+    def _route(self, positions: Positions, scope: Scope) -> tuple[Positions, Positions]:
+        if not self.indexed:
+            return super()._route(positions, scope)
+        lanes, inner = np.divmod(positions, self.input.length or 1)
+        return lanes, inner
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Mix(Merge):
+    names: list[str]
+    weights: list[int]
+    until_last: bool
+
+    def __post_init__(self) -> None:
+        self._schedule = functools.lru_cache(maxsize=8)(Schedule)
+        super().__post_init__()
+
+    @property
+    def label(self) -> str:
+        total = sum(self.weights)
+        shares = (f"{name}: {weight / total:.3g}" for name, weight in zip(self.names, self.weights, strict=True))
+        return f"mix({', '.join(shares)})"
+
+    def _pattern(self, lanes: list[int]) -> Schedule:
+        return self._schedule(tuple(self.weights[lane] for lane in lanes))
+
+    def _measure(self) -> int | None:
+        if self.until_last and not self.indexed and any(step.length == ENDLESS for step in self.inputs):
+            return ENDLESS
+        return super()._measure()
+
+    def _first(self, address: Address) -> Segment:
+        count = len(self.inputs)
+        return Segment(0, list(range(count)), [0] * count, count)
+
+    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
+        start, lanes, offsets, opened = ended
+        if not self.until_last:
+            return Segment(start, [], [], opened)
+        return Segment(start, lanes[:slot] + lanes[slot + 1 :], offsets[:slot] + offsets[slot + 1 :], opened)

@@ -1,0 +1,119 @@
+"""Cuts a pipeline into stages, and describes it without the user's code."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.index import divide_up
+from dataservice.dataset.scope import ENDLESS, Address
+from dataservice.dataset.shards import Interleave
+from dataservice.dataset.stage import Stage
+from dataservice.dataset.step import KINDS, Step
+from dataservice.errors import FailedPrecondition, InvalidArgument
+
+SEQUENCE_VERSION = 1
+MAX_STEPS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    seed: int | None = None
+    epoch: int | None = None
+    split_size: int | None = None
+
+
+class Plan:
+    """Its steps are its own copies, one for each place where the pipeline uses one."""
+
+    def __init__(self, description: list[dict[str, Any]], options: Options, code: Sequence[Any] | None) -> None:
+        self._description, self.options = description, options
+        self.steps: list[Step] = []
+        self.stages: list[Stage] = []
+        for number, entry in enumerate(description):
+            inputs = tuple(self.steps[source] for source in entry["inputs"])
+            step = KINDS[entry["kind"]](inputs=inputs, code=code[number] if code else None, **entry["arguments"])
+            step.number = number
+            self.steps.append(step)
+            if isinstance(step, Boundary):
+                step.stage = self._add_stage(step.input)
+        self.last = self.stages[self._add_stage(self.steps[-1])]
+        for step in reversed(self.steps):
+            for source in step.inputs:
+                source.tolerant = step.tolerant or step.catches_failures
+        self.length = self.steps[-1].length
+        # Shards are too many for a client to follow one by one, so workers interleave them.
+        needs_worker = any(step.has_code or isinstance(step, Interleave) for step in self.last.steps)
+        self.ends_in_client = bool(self.last.boundaries) and not needs_worker
+
+    def _add_stage(self, last: Step) -> int:
+        self.stages.append(Stage(len(self.stages), last, self.options.split_size))
+        return len(self.stages) - 1
+
+    @classmethod
+    def of(cls, last: Step, options: Options) -> "Plan":
+        description: list[dict[str, Any]] = []
+        code: list[Any] = []
+
+        def describe(step: Step) -> int:
+            inputs = [describe(source) for source in step.inputs]
+            if len(description) == MAX_STEPS:
+                raise InvalidArgument(f"a pipeline may have at most {MAX_STEPS:,} steps")
+            names = (field.name for field in dataclasses.fields(step) if field.name not in ("inputs", "code"))
+            arguments = {name: getattr(step, name) for name in names}
+            description.append({"kind": type(step).__name__, "inputs": inputs, "arguments": arguments})
+            code.append(step.code)
+            return len(description) - 1
+
+        describe(last)
+        return cls(description, options, code)
+
+    @property
+    def outline(self) -> str:
+        """JSON that holds the steps, their plain arguments and their functions' names."""
+        options = dataclasses.asdict(self.options)
+        return json.dumps({"version": SEQUENCE_VERSION, "options": options, "steps": self._description})
+
+    @classmethod
+    def from_outline(cls, outline: str, code: Sequence[Any] | None = None) -> "Plan":
+        """Without `code`, the plan can do arithmetic on positions, and run a stage that has no code."""
+        try:
+            parts = json.loads(outline)
+            if parts["version"] != SEQUENCE_VERSION or not {step["kind"] for step in parts["steps"]} <= KINDS.keys():
+                raise FailedPrecondition("the dataset was built by another release of dataservice than this process's")
+            sources = [source for step in parts["steps"] for source in step["inputs"]]
+            if len(parts["steps"]) > MAX_STEPS or sorted(sources) != list(range(len(parts["steps"]) - 1)):
+                raise ValueError("its steps do not form a tree")
+            return cls(parts["steps"], Options(**parts["options"]), code)
+        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise InvalidArgument(f"the dataset's outline is damaged: {error!r}") from error
+
+    def address(self, epoch: int, copy: int = 0) -> Address:
+        """The stream that holds the dataset's elements."""
+        return Address(self.last.number, 0, epoch, self.options.seed or 0, copy)
+
+    def explain(self) -> str:
+        size = "an unknown number of" if self.length is None else f"{self.length:,}"
+        size = "endless" if self.length == ENDLESS else f"{size} elements"
+        lines = [f"{size}, seed {self.options.seed or 0}, sequence version {SEQUENCE_VERSION}"]
+        for stage in self.stages:
+            lines.append(f"stage {stage.number}, {self._placement(stage)}")
+            lines.append(f"  {_chain(stage.last)}")
+        return "\n".join(lines)
+
+    def _placement(self, stage: Stage) -> str:
+        if stage is self.last and self.ends_in_client:
+            return "in the client"
+        length = stage.head.length
+        known = stage.head.indexed and length is not None and length != ENDLESS
+        count = f"{divide_up(length or 0, stage.split_length):,} " * known
+        return f"on workers: {count}splits of {stage.split_length * stage.head.weight:,} samples"
+
+
+def _chain(step: Step) -> str:
+    if isinstance(step, Boundary) or not step.inputs:
+        return step.label
+    if len(step.inputs) == 1:
+        return f"{_chain(step.input)} -> {step.label}"
+    return f"[{' | '.join(map(_chain, step.inputs))}] -> {step.label}"

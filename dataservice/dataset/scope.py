@@ -1,0 +1,43 @@
+"""What a step needs to know, besides positions, to give its elements."""
+
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataservice._native.memory import Arena
+
+if TYPE_CHECKING:
+    from dataservice.dataset.inputs import Inputs
+
+Positions: TypeAlias = NDArray[np.int64]
+
+ENDLESS = 1 << 62
+"""The length of a dataset without an end, and the position past every element."""
+
+
+class Address(NamedTuple):
+    """Names a stream: the splits of one stage, in one pass over it."""
+
+    stage: int = 0
+    shard: int = 0
+    epoch: int = 0
+    seed: int = 0
+    copy: int = 0  # above 0 only in parallel_epochs
+    pass_key: int = 0  # a hash of the passes of the `repeat` steps that follow
+
+
+class Scope(NamedTuple):
+    address: Address
+    inputs: "Inputs"
+    arena: Arena | None = None
+
+    def at(self, address: Address) -> "Scope":
+        return Scope(address, self.inputs, self.arena)
+
+
+class Reach(NamedTuple):
+    """How many of the positions asked for can be read now, and whether they are all that there will be."""
+
+    ready: int
+    ended: bool

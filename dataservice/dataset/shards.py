@@ -1,0 +1,107 @@
+"""The streamed source: one stage reads each shard in blocks, and the next interleaves them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataservice._native.keys import permute
+from dataservice.dataset import seeding
+from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
+from dataservice.dataset.index import order_key
+from dataservice.dataset.merge import Merge, Segment
+from dataservice.dataset.scope import ENDLESS, Address, Reach, Scope
+from dataservice.dataset.step import Step
+
+SHUFFLED_LANES = 16
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class ReadShards(Step):
+    """`code` is (shards, read). Each shard is a stream of its own."""
+
+    name: str
+    shards: int
+
+    keeps_count = False
+
+    @property
+    def label(self) -> str:
+        return f"from_shards({self.shards} shards, {self.name})"
+
+    @property
+    def has_code(self) -> bool:
+        return True
+
+    def _measure(self) -> None:
+        return None
+
+    def records(self, number: int) -> Iterator[Any]:
+        """The shard's records. If reading raises, a Failure is the last one."""
+        shards, read = self.code
+        count = 0
+        try:
+            for record in read(shards[number]):
+                yield record
+                count += 1
+        except USER_ERRORS as error:
+            samples = name_samples([record_origin(number, count)])
+            yield Failure(error, f"in {self.name}({shards[number]!r:.200}), at {samples}")
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Interleave(Merge):
+    """Takes one record from each open shard in turn. A shard that ends gives its turn to the next."""
+
+    shards: int
+    lanes: int | None
+    shuffled: bool = False
+    seed: int | None = None
+    reshuffle: bool = True
+
+    @property
+    def width(self) -> int:
+        return min(self.shards, self.lanes or (SHUFFLED_LANES if self.shuffled else 1))
+
+    @property
+    def label(self) -> str:
+        return f"interleave({self.width} at a time, {'shuffled' if self.shuffled else 'in order'})"
+
+    def _measure(self) -> None:
+        return None
+
+    def _shards(self, start: int, count: int, address: Address) -> list[int]:
+        """The shards that are opened as numbers `start` and following."""
+        order = np.arange(start, min(start + count, self.shards), dtype=np.int64)
+        if self.shuffled and len(order):
+            key = order_key(seeding.SHARD_ORDER, 0, self.seed, self.reshuffle, address)
+            order = permute(order, self.shards, self.shards, key)
+        return list(order.tolist())
+
+    def _lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
+        stage, _, *rest = scope.address
+        return self.input, scope.at(Address(stage, lane, *rest))
+
+    def _first(self, address: Address) -> Segment:
+        return Segment(0, self._shards(0, self.width, address), [0] * self.width, self.width)
+
+    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
+        start, lanes, offsets, opened = ended
+        new = self._shards(opened, 1, address)
+        lanes = new + lanes[slot + 1 :] + lanes[:slot]
+        return Segment(start, lanes, [0] * len(new) + offsets[slot + 1 :] + offsets[:slot], opened + len(new))
+
+    def _reach(self, upto: int, scope: Scope) -> Reach:
+        reach = super()._reach(upto, scope)
+        for shard in self._upcoming(scope, scope.inputs.shards_ahead(self.input)):
+            self.input.reach(0, self._lane(shard, scope)[1])
+        return reach
+
+    def _upcoming(self, scope: Scope, count: int) -> list[int]:
+        return self._shards(self._segments(scope)[-1][3], count, scope.address) if count else []
+
+    def _release(self, position: int, scope: Scope) -> None:
+        super()._release(position, scope)
+        if position == ENDLESS:
+            scope.inputs.close_shards(self.input, scope)

@@ -1,0 +1,186 @@
+"""The base of every step.
+
+A *counted* step maps each of its positions to positions of its inputs, so any element can be read by itself.
+Any other step transforms a split's elements in order, and how many come out is known only afterwards.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dataservice.dataset.failure import Failure, name_samples
+from dataservice.dataset.scope import ENDLESS, Positions, Reach, Scope
+from dataservice.errors import InvalidArgument
+
+MAX_DEPTH = 200
+
+Items: TypeAlias = Iterator[tuple[int, Any]]
+"""Elements, each with the position (in the last counted step) that it came from."""
+
+KINDS: dict[str, type["Step"]] = {}
+
+
+class Need(NamedTuple):
+    step: "Step"
+    positions: Positions
+    scope: Scope
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Step:
+    """Fields are plain JSON values, except `inputs` and `code`. The dispatcher plans with `code` left out."""
+
+    inputs: tuple["Step", ...] = ()
+    code: Any = None
+    """The user's functions or data."""
+
+    keeps_count: ClassVar[bool] = True
+    passes_elements: ClassVar[bool] = False
+    """Whether it hands on its inputs' elements without looking at them or keeping them."""
+    elementwise: ClassVar[bool] = False
+    """Whether the order of its input has no bearing on which elements come out."""
+    wants_long_splits: ClassVar[bool] = False
+    catches_failures: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        self.depth: int = 1 + max((step.depth for step in self.inputs), default=0)
+        if self.depth > MAX_DEPTH:
+            raise InvalidArgument(f"a pipeline may be at most {MAX_DEPTH} steps deep")
+        self.counted: bool = self.keeps_count and all(step.counted for step in self.inputs)
+        self.indexed: bool = self.counted and all(step.indexed for step in self.inputs)
+        """Whether every position can be read at once, with no earlier stage to wait for."""
+        self.weight: int = max((step.weight for step in self.inputs), default=1)
+        """How many samples one element holds."""
+        self._ranks: dict[str, int] = {}
+        for step in self.inputs:
+            for family, rank in step._ranks.items():
+                self._ranks[family] = max(rank, self._ranks.get(family, 0))
+        self.length: int | None = self._measure()
+        """Exact if `indexed`. Otherwise only what `len()` reports."""
+        # The plan sets these on its own copy of the step.
+        self.number = 0
+        self.tolerant = False
+        """Whether a later step may catch a failure, so that work goes on after one."""
+        self.writes_output = False
+        """Whether its elements leave the stage untouched."""
+
+    def _take_rank(self, family: str) -> int:
+        """Tells this step's keys from those of earlier steps of its family. Later steps never change it."""
+        self._ranks[family] = self._ranks.get(family, 0) + 1
+        return self._ranks[family]
+
+    @property
+    def input(self) -> "Step":
+        return self.inputs[0]
+
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def has_code(self) -> bool:
+        """Whether it needs `code` to run. Must not look at `code`."""
+        return False
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether `read` may run user code for a position before the ones before it are taken."""
+        return False
+
+    def prepare(self) -> None:
+        """Runs before each split, unseeded."""
+
+    def _measure(self) -> int | None:
+        length = self.input.length
+        if length == ENDLESS or length == 0:
+            return length
+        return self._length_from(length) if length is not None and self.keeps_count else None
+
+    def _length_from(self, length: int) -> int:
+        """Its length, given a finite one of its input."""
+        return length
+
+    # Counted steps. By default a step has one input, and keeps its positions.
+
+    def locate(self, positions: Positions, scope: Scope) -> Positions:
+        return positions
+
+    def needs(self, positions: Positions, scope: Scope) -> list[Need]:
+        """All that `read` will read."""
+        return [Need(step, self.locate(positions, scope), scope) for step in self.inputs]
+
+    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+        """Yields, lazily, one element or Failure for each position."""
+        step, positions, scope = self.needs(positions, scope)[0]
+        return step.read(positions, scope)
+
+    def origins(self, positions: Positions, scope: Scope) -> Positions:
+        """For each position, the source index of its first sample."""
+        if not self.inputs:
+            return positions
+        step, positions, scope = self.needs(positions, scope)[0]
+        return step.origins(positions, scope)
+
+    def samples(self, positions: Positions, scope: Scope) -> list[int]:
+        """The source indices of all samples at these positions."""
+        needs = self.needs(positions, scope)
+        if not needs:
+            return list(self.origins(positions, scope).tolist())
+        return [sample for need in needs for sample in need.step.samples(need.positions, need.scope)]
+
+    def reach(self, upto: int, scope: Scope) -> Reach:
+        """How far the first `upto` positions can be read. Tells the earlier stages what is wanted."""
+        if not self.indexed:
+            return self._reach(upto, scope)
+        assert self.length is not None
+        return static_reach(self.length, upto)
+
+    def _reach(self, upto: int, scope: Scope) -> Reach:
+        return self.input.reach(upto, scope)
+
+    def release(self, position: int, scope: Scope) -> None:
+        """Promises that no lower position will be read again. After ENDLESS, it is not even asked for."""
+        if not self.indexed:
+            self._release(position, scope)
+
+    def _release(self, position: int, scope: Scope) -> None:
+        for step in self.inputs:
+            step.release(position if position == ENDLESS else self._lowest_needed(position), scope)
+
+    def _lowest_needed(self, position: int) -> int:
+        return position
+
+    # Steps after the count is lost.
+
+    def transform(self, items: Items, scope: Scope) -> Items:
+        raise NotImplementedError
+
+    def fail(self, error: BaseException, positions: list[int], scope: Scope) -> Failure:
+        """Blames the samples behind these positions of the last counted step before this one."""
+        anchor = self.input if self.inputs else self
+        while not anchor.counted:
+            anchor = anchor.input
+        samples = anchor.samples(np.array(positions, np.int64), scope)
+        return Failure(error, f"in {self.label}, at {name_samples(samples)}" if samples else f"in {self.label}")
+
+
+def static_reach(length: int, upto: int) -> Reach:
+    return Reach(length, True) if length <= upto and length != ENDLESS else Reach(upto, False)
+
+
+def finite(length: int) -> int:
+    if length >= ENDLESS:
+        raise InvalidArgument("a dataset may hold fewer than 2**62 elements, or be endless")
+    return length
+
+
+def name_of(function: Any) -> str:
+    """A short name for a callable, for plans and errors."""
+    function = getattr(function, "func", function)  # functools.partial
+    name = getattr(function, "__qualname__", None)
+    return name.rpartition("<locals>.")[2] if isinstance(name, str) else type(function).__name__

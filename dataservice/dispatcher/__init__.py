@@ -1,0 +1,1 @@
+"""The dispatcher: datasets, jobs, tasks and leases. It never runs user code and never touches elements."""

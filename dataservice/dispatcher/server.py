@@ -1,0 +1,192 @@
+"""Serves the dispatcher's calls over gRPC. One event loop runs them all, so waiting calls cost no thread."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from typing import Any, TypeVar
+
+import grpc
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos import types_pb2
+from dataservice.dispatcher.blob_store import BlobStore
+from dataservice.dispatcher.core import Dispatcher
+from dataservice.errors import DataServiceError, InvalidArgument
+from dataservice.rpc.channel import CODES, SERVER_OPTIONS, VERSION_KEY
+from dataservice.wire.blobs import BlobWriter
+from dataservice.wire.messages import check_version, valid_text
+
+logger = logging.getLogger("dataservice.dispatcher")
+
+_COLLECT_SECONDS = 0.5
+_CHUNK_BYTES = 1 << 20
+
+Response = TypeVar("Response")
+
+
+class DispatcherServer:
+    def __init__(self, worker_timeout: float, client_timeout: float) -> None:
+        self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout)
+        self._blobs = BlobStore(time.monotonic)
+        # A call that waits is its caller's sign of life, so it must come back well before the timeout.
+        self._longest_wait = min(worker_timeout, client_timeout) / 3
+        self._events: dict[Hashable, tuple[asyncio.Event, list[object]]] = {}
+        self._latest_request: dict[Hashable, pb.GetSplitRequest] = {}
+        self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
+
+    async def collect_forever(self) -> None:
+        while True:
+            started = time.monotonic()
+            await asyncio.sleep(_COLLECT_SECONDS)
+            # After a pause of our own, signs of life are still waiting to be read.
+            if time.monotonic() - started < 2 * _COLLECT_SECONDS:
+                self._core.collect()
+                self._blobs.collect(dataset.definition for dataset in self._core.state.datasets.values())
+                self._wake()
+
+    def _wake(self) -> None:
+        while self._core.changed:
+            waiting = self._events.pop(self._core.changed.pop(), None)
+            if waiting is not None:
+                waiting[0].set()
+
+    async def _poll(self, topic: Hashable, seconds: float, attempt: Callable[[bool], Response | None]) -> Response:
+        """Calls `attempt(last_try)` whenever the topic changes, until it gives an answer."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + (min(seconds, self._longest_wait) if seconds > 0 else 0)
+        while (response := attempt(loop.time() >= deadline)) is None:
+            self._wake()
+            event, waiters = self._events.setdefault(topic, (asyncio.Event(), []))
+            waiters.append(attempt)
+            try:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(event.wait(), deadline - loop.time())
+            finally:
+                waiters.remove(attempt)
+                if not waiters and not event.is_set():
+                    del self._events[topic]
+        return response
+
+    async def RegisterDataset(self, request: pb.RegisterDatasetRequest) -> pb.RegisterDatasetResponse:
+        missing = self._blobs.missing(request.dataset)
+        if missing:
+            return pb.RegisterDatasetResponse(missing_blobs=missing)
+        dataset_id = self._core.register_dataset(request)
+        self._blobs.claim(request.dataset)
+        return pb.RegisterDatasetResponse(dataset_id=dataset_id)
+
+    async def GetDatasetDef(self, request: pb.GetDatasetDefRequest) -> types_pb2.DatasetDef:
+        return self._blobs.with_local_paths(self._core.get_dataset_def(request.dataset_id))
+
+    async def PutBlob(self, chunks: AsyncIterator[pb.BlobChunk]) -> pb.Empty:
+        blob = writer = None
+        async for chunk in chunks:
+            if writer is None:
+                blob, writer = chunk.blob, BlobWriter(chunk.blob)
+            writer.write(chunk.data)
+        if blob is None or writer is None:
+            raise InvalidArgument("PutBlob needs at least one chunk")
+        self._blobs.add(blob.digest, writer.finish())
+        return pb.Empty()
+
+    async def GetBlob(self, blob: types_pb2.Blob, context: Any) -> None:
+        file, offset = self._blobs.get(blob.digest), 0
+        while data := os.pread(file.descriptor, _CHUNK_BYTES, offset):
+            await context.write(pb.BlobChunk(data=data))
+            offset += len(data)
+
+    async def GetOrCreateJob(self, request: pb.GetOrCreateJobRequest) -> pb.GetOrCreateJobResponse:
+        return pb.GetOrCreateJobResponse(job_client_id=self._core.get_or_create_job(request))
+
+    async def ReleaseJobClient(self, request: pb.ReleaseJobClientRequest) -> pb.Empty:
+        self._core.release_job_client(request.job_client_id)
+        return pb.Empty()
+
+    async def GetTasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
+        def attempt(last_try: bool) -> pb.GetTasksResponse | None:
+            response = self._core.get_tasks(request)
+            return response if last_try or response.version != request.known_version else None
+
+        try:
+            return await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
+        except asyncio.CancelledError:
+            self._core.client_hung_up(request.job_client_id)
+            raise
+
+    async def GetSplit(self, request: pb.GetSplitRequest) -> pb.GetSplitResponse:
+        key = self._core.open(request)
+        asker = key, request.task_id
+        self._latest_request[asker] = request
+
+        def attempt(last_try: bool) -> pb.GetSplitResponse | None:
+            if self._latest_request.get(asker) is not request:
+                return pb.GetSplitResponse()
+            return self._core.get_split(request, key, last_try)
+
+        try:
+            return await self._poll(key, request.wait_seconds, attempt)
+        finally:
+            if self._latest_request.get(asker) is request:
+                del self._latest_request[asker]
+
+    async def WorkerHeartbeat(self, request: pb.WorkerHeartbeatRequest) -> pb.WorkerHeartbeatResponse:
+        known = request.worker.worker_id in self._core.state.workers
+        worker_id, current = self._core.register_worker(request.worker), set(request.current_tasks)
+        if not known:
+            logger.info("worker %s joined", request.worker.address)
+
+        def attempt(last_try: bool) -> pb.WorkerHeartbeatResponse | None:
+            response = self._core.worker_news(worker_id, current)
+            return response if last_try or response.new_tasks or response.tasks_to_delete else None
+
+        try:
+            return await self._poll(worker_id, request.wait_seconds, attempt)
+        except asyncio.CancelledError:
+            logger.info("worker %s left", request.worker.address)
+            self._core.drop_worker(worker_id)
+            raise
+
+    async def WorkerUpdate(self, request: pb.WorkerUpdateRequest) -> pb.Empty:
+        self._core.worker_update(request)
+        return pb.Empty()
+
+    async def GetWorkers(self, request: pb.Empty) -> pb.GetWorkersResponse:
+        return pb.GetWorkersResponse(workers=self._core.get_workers())
+
+    def _handlers(self) -> dict[str, Any]:
+        handlers = {}
+        for method in pb.DESCRIPTOR.services_by_name["Dispatcher"].methods:
+            shapes: dict[str, Any] = {
+                "PutBlob": grpc.stream_unary_rpc_method_handler,
+                "GetBlob": grpc.unary_stream_rpc_method_handler,
+            }
+            request = getattr(pb, method.input_type.name, None) or getattr(types_pb2, method.input_type.name)
+            handlers[method.name] = shapes.get(method.name, grpc.unary_unary_rpc_method_handler)(
+                self._guarded(method.name), request.FromString, lambda response: response.SerializeToString()
+            )
+        return handlers
+
+    def _guarded(self, name: str) -> Callable[[Any, Any], Awaitable[Any]]:
+        method = getattr(self, name)
+
+        async def handle(request: Any, context: Any) -> Any:
+            try:
+                check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
+                return await (method(request, context) if name == "GetBlob" else method(request))
+            except DataServiceError as error:
+                code, message = CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
+            except Exception as error:
+                logger.exception("%s failed", name)
+                code, message = grpc.StatusCode.INTERNAL, f"the dispatcher failed in {name}: {error!r}"
+            finally:
+                self._wake()
+            await context.abort(code, valid_text(message))
+
+        return handle
+
+
+_SERVICE = "dataservice.v1.Dispatcher"

@@ -1,0 +1,92 @@
+"""The calls that only Linux has, each with what is done elsewhere."""
+
+import contextlib
+import ctypes
+import fcntl
+import math
+import os
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+IS_LINUX = sys.platform == "linux"
+
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_MADV_REMOVE = 9
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+
+
+def memory_file(name: str) -> int:
+    """A file in memory that has no path, can only grow, and is not limited by /dev/shm."""
+    if not IS_LINUX:
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    return descriptor
+
+
+def freeze(descriptor: int) -> None:
+    if IS_LINUX:
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW)
+
+
+def path_of(descriptor: int) -> str:
+    """Where another process of this user and host can open a memory file."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}" if IS_LINUX else ""
+
+
+def open_memory_file(path: str, name: str) -> int | None:
+    """Opens another process's memory file, if that is what lies at the path on this host."""
+    expected = f"/memfd:{name} (deleted)"
+    with contextlib.suppress(OSError):
+        if os.readlink(path) == expected:
+            descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+            if os.readlink(path_of(descriptor)) == expected:
+                return descriptor
+            os.close(descriptor)
+    return None
+
+
+def discard_from_file(descriptor: int, offset: int, size: int) -> None:
+    """Gives a region's memory back to the system. It then reads as zeros."""
+    if IS_LINUX:
+        _libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+
+def discard_from_mapping(address: int, size: int) -> None:
+    if IS_LINUX:
+        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_REMOVE)
+
+
+def local_socket_address(name: str) -> str | None:
+    """An abstract Unix socket: it leaves no file, and exists only within one network namespace."""
+    return f"\0{name}" if IS_LINUX and name else None
+
+
+def notice_dead_peer(connection: socket.socket) -> None:
+    """Makes a TCP connection fail about 30 s after its other host has vanished."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if IS_LINUX:
+        for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def die_with_parent() -> None:
+    """Even while user code holds the GIL. The parent is the thread that started this process."""
+    if IS_LINUX:
+        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's CPU quota."""
+    if not IS_LINUX:
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores

@@ -1,0 +1,117 @@
+"""Brings an executor the elements of earlier stages that its run needs."""
+
+import collections
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+
+from dataservice import pickling
+from dataservice._native.decode import FrameReader
+from dataservice._protos.executor_pb2 import Command
+from dataservice._protos.types_pb2 import Endpoints, LeaseInputs
+from dataservice._protos.worker_pb2 import GetElementRequest
+from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.inputs import Inputs, Piece, Stream
+from dataservice.dataset.scope import Address, Positions, Scope
+from dataservice.dataset.stage import Stage
+from dataservice.dataset.step import Need
+from dataservice.errors import DataLoss, DataServiceError, Unavailable
+from dataservice.rpc.connection import Connection, connect
+from dataservice.wire.messages import address_of, elements_of, error_of
+
+
+class _Selected:
+    """A frame that holds only the elements that were asked for, under the indices that they had."""
+
+    def __init__(self, elements: FrameReader, indices: list[int]) -> None:
+        self._elements, self._places = elements, {index: place for place, index in enumerate(indices)}
+
+    def __getitem__(self, index: int) -> Any:
+        return self._elements[self._places[index]]
+
+    def origin(self, index: int) -> int:
+        return self._elements.origin(self._places[index])
+
+
+def _gather(need: Need, wanted: dict[Address, list[Positions]]) -> None:
+    step, positions, scope = need
+    if isinstance(step, Boundary):
+        wanted[step.address(scope)].append(positions)
+    elif not step.indexed:
+        for earlier in step.needs(positions, scope):
+            _gather(earlier, wanted)
+
+
+class Fetcher:
+    """For one task. It keeps its connections to the workers that hold inputs."""
+
+    def __init__(self) -> None:
+        self._connections: dict[int, Connection] = {}
+
+    def fetch(self, stage: Stage, run: Command.Run) -> Inputs:
+        inputs = Inputs()
+        if not stage.boundaries:
+            return inputs
+        lease = LeaseInputs.FromString(run.inputs)
+        inputs.notes = json.loads(lease.notes)
+        wanted: dict[Address, list[Positions]] = collections.defaultdict(list)
+        positions = stage.positions(range(run.first_split, run.first_split + run.splits), run.end)
+        _gather(Need(stage.head, positions, Scope(address_of(run.address), inputs)), wanted)
+        asked: dict[int, list[tuple[Piece, GetElementRequest]]] = collections.defaultdict(list)
+        for table in lease.streams:
+            if (address := address_of(table.address)) in wanted:
+                stream = inputs.streams[address] = _stream(address, table)
+                indices = collections.defaultdict(list)
+                for number, index in zip(*stream.find(np.sort(np.concatenate(wanted[address]))), strict=True):
+                    indices[number].append(index)
+                indices.pop(-1, None)
+                for number, elements in indices.items():
+                    fetch = GetElementRequest.Fetch(
+                        address=table.address, first_split=table.first_splits[number], elements=elements
+                    )
+                    request = GetElementRequest(task_id=table.task_ids[number], opening=run.opening, fetch=fetch)
+                    asked[request.task_id].append((stream.pieces[number], request))
+        try:
+            self._exchange(asked, {holder.task_id: holder.endpoints for holder in lease.holders}, run)
+        except DataServiceError:
+            self.close()  # answers may still be on their way
+            raise
+        return inputs
+
+    def _exchange(
+        self, asked: dict[int, list[tuple[Piece, GetElementRequest]]], holders: dict[int, Endpoints], run: Command.Run
+    ) -> None:
+        for task_id, requests in asked.items():
+            if task_id not in holders:
+                raise Unavailable("a worker that held an earlier stage's output has left")
+            if task_id not in self._connections:
+                self._connections[task_id] = connect(holders[task_id], run.transport, run.compression)
+            for _, request in requests:
+                self._connections[task_id].send(request)
+        for task_id, requests in asked.items():
+            for piece, request in requests:
+                response, frame = self._connections[task_id].receive()
+                if frame is None:
+                    raise (error_of(response.error) if response.HasField("error") else Unavailable("a task has ended"))
+                fetch = request.fetch
+                if (frame.address, frame.first_split) != (address_of(fetch.address), fetch.first_split):
+                    raise DataLoss("a worker sent another split than it was asked for")
+                whole = len(frame) == piece.count
+                piece.content = elements_of(frame) if whole else _Selected(elements_of(frame), list(fetch.elements))
+
+    def return_slots(self) -> None:
+        for connection in self._connections.values():
+            connection.return_slots()
+
+    def close(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].finish()
+
+
+def _stream(address: Address, table: LeaseInputs.Stream) -> Stream:
+    stream, edges = Stream(address), [*table.starts, table.known]
+    stream.known, stream.failure = table.known, pickling.loads(table.failure) if table.failure else None
+    stream.pieces = [Piece(stop - start, None, start=start) for start, stop in itertools.pairwise(edges)]
+    return stream

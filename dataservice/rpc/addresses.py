@@ -1,0 +1,18 @@
+"""Reads and writes "host:port"."""
+
+from dataservice.errors import InvalidArgument
+
+PROTOCOLS = ("grpc",)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    if not isinstance(address, str):
+        raise TypeError(f'an address is a string such as "localhost:5050", not {type(address).__name__}')
+    host, _, port = address.strip().removeprefix("grpc://").rpartition(":")
+    if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port[:6]) < 65536):
+        raise InvalidArgument(f'{address!r} is not an address of the form "host:port", such as "localhost:5050"')
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

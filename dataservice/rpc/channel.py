@@ -1,0 +1,154 @@
+"""A gRPC channel that connects once, carries the protocol's version, and raises our errors."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from dataservice import arguments, errors
+from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address
+from dataservice.wire.messages import PROTOCOL_VERSION
+
+VERSION_KEY = "dataservice-version"
+MAX_MESSAGE_BYTES = 256 << 20
+
+CODES: dict[type[errors.DataServiceError], grpc.StatusCode] = {
+    errors.Cancelled: grpc.StatusCode.CANCELLED,
+    errors.DataLoss: grpc.StatusCode.DATA_LOSS,
+    errors.DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.FailedPrecondition: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.ResourceExhausted: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+_KINDS = {code: kind for kind, code in CODES.items()}
+
+_SHARED_OPTIONS = [
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+]
+SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or two servers share a port in silence
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+_METADATA = ((VERSION_KEY, str(PROTOCOL_VERSION)),)
+
+Response = TypeVar("Response")
+
+
+class Channel:
+    """Thread-safe. `service` is "Dispatcher" or "Worker"."""
+
+    def __init__(self, service: str, address: str, protocol: str = "grpc") -> None:
+        arguments.one_of("protocol", protocol, PROTOCOLS)
+        self.address = join_address(*split_address(address))
+        self._service, self._lock = service, threading.RLock()
+        self._channel: grpc.Channel | None = None
+        self._methods: dict[str, Any] = {}
+        self._closed = False
+
+    def _method(self, shape: str, name: str, response: Any) -> Any:
+        with self._lock:
+            if self._closed:
+                raise self._cancelled()
+            if self._channel is None:
+                self._channel = grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+            if name not in self._methods:
+                path = f"/dataservice.v1.{self._service}/{name}"
+                self._methods[name] = getattr(self._channel, shape)(path, _serialize, response.FromString)
+            return self._methods[name]
+
+    def call(
+        self, name: str, request: Any, response: type[Response], timeout: float | None, wait: bool = False
+    ) -> Response:
+        """With `wait`, it waits for the server to come up. An iterator is sent as a stream."""
+        shape = "stream_unary" if isinstance(request, Iterator) else "unary_unary"
+        with self.translating():
+            method = self._method(shape, name, response)
+            answer: Response = method(request, timeout=timeout, metadata=_METADATA, wait_for_ready=wait)
+            return answer
+
+    def begin(
+        self,
+        name: str,
+        request: Any,
+        response: type[Response],
+        timeout: float,
+        done: Callable[[Response | errors.DataServiceError], None],
+    ) -> Any:
+        """Starts a call, which the returned object can `cancel()`. `done` may run in any thread, this one too."""
+
+        def finish(call: Any) -> None:
+            try:
+                with self.translating():
+                    result = call.result()
+            except errors.DataServiceError as error:
+                result = error
+            done(result)
+
+        with self.translating():
+            call = self._method("unary_unary", name, response).future(request, timeout=timeout, metadata=_METADATA)
+        call.add_done_callback(finish)
+        return call
+
+    def stream(self, name: str, request: Any, response: type) -> Any:
+        """An iterator of responses with `cancel()`. Read it within `translating()`."""
+        shape = "stream_stream" if isinstance(request, Iterator) else "unary_stream"
+        with self.translating():
+            return self._method(shape, name, response)(request, metadata=_METADATA)
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        except grpc.FutureCancelledError:
+            raise self._cancelled() from None
+        except ValueError:  # what gRPC raises on a closed channel
+            if self._closed:
+                raise self._cancelled() from None
+            raise
+
+    def _translate(self, error: Any) -> errors.DataServiceError:
+        code, peer = error.code(), f"the {self._service.lower()} at {self.address}"
+        if self._closed:
+            return self._cancelled()
+        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            return errors.Unavailable(f"cannot reach {peer}: {error.details()}")
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return errors.DeadlineExceeded(f"{peer} did not answer in time")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return errors.FailedPrecondition(f"the server at {self.address} is not a {self._service.lower()}")
+        return _KINDS.get(code, errors.Internal)(error.details())
+
+    def _cancelled(self) -> errors.Cancelled:
+        return errors.Cancelled(f"the client of the {self._service.lower()} at {self.address} was cancelled")
+
+    def close(self) -> None:
+        """Ends every call with Cancelled, and fails all later ones."""
+        with self._lock:
+            self._closed, channel, self._channel = True, self._channel, None
+            self._methods.clear()
+        if channel is not None:
+            channel.close()
+
+
+def _serialize(message: Any) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()

@@ -1,0 +1,189 @@
+"""A reader's connection to a worker, over shared memory, raw TCP or gRPC."""
+
+import collections
+import contextlib
+import functools
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from google.protobuf.message import DecodeError
+
+from dataservice import linux
+from dataservice._native.frame import Frame
+from dataservice._native.link import Link
+from dataservice._native.memory import Buffer
+from dataservice._protos.types_pb2 import Endpoints
+from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
+from dataservice.errors import DataLoss, FailedPrecondition, Unavailable
+from dataservice.rpc.addresses import split_address
+from dataservice.wire.buffers import BufferPool, SlotMappings, discard
+from dataservice.wire.compression import expand_block
+from dataservice.wire.messages import PROTOCOL_VERSION, error_of
+
+TRANSPORTS = ("auto", "shm", "tcp", "grpc")
+COMPRESSIONS = ("auto", "lz4", None)
+
+_CONNECT_SECONDS = 4.0
+_RETURNS_PER_MESSAGE = 20_000
+
+
+class _Link(Protocol):
+    def send(self, head: bytes, /) -> None: ...
+    def receive(self, allocate: Callable[[int], Any], /) -> tuple[bytes, memoryview | None]: ...
+    def receive_descriptor(self) -> int: ...
+    def close(self) -> None: ...
+
+
+class Reply(NamedTuple):
+    response: GetElementResponse
+    frame: Frame | None
+
+
+class Connection:
+    """One thread receives, and calls `finish` at the end. Any thread may send or close, even from a finalizer."""
+
+    def __init__(self, link: _Link, transport: str) -> None:
+        self.transport, self.closed = transport, False
+        self._link, self._pool, self._process = link, BufferPool(), os.getpid()
+        self._files: dict[int, SlotMappings] = {}
+        self._outbox: collections.deque[GetElementRequest] = collections.deque()
+        self._returned: collections.deque[tuple[int, int, Buffer | None]] = collections.deque()
+        self._sending = threading.Lock()
+
+    def send(self, request: GetElementRequest) -> None:
+        """A failure to send closes the connection, which the receiving thread then reports."""
+        if os.getpid() != self._process:  # a forked child shares the socket, and must leave it alone
+            return
+        self._outbox.append(request)
+        # Whoever holds the lock sends for all, so nobody waits for it.
+        while self._outbox and self._sending.acquire(blocking=False):
+            try:
+                while self._outbox:
+                    request = self._outbox.popleft()
+                    while self._returned and len(request.returned) < _RETURNS_PER_MESSAGE and not self.closed:
+                        task_id, slot, _ = self._returned.popleft()
+                        request.returned.add(task_id=task_id, slot=slot)
+                    self._link.send(request.SerializeToString())
+            except Unavailable:
+                self.close()
+            finally:
+                self._sending.release()
+
+    def return_slots(self) -> None:
+        """Tells the worker of free slots now, rather than with the next request."""
+        if self._returned:
+            self.send(GetElementRequest())
+
+    def receive(self) -> Reply:
+        head, payload = self._link.receive(self._pool.allocate)
+        try:
+            response = GetElementResponse.FromString(head)
+        except DecodeError:
+            raise DataLoss("a worker's message cannot be parsed") from None
+        if response.file_follows:
+            self._files[response.task_id] = SlotMappings(self._link.receive_descriptor())
+        if response.task_ended and response.task_id in self._files:
+            self._files.pop(response.task_id).close()
+        if response.slot_bytes:
+            return Reply(response, self._borrow(response))
+        return Reply(response, None if payload is None else Frame(payload).expand(expand_block, self._pool.allocate))
+
+    def _borrow(self, response: GetElementResponse) -> Frame:
+        file = self._files.get(response.task_id)
+        if file is None:
+            raise DataLoss("a worker offered a slot before its shared file")
+        give_back = functools.partial(self._give_back, response.task_id, response.slot, not response.read_only)
+        memory = memoryview(file.borrow(response.slot, response.slot_bytes, give_back))
+        return Frame(memory.toreadonly() if response.read_only else memory)
+
+    def _give_back(self, task_id: int, slot: int, owned: bool, buffer: Buffer) -> None:
+        if os.getpid() == self._process:  # a forked child's copy of a batch is not the last one
+            self._returned.append((task_id, slot, buffer if owned else None))
+            if self.closed or task_id not in self._files:
+                self._discard_returned(task_id)
+
+    def _discard_returned(self, task_id: int | None) -> None:
+        """A worker leaves alone the slots that it cannot get back, so their memory is ours to free."""
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._returned)):
+                entry = self._returned.popleft()
+                if not self.closed and entry[0] != task_id:
+                    self._returned.append(entry)
+                elif entry[2] is not None:
+                    discard(entry[2])
+
+    def close(self) -> None:
+        self.closed = True
+        self._link.close()
+
+    def finish(self) -> None:
+        self.close()
+        self._pool.close()
+        self._discard_returned(None)
+        while self._files:
+            self._files.popitem()[1].close()
+
+
+def connect(endpoints: Endpoints, transport: str, compression: str | None) -> Connection:
+    """With "auto", the first transport that works. One host name does not mean shared memory, so it tries."""
+    faults = []
+    for name in TRANSPORTS[1:] if transport == "auto" else (transport,):
+        try:
+            return _greet(Connection(_open(name, endpoints), name), compression)
+        except (OSError, DataLoss) as error:
+            faults.append(f"{name}: {error}")
+    if transport == "shm" and _answers(endpoints):
+        raise FailedPrecondition(
+            f'transport="shm" cannot reach the worker at {endpoints.grpc}, which is on another host or in another '
+            'container. Use transport="auto"'
+        )
+    raise Unavailable(f"cannot reach the worker at {endpoints.grpc} ({'; '.join(faults)})")
+
+
+def _answers(endpoints: Endpoints) -> bool:
+    """Tells a worker that is elsewhere from one that is dead."""
+    try:
+        _greet(Connection(_open("tcp", endpoints), "tcp"), None).finish()
+    except (OSError, DataLoss):
+        return False
+    return True
+
+
+def _open(transport: str, endpoints: Endpoints) -> _Link:
+    if transport == "grpc":
+        from dataservice.rpc.grpc_link import ClientLink  # executors rarely need gRPC, and it is slow to import
+
+        return ClientLink(endpoints.grpc)
+    if transport == "tcp" and endpoints.tcp:
+        connection = socket.create_connection(split_address(endpoints.tcp), _CONNECT_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        linux.notice_dead_peer(connection)
+        return Link(connection)
+    address = linux.local_socket_address(endpoints.shm)
+    if transport != "shm" or address is None:
+        raise Unavailable("not offered")
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(_CONNECT_SECONDS)
+        connection.connect(address)
+        return Link(connection)
+
+
+def _greet(connection: Connection, compression: str | None) -> Connection:
+    deadline = threading.Timer(_CONNECT_SECONDS, connection.close)
+    deadline.daemon = True
+    deadline.start()
+    try:
+        hello = GetElementRequest.Hello(version=PROTOCOL_VERSION, compression=compression or "")
+        connection.send(GetElementRequest(hello=hello))
+        response = connection.receive().response
+        if response.HasField("error"):
+            raise error_of(response.error)
+    except BaseException:
+        connection.finish()
+        raise
+    finally:
+        deadline.cancel()
+    return connection

@@ -1,0 +1,23 @@
+"""How the workers of a job share an epoch."""
+
+import enum
+
+from dataservice.errors import InvalidArgument
+
+
+class ProcessingMode(enum.Enum):
+    DISTRIBUTED_EPOCH = 1
+    """The workers share one copy of each epoch."""
+    PARALLEL_EPOCHS = 2
+    """Each worker adds one copy of each epoch, with a seed of its own."""
+
+    @classmethod
+    def parse(cls, mode: "str | int | ProcessingMode | None") -> "ProcessingMode":
+        for known in cls:
+            if mode in (known, str(known)) or (type(mode) is int and mode == known.value):
+                return known
+        fault = f"unknown processing mode {mode!r}" if mode else "the processing mode is not set"
+        raise InvalidArgument(f"{fault}. The valid ones are {' and '.join(map(str, cls))}")
+
+    def __str__(self) -> str:
+        return self.name.lower()

@@ -1,0 +1,120 @@
+"""What the dispatcher's and the worker's processes have in common: flags, the ready line, and how they end."""
+
+import argparse
+import contextlib
+import ipaddress
+import logging
+import math
+import resource
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from dataservice.errors import InvalidArgument
+from dataservice.rpc.addresses import join_address, split_address
+
+logger = logging.getLogger("dataservice")
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if low <= int(text) <= high:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def address(text: str) -> str:
+    try:
+        return join_address(*split_address(text))
+    except InvalidArgument as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def parser(role: str, description: str, port: int) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(f"python -m dataservice.{role}", description=description)
+    result.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on; 0.0.0.0 for all. Whoever can connect can run code on the workers "
+        "(default: %(default)s)",
+    )
+    result.add_argument(
+        "--port", type=whole_number(0, 65535), default=port, help="for gRPC; 0 picks a free one (default: %(default)s)"
+    )
+    result.add_argument(
+        "--advertise",
+        metavar="HOST",
+        help="the name under which others reach this machine (default: --host, or the host name for 0.0.0.0)",
+    )
+    # A socket to the program that started this process. It gets the address, and its end is this one's too.
+    result.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
+    return result
+
+
+class Shell:
+    """Calls `stop` on SIGTERM, on SIGINT, and when the program that holds the lifeline is gone."""
+
+    def __init__(self, role: str, options: argparse.Namespace, stop: Callable[[], object]) -> None:
+        self._role, self._port, self._stop = role, options.port, stop
+        self._lifeline = None if options.lifeline is None else socket.socket(fileno=options.lifeline)
+        level = logging.INFO if self._lifeline is None else logging.WARNING
+        logging.basicConfig(level=level, format="%(asctime)s %(name)s %(levelname)s %(message)s")
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stop())
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        try:
+            family, _, _, _, where = min(socket.getaddrinfo(options.host.strip("[]"), 0, type=socket.SOCK_STREAM))
+        except (OSError, UnicodeError) as error:
+            sys.exit(f"dataservice {role}: cannot listen on --host {options.host}: {error}")
+        self.family, self.host = family, str(where[0])
+        listening = ipaddress.ip_address(self.host)
+        self.advertised: str = options.advertise or (socket.gethostname() if listening.is_unspecified else self.host)
+        if not listening.is_loopback:
+            logger.warning("listening on %s without authentication: whoever connects can run code", self.host)
+
+    def listen(self, port: int) -> socket.socket:
+        try:
+            return socket.create_server((self.host, port), family=self.family, backlog=1024)
+        except OSError as error:
+            sys.exit(f"dataservice {self._role}: cannot listen on {join_address(self.host, port)}: {error.strerror}")
+
+    def bind(self, server: Any) -> str:
+        """Binds a gRPC server, and returns the address that others use."""
+        self.listen(self._port).close()  # gRPC's own error does not say what is wrong
+        return join_address(self.advertised, server.add_insecure_port(join_address(self.host, self._port)))
+
+    def read_lifeline(self) -> str:
+        """A line from the program, which lets a worker start before its dispatcher's port is known."""
+        assert self._lifeline is not None
+        with self._lifeline.makefile() as lines:
+            return lines.readline().strip() or sys.exit()
+
+    def announce(self, address: str) -> None:
+        if self._lifeline is None:
+            print(f"dataservice {self._role} listening on {address}", flush=True)
+            return
+        with contextlib.suppress(OSError):
+            self._lifeline.sendall(f"{address}\n".encode())
+
+    def watch_lifeline(self) -> None:
+        def watch(lifeline: socket.socket) -> None:
+            with contextlib.suppress(OSError):
+                lifeline.recv(1)
+            self._stop()
+
+        if self._lifeline is not None:
+            threading.Thread(target=watch, args=(self._lifeline,), name="lifeline", daemon=True).start()

@@ -1,0 +1,198 @@
+"""Packs a plan for its journey: an outline, a small pickle of the code, and blobs that hold its arrays."""
+
+import contextvars
+import ctypes
+import hashlib
+import io
+import linecache
+import mmap
+import os
+import pickle
+import types
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataservice import pickling, tensors
+from dataservice._native.memory import Buffer
+from dataservice._protos import types_pb2
+from dataservice.dataset.plan import Plan
+from dataservice.errors import FailedPrecondition, InvalidArgument
+from dataservice.wire import culprit, environment
+
+_BLOB_FROM = 1024
+_OWN_BLOB_FROM = 32 << 20  # so that datasets which share a large array share its blob
+_LARGE_PICKLE = 64 << 20
+_CHUNK_BYTES = 1 << 20
+_CODE_BLOB, _SMALL_ARRAYS_BLOB = 0, 1
+
+_blobs: contextvars.ContextVar[Sequence[Buffer]] = contextvars.ContextVar("blobs of the dataset being loaded")
+
+
+@dataclass
+class BlobSource:
+    """Views of the user's arrays, which are not copied until they are sent."""
+
+    parts: list[memoryview] = field(default_factory=list)
+    size: int = 0
+
+    def append(self, data: memoryview) -> int:
+        padding = -self.size % 64
+        self.parts += [memoryview(bytes(padding)), data] if padding else [data]
+        self.size += padding + len(data)
+        return self.size - len(data)
+
+    def chunks(self) -> Iterator[bytes]:
+        pending = bytearray()
+        for part in self.parts:
+            for start in range(0, len(part), _CHUNK_BYTES):
+                pending += part[start : start + _CHUNK_BYTES]
+                if len(pending) >= _CHUNK_BYTES:
+                    yield bytes(pending)
+                    pending.clear()
+        yield bytes(pending)
+
+    def describe(self) -> types_pb2.Blob:
+        digest = hashlib.sha256()
+        for part in self.parts:
+            digest.update(part)
+        return types_pb2.Blob(digest=digest.hexdigest(), size=self.size)
+
+
+@dataclass
+class PackedDataset:
+    definition: types_pb2.DatasetDef
+    blobs: dict[str, BlobSource]
+
+
+def _span(array: NDArray[Any]) -> tuple[int, int]:
+    """The lowest address that the array touches, and the bytes from there to its highest."""
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    return array.ctypes.data + below, above - below + array.itemsize
+
+
+def _read_only_memmap(array: Any) -> Any:
+    """The memmap that owns the array's memory, if other processes would see the same bytes in its file."""
+    while hasattr(array, "base") and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    usable = isinstance(array, np.memmap) and array.mode == "r" and array.filename and os.path.isfile(array.filename)
+    return array if usable else None
+
+
+def _view_of_blob(number: int, offset: int, layout: tuple[Any, ...]) -> NDArray[Any]:
+    shape, dtype, strides, writable = layout
+    array: NDArray[Any] = np.ndarray(shape, dtype, memoryview(_blobs.get()[number]), offset, strides)
+    array.flags.writeable = writable
+    return array
+
+
+def _view_of_file(path: str, size: int, offset: int, layout: tuple[Any, ...], kind: Any) -> NDArray[Any]:
+    if os.path.getsize(path) != size:
+        raise FailedPrecondition(f"the memmap {path} had {size} bytes, and now has {os.path.getsize(path)}")
+    shape, dtype, strides, _ = layout
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides).view(kind)  # type: ignore[no-any-return]
+
+
+class _DatasetPickler(pickling.CodePickler):
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5)
+        self.blobs = [BlobSource(), BlobSource()]
+        self.classes: dict[str, type] = {}
+        self.lines: dict[str, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (np.ndarray, np.memmap) and value.nbytes >= _BLOB_FROM and not value.dtype.hasobject:
+            return self._reduce_array(value)
+        if tensors.is_plain_tensor(value):
+            return tensors.from_array, tensors.as_array(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            self.classes[pickling.token_of(value)] = value
+        elif reduced is not NotImplemented and kind is types.FunctionType:
+            file = value.__code__.co_filename
+            if file in linecache.cache and not os.path.exists(file):  # a notebook's cell
+                self.lines[file] = linecache.getlines(file)
+        return reduced
+
+    def _reduce_array(self, array: NDArray[Any]) -> Any:
+        mapped, writable = _read_only_memmap(array), array.flags.writeable
+        if mapped is not None:
+            path, offset = (os.path.abspath(mapped.filename), mapped.offset + array.ctypes.data - mapped.ctypes.data)
+            layout = array.shape, array.dtype, array.strides, writable
+            return _view_of_file, (path, os.path.getsize(path), offset, layout, type(array))
+        # A sliding window travels as the bytes under it, and a sparse view without the bytes between.
+        if _span(array)[1] > array.nbytes:
+            array = np.array(array)
+        low, size = _span(array)
+        memory: Any = (ctypes.c_char * size).from_address(low)
+        memory.owner = array
+        if size >= _OWN_BLOB_FROM:
+            self.blobs.append(BlobSource())
+        number = len(self.blobs) - 1 if size >= _OWN_BLOB_FROM else _SMALL_ARRAYS_BLOB
+        offset = self.blobs[number].append(memoryview(memory).cast("B")) + array.ctypes.data - low
+        return _view_of_blob, (number, offset, (array.shape, array.dtype, array.strides, writable))
+
+
+def _pickled_size(value: Any) -> int | None:
+    pickler = _DatasetPickler()
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    return pickler.file.tell()
+
+
+def pack(plan: Plan, with_variables: bool = False) -> PackedDataset:
+    pickler = _DatasetPickler()
+    try:
+        pickler.dump([step.code for step in plan.steps])
+    except Exception as error:
+        step = next((step for step in plan.steps if _pickled_size(step.code) is None), plan.steps[-1])
+        blamed = culprit.describe(step.code, lambda part: _pickled_size(part) is None)
+        raise InvalidArgument(
+            f"{step.label} cannot be sent to workers, because this cannot be pickled: {blamed} ({error}). "
+            "Create it on the worker instead, with setup= or on first use"
+        ) from error
+    if (size := pickler.file.tell()) > _LARGE_PICKLE:
+        _warn_of_size(plan, size)
+    pickler.dump((dict(pickler.classes), pickler.lines))
+    pickler.blobs[_CODE_BLOB].append(memoryview(pickler.file.getvalue()))
+    names = [blob.describe() for blob in pickler.blobs]
+    definition = types_pb2.DatasetDef(
+        outline=plan.outline, blobs=names, environment=environment.capture(with_variables)
+    )
+    return PackedDataset(definition, {name.digest: blob for name, blob in zip(names, pickler.blobs, strict=True)})
+
+
+def _warn_of_size(plan: Plan, size: int) -> None:
+    step = max(plan.steps, key=lambda step: _pickled_size(step.code) or 0)
+    blamed = culprit.describe(step.code, lambda part: (_pickled_size(part) or 0) > size // 2)
+    warnings.warn(
+        f"{step.label} brings a pickle of {size / 1e6:,.0f} MB, of which each executor will hold a copy: "
+        f"{blamed}. NumPy arrays and read-only memmaps are held once per host",
+        stacklevel=5,
+    )
+
+
+def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer]) -> Plan:
+    """Runs user code: only executors call it."""
+    environment.enter(definition.environment)
+    unpickler = pickle.Unpickler(io.BytesIO(blobs[_CODE_BLOB]))
+    token = _blobs.set(blobs)
+    try:
+        code = unpickler.load()
+        classes, lines = unpickler.load()
+    finally:
+        _blobs.reset(token)
+    for name, kind in classes.items():
+        pickling.remember(name, kind)
+    for file, text in lines.items():
+        linecache.cache[file] = (sum(map(len, text)), None, text, file)
+    return Plan.from_outline(definition.outline, code)

@@ -1,0 +1,41 @@
+"""How many splits to compute at once and ahead, judged by what recent ones cost."""
+
+RUN_SECONDS = 0.01
+RUN_BYTES = 1 << 20
+"""A run is the consecutive splits of one frame. Small splits are run together up to these."""
+
+_RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
+_AHEAD_SECONDS = 0.1
+_AHEAD_BYTES = 16 << 20
+
+
+class Pace:
+    """The cost of one split of one stage."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.bytes = 0.0
+        """0 until a split has been seen."""
+        self._longest_run = 0
+
+    def observe(self, splits: int, seconds: float, size: int) -> None:
+        seconds, per_split = max(seconds / splits, 1e-6), max(size / splits, 1.0)
+        self.seconds = (self.seconds + seconds) / 2 if self.bytes else seconds
+        # It rises at once, since the budget depends on it.
+        self.bytes = max(per_split, 0.75 * self.bytes + 0.25 * per_split)
+        self._longest_run = max(self._longest_run, splits)
+
+    def run_length(self, executors: int, budget: int) -> int:
+        if not self.bytes:
+            return 1
+        size = min(RUN_BYTES, budget / (_RUNS_PER_EXECUTOR * executors)) if budget else RUN_BYTES
+        return max(1, int(min(RUN_SECONDS / self.seconds, size / self.bytes, 4 * self._longest_run)))
+
+    def window(self, executors: int, budget: int) -> int:
+        """How many splits may be under way or unread. Within a given budget, that may be none."""
+        if not self.bytes:
+            return 0 if budget else 2 * executors
+        if budget:
+            return int(budget / self.bytes)
+        small = min(_AHEAD_BYTES / self.bytes, executors * _AHEAD_SECONDS / self.seconds)
+        return max(_RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), int(small))

@@ -1,0 +1,67 @@
+"""python -m dataservice.worker"""
+
+import argparse
+import contextlib
+import logging
+import os
+import queue
+import threading
+
+from dataservice import linux, serving
+from dataservice.worker.server import WorkerServer
+
+
+def _parse() -> argparse.Namespace:
+    parser = serving.parser(
+        "worker",
+        "Runs a worker, which computes the splits of a dispatcher's jobs in a pool of executor processes and "
+        "serves them to training programs. It may start before its dispatcher, and join in mid-epoch.",
+        port=0,
+    )
+    parser.add_argument(
+        "--dispatcher",
+        type=serving.address,
+        default="127.0.0.1:5050",
+        metavar="HOST:PORT",
+        help="the dispatcher to work for (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--executors",
+        type=serving.whole_number(1, 4096),
+        default=linux.usable_cores(),
+        metavar="N",
+        help="how many processes run user code (default: the cores that this process may use, %(default)s)",
+    )
+    parser.add_argument(
+        "--data-port",
+        type=serving.whole_number(0, 65535),
+        default=0,
+        metavar="PORT",
+        help="for elements over raw TCP; 0 picks a free one (default: %(default)s)",
+    )
+    return parser.parse_args()
+
+
+def _exit_on_bug(crash: threading.ExceptHookArgs) -> None:
+    """A worker that lost a thread would hang its readers. One that is gone is replaced by the others."""
+    logging.getLogger("dataservice.worker").critical("the worker failed", exc_info=crash.exc_value)
+    os._exit(70)
+
+
+def main() -> None:
+    options = _parse()
+    stopped: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
+    shell = serving.Shell("worker", options, lambda: stopped.put(None))
+    threading.excepthook = _exit_on_bug
+    server = WorkerServer(shell, options.data_port, options.executors)
+    dispatcher = options.dispatcher if options.lifeline is None else shell.read_lifeline()
+    server.start(dispatcher, lambda: shell.announce(server.address))
+    shell.watch_lifeline()
+    while stopped.empty():  # a signal that lands in another thread is handled only when this one wakes
+        with contextlib.suppress(queue.Empty):
+            stopped.put(stopped.get(timeout=0.25))
+    server.stop()
+
+
+if __name__ == "__main__":
+    main()

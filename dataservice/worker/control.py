@@ -1,0 +1,180 @@
+"""A worker's dealings with its dispatcher: heartbeats, the datasets of new tasks, leases and progress."""
+
+import contextlib
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos import types_pb2
+from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unavailable
+from dataservice.rpc.channel import Channel
+from dataservice.wire.blobs import BlobFile, BlobWriter
+from dataservice.worker.opening import Opening
+from dataservice.worker.outbox import Outbox
+from dataservice.worker.supervisor import Supervisor
+from dataservice.worker.task import Task
+
+logger = logging.getLogger("dataservice.worker")
+
+_HEARTBEAT_SECONDS = 2.0
+_CALL_SECONDS = 20.0
+_RETRY_SECONDS = 0.1
+_REPORT_SECONDS = (5.0, 60.0)  # first, and then every
+_TICK_SECONDS = 0.1
+_PROGRESS_SECONDS = 1.0
+
+
+class Control:
+    def __init__(
+        self, dispatcher: str, info: pb.WorkerInfo, lock: threading.Lock, on_deleted: Callable[[int], None]
+    ) -> None:
+        self._channel, self._info, self._lock, self._on_deleted = (
+            Channel("Dispatcher", dispatcher),
+            info,
+            lock,
+            on_deleted,
+        )
+        self._loaded = threading.Condition(lock)
+        self._tasks: dict[int, DataServiceError | None] = {}
+        """Every task that the dispatcher gave us, with the reason if its dataset could not be fetched."""
+        self._blobs: weakref.WeakValueDictionary[str, BlobFile] = weakref.WeakValueDictionary()
+        self._downloading = threading.Lock()
+        self._calls, self._stopped = Outbox("lease-calls"), threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, supervisor: Supervisor, on_first_try: Callable[[], None]) -> None:
+        self._supervisor = supervisor
+        self._threads = [
+            threading.Thread(target=self._beat_forever, args=(on_first_try,), name="heartbeat", daemon=True),
+            threading.Thread(target=self._tick_forever, name="tick", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """The dispatcher sees the heartbeat end, and drops the worker at once."""
+        self._stopped.set()
+        self._channel.close()
+        with self._lock:
+            self._tasks.clear()
+            self._loaded.notify_all()
+        self._calls.close()
+        for thread in self._threads:
+            thread.join()
+
+    # Heartbeats
+
+    def _beat_forever(self, on_first_try: Callable[[], None]) -> None:
+        with contextlib.suppress(DataServiceError):
+            self._beat(0, timeout=2.0)
+        on_first_try()
+        report_at = None
+        while not self._stopped.is_set():
+            try:
+                self._beat(_HEARTBEAT_SECONDS)
+                report_at = None
+            except DataServiceError as error:
+                now = time.monotonic()
+                report_at = now + _REPORT_SECONDS[0] if report_at is None else report_at
+                if now >= report_at and not self._stopped.is_set():
+                    logger.warning("%s. Still trying", error)
+                    report_at = now + _REPORT_SECONDS[1]
+                self._stopped.wait(_RETRY_SECONDS)
+
+    def _beat(self, wait: float, timeout: float = _CALL_SECONDS) -> None:
+        with self._lock:
+            request = pb.WorkerHeartbeatRequest(worker=self._info, current_tasks=self._tasks, wait_seconds=wait)
+        news = self._channel.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse, timeout)
+        with self._lock:
+            for task_id in news.tasks_to_delete:
+                self._tasks.pop(task_id, None)
+                self._supervisor.delete_task(task_id)
+                self._on_deleted(task_id)
+            for task in news.new_tasks:
+                if task.task_id not in self._tasks and not self._stopped.is_set():
+                    self._tasks[task.task_id] = None
+                    threading.Thread(target=self._load, args=(task,), name="load-task", daemon=True).start()
+            self._loaded.notify_all()
+
+    def await_task(self, task_id: int) -> None:
+        """A reader may know of a task before we do, so an unknown one is worth a heartbeat."""
+        if task_id not in self._tasks:
+            try:
+                self._beat(0)
+            except (Cancelled, DeadlineExceeded) as error:
+                raise Unavailable(str(error)) from None
+        with self._lock:
+            while task_id in self._tasks and task_id not in self._supervisor.tasks:
+                if (fault := self._tasks[task_id]) is not None:
+                    raise type(fault)(f"the worker at {self._info.address} could not fetch the dataset: {fault}")
+                self._loaded.wait()
+
+    # Datasets
+
+    def _load(self, definition: pb.TaskDef) -> None:
+        while definition.task_id in self._tasks:
+            failure: DataServiceError | None = None
+            try:
+                request = pb.GetDatasetDefRequest(dataset_id=definition.dataset_id)
+                dataset = self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, _CALL_SECONDS)
+                task = Task(
+                    definition, dataset, list(map(self._blob, dataset.blobs)), self._info.executors, time.monotonic
+                )
+            except (Unavailable, DeadlineExceeded):
+                self._stopped.wait(_RETRY_SECONDS)
+                continue
+            except (DataServiceError, OSError) as error:
+                failure = error if isinstance(error, DataServiceError) else Internal(repr(error))
+            with self._lock:
+                if definition.task_id in self._tasks and definition.task_id not in self._supervisor.tasks:
+                    self._tasks[definition.task_id] = failure
+                    if failure is None:
+                        self._supervisor.add_task(task)
+                elif failure is None:
+                    task.close()
+                self._loaded.notify_all()
+            return
+
+    def _blob(self, blob: types_pb2.Blob) -> BlobFile:
+        file = self._blobs.get(blob.digest) or BlobFile.of_neighbour(blob)
+        if file is None:
+            with self._downloading:
+                file = self._blobs[blob.digest] = self._blobs.get(blob.digest) or self._download(blob)
+        return file
+
+    def _download(self, blob: types_pb2.Blob) -> BlobFile:
+        writer = BlobWriter(blob)
+        with self._channel.translating():
+            for chunk in self._channel.stream("GetBlob", blob, pb.BlobChunk):
+                writer.write(chunk.data)
+        return writer.finish()
+
+    # Leases and progress
+
+    def get_split(self, opening: Opening, request: pb.GetSplitRequest) -> None:
+        def done(answer: pb.GetSplitResponse | DataServiceError) -> None:
+            with self._lock:
+                self._supervisor.leased(opening, request, answer)
+
+        def call() -> None:
+            with contextlib.suppress(Cancelled):
+                self._channel.begin("GetSplit", request, pb.GetSplitResponse, _CALL_SECONDS, done)
+
+        self._calls.put(call)
+
+    def _tick_forever(self) -> None:
+        report_at = 0.0
+        while not self._stopped.wait(_TICK_SECONDS):
+            with self._lock:
+                self._supervisor.tick()
+                tasks = self._supervisor.tasks.values()
+                if time.monotonic() < report_at and not any(task.progress.ended for task in tasks):
+                    continue
+                request = self._supervisor.take_progress()
+            if request.tasks:
+                report_at = time.monotonic() + _PROGRESS_SECONDS
+                with contextlib.suppress(Cancelled):
+                    self._channel.begin("WorkerUpdate", request, pb.Empty, _CALL_SECONDS, lambda _: None)

@@ -1,0 +1,135 @@
+"""The three ways in which an opening's frames reach a reader."""
+
+from dataclasses import dataclass
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.dataset.scope import ENDLESS, Address
+from dataservice.errors import DataServiceError
+from dataservice.wire.messages import error_message
+from dataservice.worker.opening import Opening, Reader, Selection
+from dataservice.worker.streams import Held
+from dataservice.worker.task import Task
+
+
+@dataclass
+class Pull:
+    """A call that waits for one answer."""
+
+    reader: Reader
+    request_id: int
+    start: int = 0
+    stop: int = ENDLESS
+    single: bool = False
+    """For a round: where there is no such element, the sequence has ended."""
+
+
+class Followed(Opening):
+    """Frames go to the reader as they are finished, and count against the budget until it takes them."""
+
+    def __init__(self, task: Task, number: int, address: Address, first_split: int, reader: Reader) -> None:
+        super().__init__(task, number, address, first_split)
+        self._reader, self.compression = reader, reader.compression
+
+    def _deliver(self, first: int) -> None:
+        self._reader.hand_over(self._response(), self.root.held[first].slot)
+
+    def _pass_on(self, response: pb.GetSplitResponse) -> None:
+        if response.skips or response.end_of_splits:
+            message = self._response()
+            message.end_of_sequence, message.split_count = response.end_of_splits, response.split_count
+            message.skips.extend(response.skips)
+            self._reader.tell(message)
+
+    def taken(self, first: int) -> None:
+        self.root.drop(first)
+        self._settle()
+
+    def reader_left(self, reader: Reader) -> bool:
+        return reader is self._reader
+
+    def close(self, error: DataServiceError | None) -> None:
+        super().close(error)
+        if error is not None:
+            message = self._response()
+            message.error.CopyFrom(error_message(error))
+            self._reader.tell(message)
+
+
+class Pulled(Opening):
+    """Each call gets the next split that this task has."""
+
+    def __init__(self, task: Task, number: int, address: Address, first_split: int = 0) -> None:
+        super().__init__(task, number, address, first_split)
+        self._pulls: list[Pull] = []
+        self._half_served: set[int] = set()
+
+    def _root_run_length(self) -> int:
+        return 1
+
+    def pull(self, pull: Pull) -> None:
+        self._pulls.append(pull)
+        self._settle()
+
+    def _settle(self) -> None:
+        root = self.root
+        while self._pulls:
+            first = min((*root.held, *root.running, *(work.first for work in root.queue)), default=None)
+            if first in root.held:
+                self._serve(self._pulls.pop(0), first, root.held[first])
+            elif first is None and self.split_count is not None:
+                self._tell_end(self._pulls.pop(0))
+            else:
+                break
+        super()._settle()
+
+    def _serve(self, pull: Pull, split: int, held: Held) -> None:
+        response = self._response(pull.request_id)
+        if not held.failed:
+            pull.reader.hand_over(response, held.slot)
+        elif held.elements and split not in self._half_served:  # the error waits for the next call
+            self._half_served.add(split)
+            pull.reader.show(response, held.slot, Selection(split, list(range(held.elements)), False), whole=False)
+            return
+        else:
+            pull.reader.show(response, held.slot, Selection(split, [], True), whole=False)
+        self.root.drop(split)
+
+    def _tell_end(self, pull: Pull) -> None:
+        response = self._response(pull.request_id)
+        response.end_of_sequence = True
+        pull.reader.tell(response)
+
+    def reader_left(self, reader: Reader) -> bool:
+        self._pulls = [pull for pull in self._pulls if pull.reader is not reader]
+        return False
+
+    def close(self, error: DataServiceError | None) -> None:
+        super().close(error)
+        if error is None:
+            return
+        for pull in self._pulls:
+            response = self._response(pull.request_id)
+            response.error.CopyFrom(error_message(error))
+            pull.reader.tell(response)
+
+
+class Addressed(Pulled):
+    """One split, which is kept so that reads of it can be repeated."""
+
+    @property
+    def idle(self) -> bool:
+        return not self._pulls
+
+    def _wanted(self) -> int:
+        return int(not (self.root.queue or self.root.running or self.root.held))
+
+    def next_call(self) -> pb.GetSplitRequest | None:
+        return super().next_call() if self._wanted() else None
+
+    def _serve(self, pull: Pull, split: int, held: Held) -> None:
+        elements = list(range(held.elements)[pull.start : pull.stop])
+        fails = held.failed and pull.stop > held.elements
+        if pull.single and not elements and not fails:
+            self._tell_end(pull)
+        else:
+            pull.reader.show(self._response(pull.request_id), held.slot, Selection(split, elements, fails), whole=False)

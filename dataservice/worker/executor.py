@@ -1,0 +1,162 @@
+"""The process that runs user code: it computes splits and writes them into its tasks' shared files."""
+
+import contextlib
+import faulthandler
+import gc
+import io
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from dataservice import linux, pickling
+from dataservice._native.encode import FrameWriter
+from dataservice._native.link import Link
+from dataservice._native.memory import Arena, Buffer
+from dataservice._protos import types_pb2
+from dataservice._protos.executor_pb2 import Command, Result
+from dataservice.dataset.failure import Failure
+from dataservice.dataset.plan import Plan
+from dataservice.dataset.scope import Address, Scope
+from dataservice.dataset.stage import OpenShard, Outcome
+from dataservice.errors import DataServiceError, Unavailable
+from dataservice.reader.fetch import Fetcher
+from dataservice.wire import definition
+from dataservice.wire.buffers import SLOT_STRIDE
+from dataservice.wire.messages import address_of, error_message, notes_message
+from dataservice.wire.pace import RUN_SECONDS
+
+_MAPPED_SLOTS = 256
+
+
+class _FetchFailed(Exception):
+    pass
+
+
+class LoadedTask:
+    def __init__(self, load: Command.Load, link: Link) -> None:
+        self._file = link.receive_descriptor()
+        self._arenas: dict[int, Arena] = {}
+        self._shards: dict[tuple[int, Address], OpenShard] = {}
+        self._fetcher = Fetcher()
+        self._place = f"on the worker at {load.worker_address}"
+        blobs = [_map_blob(link.receive_descriptor(), blob.size) for blob in load.dataset.blobs]
+        self._plan: Plan | Failure
+        try:
+            self._plan = definition.unpack(load.dataset, blobs)
+        except BaseException as error:
+            self._plan = Failure(error, f"while the dataset was loaded {self._place}")
+
+    def run(self, run: Command.Run) -> Result:
+        address, arena = address_of(run.address), self._arena(run.slot)
+        writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
+        setup_failure = self._plan if isinstance(self._plan, Failure) else self._plan.stages[address.stage].prepare()
+        started = time.perf_counter()
+
+        def enough() -> bool:  # the splits may cost far more than the earlier ones did
+            return writer.size >= run.enough_bytes or time.perf_counter() - started > 4 * RUN_SECONDS
+
+        try:
+            if setup_failure is not None:
+                writer.end_split()
+            outcome = Outcome(1, setup_failure) if setup_failure else self._compute(run, arena, writer, enough)
+            notes = notes_message(outcome)
+            size = writer.finish(notes.SerializeToString())
+        except _FetchFailed as error:
+            return Result(error=error_message(Unavailable(f"{error}, from an executor {self._place}")))
+        except BaseException as error:
+            outcome = Outcome(1, Failure(error, f"in split {run.first_split} of stage {address.stage} {self._place}"))
+            writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
+            writer.end_split()
+            size = writer.finish(notes.SerializeToString())
+        count = types_pb2.Count(
+            address=run.address,
+            first_split=run.first_split,
+            splits=outcome.splits,
+            elements=len(writer),
+            bytes=size,
+            seconds=time.perf_counter() - started,
+            shard_ended=outcome.shard_ended,
+            notes=notes,
+        )
+        return Result(count=count)
+
+    def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
+        assert isinstance(self._plan, Plan)
+        address, splits = address_of(run.address), range(run.first_split, run.first_split + run.splits)
+        stage = self._plan.stages[address.stage]
+        if stage.reads_shards:
+            shard = self._shards.setdefault((run.opening, address), OpenShard(stage, address))
+            outcome = shard.run(splits, writer, enough)
+            if outcome.shard_ended:
+                self.close_shard(run.opening, address)
+            return outcome
+        try:
+            inputs = self._fetcher.fetch(stage, run)
+        except DataServiceError as error:
+            raise _FetchFailed(error) from None
+        try:
+            return stage.run(splits, run.end, Scope(address, inputs, arena), writer, enough)
+        finally:
+            inputs.streams.clear()
+            self._fetcher.return_slots()
+
+    def _arena(self, slot: int) -> Arena:
+        known = self._arenas.pop(slot, None)
+        self._arenas[slot] = known or Arena(self._file, slot * SLOT_STRIDE)
+        if len(self._arenas) > _MAPPED_SLOTS:
+            del self._arenas[next(iter(self._arenas))]
+        return self._arenas[slot]
+
+    def close_shard(self, opening: int, address: Address) -> None:
+        if (opening, address) in self._shards:
+            self._shards.pop((opening, address)).close()
+
+    def close(self) -> None:
+        for key in list(self._shards):
+            self.close_shard(*key)
+        self._fetcher.close()
+        os.close(self._file)
+
+
+def _map_blob(descriptor: int, size: int) -> Buffer:
+    """Copy on write: the host holds it once, and a write by user code reaches no other process."""
+    try:
+        return Buffer.map(descriptor, 0, size, copy_on_write=True) if size else Buffer.allocate(0)
+    finally:
+        os.close(descriptor)
+
+
+def serve(link: Link) -> None:
+    tasks: dict[int, LoadedTask] = {}
+    while True:
+        command = Command.FromString(bytes(link.receive(bytearray)[1] or b""))
+        action = command.WhichOneof("action")
+        if action == "run":
+            link.send(b"", tasks[command.task_id].run(command.run).SerializeToString())
+        elif action == "load":
+            tasks[command.task_id] = LoadedTask(command.load, link)
+        elif action == "close_shard" and command.task_id in tasks:
+            tasks[command.task_id].close_shard(command.close_shard.opening, address_of(command.close_shard.address))
+        elif action == "unload":
+            tasks.pop(command.task_id).close()
+            gc.collect()  # functions and their globals form cycles, which hold the task's arrays
+
+
+def main() -> None:
+    linux.die_with_parent()
+    faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    descriptor = int(sys.argv.pop())
+    os.set_inheritable(descriptor, False)
+    # A process that user code forks must not keep the socket open, or our death would go unseen.
+    os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor, False))
+    gc.freeze()
+    with contextlib.suppress(Unavailable):
+        serve(Link(socket.socket(fileno=descriptor)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""The executors of one environment, and the choice of what each runs next."""
+
+import collections
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dataservice._protos.executor_pb2 import Command
+from dataservice.wire.messages import address_message
+from dataservice.wire.pace import RUN_BYTES
+from dataservice.worker.opening import Opening
+from dataservice.worker.slots import Slot
+from dataservice.worker.streams import LeasedStream, Work
+from dataservice.worker.task import Task
+
+# A second run is queued behind a short one, so that the executor does not wait for us. Behind a long one, it
+# could sit there while another executor is idle.
+_SHORT_RUN_SECONDS = 0.05
+
+_numbers = itertools.count()
+
+
+class Process(Protocol):
+    """An executor's process. Its methods do not wait."""
+
+    pid: int
+
+    def send(self, command: Command, task: Task | None = None) -> None:
+        """With a task, its descriptors follow."""
+
+    def stop(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Run:
+    opening: Opening
+    stream: LeasedStream
+    work: Work
+    slot: Slot
+    expected_seconds: float
+
+
+@dataclass(eq=False)
+class Executor:
+    pool: "Pool"
+    number: int = field(default_factory=lambda: next(_numbers))
+    process: Process | None = None
+    runs: collections.deque[Run] = field(default_factory=collections.deque)
+    loaded: set[int] = field(default_factory=set)
+
+    def send(self, command: Command, task: Task | None = None) -> None:
+        if self.process is not None:
+            self.process.send(command, task)
+
+
+class Pool:
+    def __init__(self, size: int, address: str, spawn: Callable[[Executor], Process]) -> None:
+        self._address, self._spawn = address, spawn
+        self.environment: str | None = None
+        self.tasks: list[Task] = []
+        self.idle_since = 0.0
+        self.executors = [Executor(self) for _ in range(size)]
+        self._virtual_time = 0.0
+        for executor in self.executors:
+            executor.process = spawn(executor)
+
+    def dispatch(self) -> None:
+        for depth in (0, 1):
+            for executor in self.executors:
+                if len(executor.runs) == depth and not self._start_next(executor) and not self._any_queued():
+                    return
+
+    def _any_queued(self) -> bool:
+        openings = (opening for task in self.tasks for opening in task.openings.values())
+        return any(stream.queue for opening in openings for stream in opening.streams.values())
+
+    def _start_next(self, executor: Executor) -> bool:
+        """From the task that has had the least time. Time that it did not ask for is not saved up."""
+        behind_long = bool(executor.runs) and not 0 < executor.runs[0].expected_seconds < _SHORT_RUN_SECONDS
+        for task in sorted(self.tasks, key=lambda task: task.seconds_used):
+            candidates = [
+                (opening, stream)
+                for opening in task.openings.values()
+                for stream in opening.streams.values()
+                if stream.queue
+                and (stream.executor == executor.number or (stream.executor is None and not behind_long))
+            ]
+            if len(candidates) > 1:
+                candidates.sort(key=_urgency)
+            for opening, stream in candidates:
+                if length := opening.run_length(stream):
+                    self._start(executor, opening, stream, stream.start(length))
+                    return True
+        return False
+
+    def _start(self, executor: Executor, opening: Opening, stream: LeasedStream, work: Work) -> None:
+        task = opening.task
+        run = Run(
+            opening,
+            stream,
+            work,
+            task.slots.take(stream.address.stage, executor.number),
+            len(work) * stream.pace.seconds,
+        )
+        self._virtual_time = max(self._virtual_time, task.seconds_used)
+        task.seconds_used = self._virtual_time + max(run.expected_seconds, 1e-4)
+        if stream.sequential:
+            stream.executor = executor.number
+        if executor.process is None:
+            executor.process = self._spawn(executor)
+        if task.id not in executor.loaded:
+            executor.loaded.add(task.id)
+            load = Command.Load(dataset=task.dataset, worker_address=self._address)
+            executor.send(Command(task_id=task.id, load=load), task)
+        executor.runs.append(run)
+        budget = opening.budget if stream is opening.root else opening.inputs_budget
+        command = Command.Run(
+            opening=max(opening.number, 0),
+            address=address_message(stream.address),
+            first_split=work.first,
+            splits=len(work),
+            end=work.end,
+            inputs=work.inputs,
+            slot=run.slot.number,
+            enough_bytes=min(2 * RUN_BYTES, budget or 2 * RUN_BYTES),
+            transport=opening.transport,
+            compression=opening.compression,
+        )
+        executor.send(Command(task_id=task.id, run=command))
+
+    def close_shards(self, opening: Opening, streams: list[LeasedStream]) -> None:
+        for stream in streams:
+            for executor in self.executors if stream.executor is not None else ():
+                if executor.number == stream.executor:
+                    shard = Command.CloseShard(opening=max(opening.number, 0), address=address_message(stream.address))
+                    executor.send(Command(task_id=opening.task.id, close_shard=shard))
+
+    def remove(self, task: Task) -> None:
+        self.tasks.remove(task)
+        self.idle_since = task.clock()
+        for executor in self.executors:
+            if task.id in executor.loaded:
+                executor.loaded.remove(task.id)
+                executor.send(Command(task_id=task.id, unload=True))
+
+    def stop(self) -> None:
+        for executor in self.executors:
+            if executor.process is not None:
+                executor.process.stop()
+
+
+def _urgency(candidate: tuple[Opening, LeasedStream]) -> tuple[bool, bool, int]:
+    """First what a reader waits for, then the earlier stages, whose lead is bounded."""
+    opening, stream = candidate
+    is_root = stream is opening.root
+    return not (is_root and stream.awaited), is_root, stream.held_splits if is_root else stream.address.stage

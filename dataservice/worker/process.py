@@ -1,0 +1,91 @@
+"""Starts one executor, and carries its commands and results."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from dataservice._native.link import Link
+from dataservice._protos.executor_pb2 import Command, Result
+from dataservice.errors import DataServiceError
+from dataservice.wire.blobs import BlobFile
+from dataservice.wire.environment import ONE_THREAD
+from dataservice.worker.outbox import Outbox
+from dataservice.worker.slots import SlotFile
+from dataservice.worker.task import Task
+
+# By default glibc returns each large sample's memory to the system, and the next sample faults it in again.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+_EXIT_SECONDS = 0.25
+
+
+class ExecutorProcess:
+    def __init__(self, ran: Callable[[Result], None], ended: Callable[[str], None]) -> None:
+        self._ran, self._ended = ran, ended
+        self.pid = 0
+        ours, self._theirs = socket.socketpair()
+        self._link, self._outbox = Link(ours), Outbox("executor-commands")
+        # The executor dies with the thread that started it, so this thread does that too.
+        self._thread = threading.Thread(target=self._supervise, name="executor-results", daemon=True)
+        self._thread.start()
+
+    def send(self, command: Command, task: Task | None = None) -> None:
+        data = command.SerializeToString()
+        files: list[SlotFile | BlobFile] = [] if task is None else [task.slots, *task.blobs]
+
+        def send() -> None:
+            try:
+                self._link.send(b"", data)
+                for file in files:
+                    self._link.send_descriptor(file.descriptor)
+            except DataServiceError:
+                self.stop()
+
+        self._outbox.put(send)
+
+    def stop(self) -> None:
+        self._link.close()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _supervise(self) -> None:
+        try:
+            cause = self._run()
+        except OSError as error:
+            cause = f"could not be started ({error})"
+        self.stop()
+        self._outbox.close()
+        self._ended(cause)
+
+    def _run(self) -> str:
+        with self._theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "dataservice.worker.executor", str(self._theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[self._theirs.fileno()],
+                env={**_MALLOC, **os.environ, **ONE_THREAD},
+                start_new_session=True,
+            )
+        self.pid = process.pid
+        with contextlib.suppress(DataServiceError):
+            while True:
+                self._ran(Result.FromString(bytes(self._link.receive(bytearray)[1] or b"")))
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while time.monotonic() < deadline and not os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            time.sleep(0.005)
+        # It is not reaped yet, so the group is still its own: whatever user code started goes with it.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        code = process.wait()
+        return f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+
+
+def _signal_name(number: int) -> str:
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    return f"{name} (out of memory?)" if number == signal.SIGKILL else name

@@ -1,0 +1,194 @@
+"""Serves one reader's connection, whichever transport it came by."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from google.protobuf.message import DecodeError
+
+from dataservice._native.frame import Frame
+from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
+from dataservice.errors import DataServiceError, InvalidArgument, Unavailable
+from dataservice.wire.buffers import BufferPool
+from dataservice.wire.compression import Compressor
+from dataservice.wire.messages import check_version, error_message
+from dataservice.worker.opening import Selection
+from dataservice.worker.outbox import Outbox
+from dataservice.worker.slots import Slot
+from dataservice.worker.supervisor import Supervisor
+
+logger = logging.getLogger("dataservice.worker")
+
+_HELLO_SECONDS = 10.0
+
+
+class ServedLink(Protocol):
+    def receive(self) -> tuple[bytes, memoryview | None]: ...
+    def send(self, head: bytes, payload: memoryview | None = None) -> None: ...
+    def send_descriptor(self, descriptor: int) -> None: ...
+    def close(self) -> None: ...
+
+
+class ReaderConnection:
+    """`serve` runs in a thread of its own. The supervisor calls the other methods under its lock."""
+
+    def __init__(self, link: ServedLink, shares_memory: bool, same_host: bool, lock: threading.Lock) -> None:
+        self._link, self._shares_memory, self._same_host, self._lock = link, shares_memory, same_host, lock
+        self.compression = ""
+        self._compressor: Compressor | None = None
+        self._outbox, self._pool = Outbox("reader-frames"), BufferPool()
+        self._loans: dict[int, dict[int, list[tuple[Slot, bool]]]] = {}
+        """By task and slot: the slot, and whether the reader owns it. A task is here once its file was sent."""
+
+    def serve(self, supervisor: Supervisor, await_task: Callable[[int], None]) -> None:
+        try:
+            if self._greet():
+                while True:
+                    self._handle(self._receive(), supervisor, await_task)
+        except Unavailable:
+            pass
+        except (DataServiceError, DecodeError) as error:
+            logger.warning("dropped a connection: %s", error)
+        finally:
+            self._link.close()
+            with self._lock:
+                supervisor.reader_left(self)
+                for task_id in list(self._loans):
+                    self._write_off(task_id)
+            self._outbox.close()
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _receive(self) -> GetElementRequest:
+        return GetElementRequest.FromString(self._link.receive()[0])
+
+    def _greet(self) -> bool:
+        deadline = threading.Timer(_HELLO_SECONDS, self._link.close)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            hello = self._receive().hello
+        finally:
+            deadline.cancel()
+        response = GetElementResponse()
+        try:
+            check_version(hello.version)
+        except DataServiceError as error:
+            response.error.CopyFrom(error_message(error))
+        self.compression = hello.compression
+        if not self._shares_memory and (hello.compression == "lz4" or (hello.compression and not self._same_host)):
+            self._compressor = Compressor(always=hello.compression == "lz4")
+        self._link.send(response.SerializeToString())
+        return not response.HasField("error")
+
+    def _handle(self, request: GetElementRequest, supervisor: Supervisor, await_task: Callable[[int], None]) -> None:
+        action = request.WhichOneof("action")
+        try:
+            with self._lock:
+                for returned in request.returned:
+                    self._take_back(returned.task_id, returned.slot)
+            if action == "hello":
+                raise InvalidArgument("a connection has only one hello")
+            if action in ("follow", "read"):
+                await_task(request.task_id)
+            if action is not None:
+                with self._lock:
+                    supervisor.handle(self, request)
+        except DataServiceError as error:
+            answer = GetElementResponse(task_id=request.task_id, opening=request.opening, request_id=request.request_id)
+            answer.error.CopyFrom(error_message(error))
+            self.tell(answer)
+
+    # Loans of shared memory
+
+    def _lend(self, response: GetElementResponse, slot: Slot, owned: bool) -> None:
+        response.slot, response.slot_bytes, response.read_only = slot.number, slot.size, not owned
+        response.file_follows = response.task_id not in self._loans
+        slot.pins += 1
+        self._loans.setdefault(response.task_id, {}).setdefault(slot.number, []).append((slot, owned))
+        if response.file_follows:
+            self._send_with(slot, lambda: self._send_file(response, slot.file.descriptor))
+        else:
+            self.tell(response)
+
+    def _send_file(self, response: GetElementResponse, descriptor: int) -> None:
+        self._send(response)
+        self._link.send_descriptor(descriptor)
+
+    def _take_back(self, task_id: int, number: int) -> None:
+        loans = self._loans.get(task_id, {})
+        if number in loans:
+            loans[number].pop()[0].unpin()
+            if not loans[number]:
+                del loans[number]
+
+    def _write_off(self, task_id: int) -> None:
+        for loans in self._loans.pop(task_id).values():
+            for slot, owned in loans:
+                slot.abandoned |= owned
+                slot.unpin()
+
+    def task_ended(self, task_id: int) -> None:
+        if task_id in self._loans:
+            self._write_off(task_id)
+            self.tell(GetElementResponse(task_id=task_id, task_ended=True))
+
+    # Sending
+
+    def tell(self, response: GetElementResponse) -> None:
+        def send() -> None:
+            with contextlib.suppress(Unavailable):
+                self._send(response)
+
+        self._outbox.put(send)
+
+    def hand_over(self, response: GetElementResponse, slot: Slot) -> None:
+        """The reader gets the whole frame for its own."""
+        if self._shares_memory:
+            self._lend(response, slot, owned=True)
+        else:
+            frame = slot.file.frame(slot)
+            self._send_with(slot, lambda: self._send(response, frame))
+
+    def show(self, response: GetElementResponse, slot: Slot, selection: Selection, whole: bool) -> None:
+        """The reader gets a copy of some elements, or with `whole` may be shown the frame to pick them itself."""
+        if whole and self._shares_memory:
+            self._lend(response, slot, owned=False)
+            return
+        frame, (split, elements, with_notes) = slot.file.frame(slot), selection
+        if whole and elements == list(range(len(frame))):
+            self._send_with(slot, lambda: self._send(response, frame))
+        else:
+            notes = frame.notes if with_notes else b""
+            self._send_with(
+                slot, lambda: self._send(response, frame.select(split, elements, notes, self._pool.allocate))
+            )
+
+    def _send_with(self, slot: Slot, send: Callable[[], object]) -> None:
+        def send_and_unpin() -> None:
+            try:
+                send()
+            except Exception as error:
+                if not isinstance(error, Unavailable):
+                    logger.exception("could not send a frame")
+                self._link.close()
+            with self._lock:
+                slot.unpin()
+
+        slot.pins += 1
+        self._outbox.put(send_and_unpin)
+
+    def _send(self, response: GetElementResponse, frame: Frame | None = None) -> None:
+        compressor = self._compressor
+        if frame is None or compressor is None:
+            self._link.send(response.SerializeToString(), None if frame is None else frame.data)
+            return
+        if compressor.may_pay:
+            frame = frame.compress(compressor.compress_block, self._pool.allocate)
+        started = time.perf_counter()
+        self._link.send(response.SerializeToString(), frame.data)
+        compressor.observe_send(len(frame.data), time.perf_counter() - started)

@@ -1,0 +1,165 @@
+"""Puts a worker together: the supervisor, its executors, and the three ways to connect to it."""
+
+import contextlib
+import errno
+import secrets
+import socket
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from dataservice import linux
+from dataservice._native.link import Link
+from dataservice._protos.dispatcher_pb2 import WorkerInfo
+from dataservice._protos.executor_pb2 import Result
+from dataservice._protos.types_pb2 import Endpoints
+from dataservice._protos.worker_pb2 import GetElementChunk, GetStatusRequest, WorkerStatus
+from dataservice.errors import FailedPrecondition
+from dataservice.rpc.addresses import join_address
+from dataservice.rpc.channel import SERVER_OPTIONS, VERSION_KEY
+from dataservice.rpc.grpc_link import ServerLink
+from dataservice.serving import Shell
+from dataservice.wire.messages import check_version
+from dataservice.worker.control import Control
+from dataservice.worker.pool import Executor
+from dataservice.worker.process import ExecutorProcess
+from dataservice.worker.readers import ReaderConnection, ServedLink
+from dataservice.worker.supervisor import Supervisor
+
+_MAX_GRPC_CALLS = 4096
+
+
+class WorkerServer:
+    def __init__(self, shell: Shell, data_port: int, executors: int) -> None:
+        self._lock = threading.Lock()
+        self._readers: set[ReaderConnection] = set()
+        self._processes: set[ExecutorProcess] = set()
+        self._grpc = grpc.server(
+            ThreadPoolExecutor(_MAX_GRPC_CALLS, "grpc"), [self._handlers()], options=SERVER_OPTIONS
+        )
+        self.address = shell.bind(self._grpc)
+        self._listeners = [shell.listen(data_port)]
+        endpoints = Endpoints(
+            grpc=self.address, tcp=join_address(shell.advertised, self._listeners[0].getsockname()[1])
+        )
+        name = f"dataservice-{secrets.token_hex(16)}"
+        if (local := linux.local_socket_address(name)) is not None:
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(local)
+            listener.listen(1024)
+            self._listeners.append(listener)
+            endpoints.shm = name
+        self._info = WorkerInfo(
+            worker_id=secrets.randbits(53) + 1, address=self.address, endpoints=endpoints, executors=executors
+        )
+        with self._lock:
+            self._supervisor = Supervisor(
+                self._info, time.monotonic, self._spawn, lambda *call: self._control.get_split(*call)
+            )
+
+    def start(self, dispatcher: str, on_ready: Callable[[], None]) -> None:
+        """`on_ready` is called after the first attempt to register, whatever came of it."""
+        self._control = Control(dispatcher, self._info, self._lock, self._task_deleted)
+        self._control.start(self._supervisor, on_ready)
+        self._grpc.start()
+        for listener in self._listeners:
+            threading.Thread(target=self._accept, args=(listener,), name="accept", daemon=True).start()
+
+    def stop(self) -> None:
+        self._control.stop()
+        for listener in self._listeners:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+        with self._lock:
+            for reader in self._readers:
+                reader.close()
+            self._supervisor.stop()
+            processes = list(self._processes)
+        self._grpc.stop(None).wait()
+        for process in processes:
+            process.join()
+
+    def _spawn(self, executor: Executor) -> ExecutorProcess:
+        def ran(result: Result) -> None:
+            with self._lock:
+                self._supervisor.ran(executor, result)
+
+        def ended(cause: str) -> None:
+            with self._lock:
+                self._processes.discard(process)
+                self._supervisor.executor_ended(executor, cause)
+
+        process = ExecutorProcess(ran, ended)
+        self._processes.add(process)
+        return process
+
+    def _task_deleted(self, task_id: int) -> None:
+        for reader in self._readers:
+            reader.task_ended(task_id)
+
+    def _accept(self, listener: socket.socket) -> None:
+        local = listener.family == socket.AF_UNIX
+        while True:
+            try:
+                connection, peer = listener.accept()
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # shut down
+                    return
+                time.sleep(0.1)  # out of descriptors, or the peer has left already
+                continue
+            same_host = local or _is_own(peer[0])
+            if not local:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                linux.notice_dead_peer(connection)
+            self._serve(Link(connection), local, same_host)
+
+    def _serve(self, link: ServedLink, shares_memory: bool, same_host: bool) -> None:
+        reader = ReaderConnection(link, shares_memory, same_host, self._lock)
+
+        def serve() -> None:
+            reader.serve(self._supervisor, self._control.await_task)
+            with self._lock:
+                self._readers.remove(reader)
+
+        with self._lock:
+            self._readers.add(reader)
+        threading.Thread(target=serve, name="reader-requests", daemon=True).start()
+
+    def _handlers(self) -> Any:
+        def get_element(requests: Iterator[bytes], context: Any) -> Iterator[GetElementChunk]:
+            link = ServerLink(requests)
+            if context.add_callback(link.close):
+                host = urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+                self._serve(link, False, _is_own(host))
+                yield from link.chunks()
+
+        def get_status(request: GetStatusRequest, context: Any) -> WorkerStatus:
+            try:
+                check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
+            except FailedPrecondition as error:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            with self._lock:
+                return self._supervisor.status()
+
+        methods: dict[str, Any] = {
+            "GetElement": grpc.stream_stream_rpc_method_handler(get_element, None, GetElementChunk.SerializeToString),
+            "GetStatus": grpc.unary_unary_rpc_method_handler(
+                get_status, GetStatusRequest.FromString, WorkerStatus.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler("dataservice.v1.Worker", methods)
+
+
+def _is_own(host: str) -> bool:
+    """Whether an IP address is one of this machine's, which are the ones that can be bound."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,91 @@
+"""A worker's share of one stream: the splits that it has leased, is computing and holds."""
+
+import bisect
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dataservice.dataset.scope import Address
+from dataservice.wire.pace import Pace
+from dataservice.worker.slots import Slot
+
+
+@dataclass(frozen=True)
+class Work:
+    """Consecutive splits of a lease."""
+
+    first: int
+    stop: int
+    end: int
+    inputs: bytes
+    crashes: int = 0
+    """How many executors died with it. After one, its splits run one by one."""
+
+    def __len__(self) -> int:
+        return self.stop - self.first
+
+    def part(self, first: int, stop: int) -> "Work":
+        return dataclasses.replace(self, first=first, stop=stop)
+
+
+class Held(NamedTuple):
+    slot: Slot
+    splits: int
+    elements: int
+    failed: bool
+
+
+class LeasedStream:
+    def __init__(self, address: Address, pace: Pace, sequential: bool) -> None:
+        self.address, self.pace = address, pace
+        self.sequential = sequential
+        """A shard: its splits run one after another, on the executor that has it open."""
+        self.executor: int | None = None
+        self.queue: list[Work] = []
+        self.running: dict[int, int] = {}
+        self.held: dict[int, Held] = {}
+        """Both by first split."""
+        self.held_bytes = self.held_splits = 0
+        self.finished = False
+        """No further split of it is of use."""
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, self.queue))
+
+    def enqueue(self, work: Work) -> None:
+        if work and not self.finished:
+            bisect.insort(self.queue, work, key=lambda work: work.first)
+
+    def start(self, splits: int) -> Work:
+        work = self.queue.pop(0)
+        stop = min(work.stop, work.first + (1 if work.crashes else splits))
+        self.enqueue(work.part(stop, work.stop))
+        self.running[work.first] = stop - work.first
+        return work.part(work.first, stop)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the reader must have the next queued split before any that this worker has begun."""
+        return self.queue[0].first < min((*self.held, *self.running), default=self.queue[0].stop)
+
+    def hold(self, first: int, held: Held) -> None:
+        self.drop(first)
+        self.held[first] = held
+        self.held_bytes += held.slot.size
+        self.held_splits += held.splits
+
+    def drop(self, first: int) -> None:
+        held = self.held.pop(first, None)
+        if held is not None:
+            self.held_bytes -= held.slot.size
+            self.held_splits -= held.splits
+            held.slot.unpin()
+
+    def drop_below(self, split: int) -> None:
+        for first in [first for first in self.held if first < split]:
+            self.drop(first)
+
+    def finish(self) -> None:
+        self.finished = True
+        self.queue.clear()

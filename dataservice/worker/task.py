@@ -1,0 +1,42 @@
+"""One job on this worker."""
+
+import collections
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from dataservice._protos import dispatcher_pb2, types_pb2
+from dataservice.dataset.plan import Plan
+from dataservice.wire.blobs import BlobFile
+from dataservice.wire.pace import Pace
+from dataservice.worker.slots import SlotFile
+
+if TYPE_CHECKING:
+    from dataservice.worker.opening import Opening
+
+
+class Task:
+    def __init__(
+        self,
+        definition: dispatcher_pb2.TaskDef,
+        dataset: types_pb2.DatasetDef,
+        blobs: list[BlobFile],
+        executors: int,
+        clock: Callable[[], float],
+    ) -> None:
+        self.id, self.definition, self.dataset, self.blobs = definition.task_id, definition, dataset, blobs
+        self.executors, self.clock = executors, clock
+        self.plan = Plan.from_outline(dataset.outline)
+        self.slots = SlotFile(clock)
+        self.openings: dict[int, Opening] = {}
+        """By number. That of a pulled epoch is 0 on the wire, and the complement of the epoch here."""
+        self.paces: dict[int, Pace] = collections.defaultdict(Pace)
+        self.long_lease = 0
+        """The size of a lease while no other worker shares the job."""
+        self.seconds_used = 0.0
+        self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
+        self.unreported = False
+        self.ended_at: float | None = None
+
+    def close(self) -> None:
+        self.ended_at, self.blobs = self.clock(), []
+        self.slots.close()
