@@ -9,13 +9,13 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from dataservice._native.frame cimport seal
-from dataservice._native.memory cimport Arena, copy_array, copy_bytes
+from dataservice._native.memory cimport Arena, copy_array, copy_bytes, refuse_size
 from layout cimport *
 
 import numpy as np
 
 from dataservice import nest, tensors
-from dataservice.errors import InvalidArgument, ResourceExhausted
+from dataservice.errors import InvalidArgument
 
 cnp.import_array()
 
@@ -40,10 +40,7 @@ cdef class Bytes:
         cdef char *grown
         if self.size + count >= self.capacity:
             if self.size + count > FRAME_LIMIT:
-                raise ResourceExhausted(
-                    f"the output of one split is larger than {FRAME_LIMIT >> 30} GiB. "
-                    "Use smaller splits: with_options(split_size=...)"
-                )
+                refuse_size()
             grown = <char *> PyMem_Realloc(self.data, 2 * (self.size + count) + 256)
             if grown == NULL:
                 raise MemoryError()
@@ -261,7 +258,7 @@ cdef class FrameWriter:
         copy_array(self.room(size, width), array)
         return 0
 
-    cdef Py_ssize_t dtype_code(self, cnp.dtype dtype) except -1:
+    cdef Py_ssize_t dtype_code(self, dtype) except -1:
         code = COMMON_CODES.get(<size_t> <void *> dtype)
         if code is not None:
             return code

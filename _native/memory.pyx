@@ -100,10 +100,7 @@ cdef class Arena:
     cdef Py_ssize_t reserve(self, size_t size) except -1:
         cdef size_t offset = aligned(self.used), capacity = self.mapping.size
         if size > FRAME_LIMIT - offset:
-            raise ResourceExhausted(
-                f"the output of one split is larger than {FRAME_LIMIT >> 30} GiB. Use smaller batches, "
-                "or smaller splits: with_options(split_size=...)"
-            )
+            refuse_size()
         if offset + size > capacity:
             while capacity < offset + size:
                 capacity *= 2
@@ -123,6 +120,13 @@ cdef class Arena:
             if mapping.data <= data and data + size <= mapping.data + mapping.size:
                 return data - mapping.data
         return -1
+
+
+cdef int refuse_size() except -1:
+    raise ResourceExhausted(
+        f"the output of one split is larger than {FRAME_LIMIT >> 30} GiB. Use smaller batches, smaller splits "
+        "(with_options(split_size=...)), or Dataset.from_shards for long files"
+    )
 
 
 cdef void copy_bytes(char *target, const char *source, size_t size) noexcept:

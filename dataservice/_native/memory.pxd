@@ -18,6 +18,7 @@ cdef class Arena:
     cdef Py_ssize_t offset_of(self, const char *data, size_t size) noexcept
 
 
+cdef int refuse_size() except -1
 cdef void copy_bytes(char *target, const char *source, size_t size) noexcept
 cdef void copy_array(char *target, cnp.ndarray source) noexcept
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, char *data, object owner)

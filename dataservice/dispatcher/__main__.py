@@ -46,7 +46,7 @@ async def _serve(options: argparse.Namespace) -> None:
     shell.watch_lifeline()
     shell.announce(address)
     await stopped.wait()
-    await server.grpc.stop(None)
+    await server.stop()
     if collector.done():
         collector.result()
 

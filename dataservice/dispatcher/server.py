@@ -22,7 +22,9 @@ from dataservice.wire.messages import check_version, valid_text
 logger = logging.getLogger("dataservice.dispatcher")
 
 _COLLECT_SECONDS = 0.5
+_STOP_SECONDS = 0.3
 _CHUNK_BYTES = 1 << 20
+_SERVICE = "dataservice.v1.Dispatcher"
 
 Response = TypeVar("Response")
 
@@ -35,6 +37,7 @@ class DispatcherServer:
         self._longest_wait = min(worker_timeout, client_timeout) / 3
         self._events: dict[Hashable, tuple[asyncio.Event, list[object]]] = {}
         self._latest_request: dict[Hashable, pb.GetSplitRequest] = {}
+        self._stopping = False
         self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
 
@@ -48,6 +51,13 @@ class DispatcherServer:
                 self._blobs.collect(dataset.definition for dataset in self._core.state.datasets.values())
                 self._wake()
 
+    async def stop(self) -> None:
+        """Answers the waiting calls first: cancelling them would make gRPC print a complaint in every peer."""
+        self._stopping = True
+        self._core.changed.update(self._events)
+        self._wake()
+        await self.grpc.stop(_STOP_SECONDS)
+
     def _wake(self) -> None:
         while self._core.changed:
             waiting = self._events.pop(self._core.changed.pop(), None)
@@ -58,7 +68,7 @@ class DispatcherServer:
         """Calls `attempt(last_try)` whenever the topic changes, until it gives an answer."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + (min(seconds, self._longest_wait) if seconds > 0 else 0)
-        while (response := attempt(loop.time() >= deadline)) is None:
+        while (response := attempt(self._stopping or loop.time() >= deadline)) is None:
             self._wake()
             event, waiters = self._events.setdefault(topic, (asyncio.Event(), []))
             waiters.append(attempt)
@@ -187,6 +197,3 @@ class DispatcherServer:
             await context.abort(code, valid_text(message))
 
         return handle
-
-
-_SERVICE = "dataservice.v1.Dispatcher"

@@ -32,6 +32,7 @@ from dataservice.worker.readers import ReaderConnection, ServedLink
 from dataservice.worker.supervisor import Supervisor
 
 _MAX_GRPC_CALLS = 4096
+_STOP_SECONDS = 0.2
 
 
 class WorkerServer:
@@ -80,7 +81,7 @@ class WorkerServer:
                 reader.close()
             self._supervisor.stop()
             processes = list(self._processes)
-        self._grpc.stop(None).wait()
+        self._grpc.stop(_STOP_SECONDS).wait()
         for process in processes:
             process.join()
 

@@ -1,0 +1,173 @@
+"""Whole programs with an embedded cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from support.processes import is_gone, run_python, wait_until, write_script
+
+
+def test_a_script_needs_no_main_guard_and_may_use_modules_beside_it(tmp_path):
+    module = """
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Sample:
+            text: str
+
+        class Lines:
+            def __len__(self): return 3
+            def __getitem__(self, index): return Sample(open("lines.txt").read().split()[index])
+    """
+    script = """
+        import functools, os
+        import dataservice as ds
+        from beside import Lines
+
+        os.environ["SUFFIX"] = "!"
+
+        @functools.cache
+        def suffix():
+            return os.environ["SUFFIX"]
+
+        def shout(sample):
+            print("from an executor")
+            return sample.text + suffix()
+
+        print(list(ds.Dataset.from_sequence(Lines()).map(shout).map(lambda text: text.upper()).distribute()))
+    """
+    (tmp_path / "code").mkdir()
+    (tmp_path / "lines.txt").write_text("a b c")
+    write_script(tmp_path / "code", module, "beside.py")
+    done = run_python("-W", "error", write_script(tmp_path / "code", script), cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("from an executor\n" * 3 + "['A!', 'B!', 'C!']\n", "")
+
+
+def test_a_program_may_come_from_standard_input(tmp_path):
+    program = "import dataservice as ds\nprint(sum(ds.Dataset.range(100).map(lambda x: 2 * x).distribute()))"
+    assert run_python("-", input=program, cwd=tmp_path).stdout == "9900\n"
+
+
+def test_an_edited_module_and_another_of_the_same_name_get_fresh_executors(cluster, tmp_path):
+    script = f"""
+        import dataservice as ds
+
+        def value(_):
+            import settings
+            return settings.VALUE
+
+        print(*ds.Dataset.range(1).map(value).distribute({cluster.address!r}))
+    """
+    for user, value in (("ann", 1), ("ann", 22), ("bob", 333)):
+        (tmp_path / user).mkdir(exist_ok=True)
+        write_script(tmp_path / user, f"VALUE = {value}", "settings.py")
+        if not (tmp_path / user / "train.py").exists():
+            write_script(tmp_path / user, script)
+        assert run_python(tmp_path / user / "train.py").stdout == f"{value}\n"
+
+
+def test_loaders_share_one_embedded_cluster_with_one_math_thread_each(tmp_path):
+    script = """
+        import os
+        import dataservice as ds
+
+        place = ds.Dataset.range(200).map(lambda _: (os.getppid(), os.environ["OMP_NUM_THREADS"]))
+        train, validation = iter(place.repeat().distribute()), place.distribute()
+        print(len({next(train), *validation, next(train)}), next(train)[1])
+    """
+    assert run_python(write_script(tmp_path, script)).stdout == "1 1\n"
+
+
+@pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
+def test_however_the_program_ends_no_process_is_left(tmp_path, ending):
+    script = """
+        import os, sys
+        import dataservice as ds
+
+        elements = iter(ds.Dataset.range(64).map(lambda i: i if i < 32 else sum(range(10**12))).distribute())
+        next(elements)
+        if os.fork() == 0:  # a child that outlives the program must not keep the cluster
+            os.close(1), os.close(2)
+            sys.stdin.read()
+            os._exit(0)
+        print("ready", flush=True)
+        if sys.argv[1] == "exit":
+            os.read(int(sys.argv[2]), 1)
+        else:
+            list(elements)
+    """
+    reading, writing = os.pipe()
+    command = [sys.executable, write_script(tmp_path, script), ending, str(reading)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, pass_fds=[reading], preexec_fn=_allow_interrupts, **pipes) as program:
+        assert program.stdout.readline() == "ready\n"
+        family = psutil.Process(program.pid).children(recursive=True)
+        servers = [process for process in family if "-m" in process.cmdline()]
+        assert len(servers) >= 3
+        os.close(reading), os.close(writing)
+        if ending != "exit":
+            program.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
+        assert program.wait(20) == {"exit": 0, "interrupt": -signal.SIGINT, "kill": -signal.SIGKILL}[ending]
+        wait_until(lambda: all(map(is_gone, servers)), 20)
+        assert program.stderr.read().splitlines()[-1:] == ["KeyboardInterrupt"] * (ending == "interrupt")
+
+
+def _allow_interrupts():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def test_a_loader_is_usable_after_an_interrupt_and_is_refused_after_a_fork(tmp_path):
+    script = """
+        import os, signal
+        import dataservice as ds
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        trainer = os.getpid()
+
+        def interrupt_once(index):
+            if ds.context().epoch == 0 and index == 0:
+                os.kill(trainer, signal.SIGINT)
+            return index
+
+        loader = ds.Dataset.range(99).map(interrupt_once).distribute()
+        try:
+            list(loader)
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        if os.fork() == 0:
+            try:
+                iter(loader)
+            except ds.errors.FailedPrecondition as error:
+                print(error)
+        else:
+            os.wait()
+            print(sum(loader))
+    """
+    lines = run_python("-W", "ignore", write_script(tmp_path, script)).stdout.splitlines()
+    assert lines == [
+        "interrupted",
+        "a Loader cannot be used in a forked process. Call distribute() after the fork",
+        "4851",
+    ]
+
+
+def test_the_loop_may_keep_twenty_thousand_batches_with_few_descriptors(tmp_path):
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        import numpy as np
+        import dataservice as ds
+
+        batches = ds.Dataset.range(20_000).map(lambda i: np.full(4096, i)).batch(1).with_options(split_size=1)
+        kept = list(batches.distribute(prefetch_bytes=200_000))
+        print(all((batch == index).all() for index, batch in enumerate(kept)), len(kept))
+    """
+    assert run_python(write_script(tmp_path, script)).stdout == "True 20000\n"
+
+
+def test_an_inline_program_loads_neither_grpc_nor_torch():
+    program = "import sys, dataservice as ds; list(ds.Dataset.range(9).map(abs).batch(2)); print({'grpc', 'torch'} & {*sys.modules})"
+    assert run_python("-c", program).stdout == "set()\n"

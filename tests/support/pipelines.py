@@ -1,0 +1,198 @@
+"""Random pipelines of integers, each with the list that it must give.
+
+The model uses plain lists and knows nothing of splits or stages. Where a step is random, it asks a dataset of
+bare positions for the order, and applies that to its own list.
+"""
+
+import itertools
+import random
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+from dataservice import Dataset
+
+MAX_LENGTH = 1500
+
+
+class Case(NamedTuple):
+    dataset: Dataset
+    model: list
+    text: str
+    indexed: bool = True
+    shuffled: bool = False
+    streamed: bool = False
+
+    def __repr__(self):
+        return self.text
+
+    def then(self, dataset, model, text, **changes):
+        return self._replace(dataset=dataset, model=list(model), text=f"{self.text}.{text}", **changes)
+
+
+def digest(values):
+    """An integer that depends on every value and on their order."""
+    return hash(tuple(int(value) for value in values)) % 1_000_003
+
+
+def chunks(values, size):
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def in_turn(lists, width):
+    waiting = [iter(values) for values in lists]
+    turns, waiting = waiting[:width], waiting[width:]
+    while turns:
+        lane = turns.pop(0)
+        value = next(lane, None)
+        if value is not None:
+            yield value
+            turns.append(lane)
+        elif waiting:
+            turns.insert(0, waiting.pop(0))
+
+
+@st.composite
+def sources(draw):
+    kind = draw(st.sampled_from(["range", "sequence", "arrays", "shards"]))
+    if kind == "shards":
+        sizes = draw(st.lists(st.sampled_from([0, 1, 2, 7, 31, 32, 33, 90]), max_size=6))
+        shards = [range(1000 * number, 1000 * number + size) for number, size in enumerate(sizes)]
+        width = draw(st.integers(1, 4))
+        dataset = Dataset.from_shards(shards, iter, interleave=width)
+        return Case(dataset, list(in_turn(shards, width)), f"from_shards({sizes}, {width})", False, streamed=True)
+    size = draw(st.sampled_from([0, 1, 5, 32, 33, 70, 150, 300]))
+    values = [7 * index + 3 for index in range(size)]
+    if kind == "range":
+        return Case(Dataset.range(size), list(range(size)), f"range({size})")
+    if kind == "sequence":
+        return Case(Dataset.from_sequence(values), values, f"from_sequence({size})")
+    return Case(Dataset.from_arrays(np.array(values)).map(int), values, f"from_arrays({size})")
+
+
+def _fails_on_multiples(n):
+    return lambda x: x + 1 if x % n else 1 // 0
+
+
+def _plain_steps(n, small):
+    """By name: the step, the same on a list, and whether elements keep their indices."""
+    return {
+        "map": (lambda d: d.map(lambda x: x * 3 + 1), lambda m: [x * 3 + 1 for x in m], True),
+        "threaded": (lambda d: d.map(lambda x: x + 2, threads=3), lambda m: [x + 2 for x in m], True),
+        "filter": (lambda d: d.filter(lambda x: x % small), lambda m: [x for x in m if x % small], False),
+        "rare": (lambda d: d.filter(lambda x: x % 61 < 2), lambda m: [x for x in m if x % 61 < 2], False),
+        "flat_map": (
+            lambda d: d.flat_map(lambda x: range(x, x + x % 3)),
+            lambda m: [y for x in m for y in range(x, x + x % 3)],
+            False,
+        ),
+        "map_split": (lambda d: d.map_split(lambda xs: (x + 5 for x in xs)), lambda m: [x + 5 for x in m], False),
+        "ignore_errors": (
+            lambda d: d.map(_fails_on_multiples(n + 11)).ignore_errors(ZeroDivisionError),
+            lambda m: [x + 1 for x in m if x % (n + 11)],
+            False,
+        ),
+        "batch": (lambda d: d.batch(small).map(digest), lambda m: map(digest, chunks(m, small)), True),
+        "collate": (
+            lambda d: d.batch(n + 1, drop_remainder=True, collate=digest),
+            lambda m: [digest(chunk) for chunk in chunks(m, n + 1) if len(chunk) == n + 1],
+            True,
+        ),
+        "unbatch": (lambda d: d.batch(n + 1).unbatch().map(int), lambda m: m, False),
+        "take": (lambda d: d.take(n), lambda m: m[:n], True),
+        "skip": (lambda d: d.skip(n), lambda m: m[n:], True),
+        "shard": (lambda d: d.shard(small, n % small), lambda m: m[n % small :: small], True),
+        "enumerate": (lambda d: d.enumerate().map(digest), lambda m: map(digest, enumerate(m)), True),
+        "resplit": (lambda d: d.resplit(small), lambda m: m, False),
+    }
+
+
+def _drawn_steps(n, small):
+    """Steps whose output no list predicts. The inline run is their model."""
+    return {
+        "random_map": lambda d: d.random_map(lambda x, rng: x + int(rng.integers(100)), threads=small % 2 + 1),
+        "global": lambda d: d.map(lambda x: x + random.randrange(9) + int(np.random.randint(9))),
+        "coin": lambda d: d.filter(lambda x: random.random() < 0.7),
+        "window": lambda d: d.shuffle(n + 1, reshuffle=True),
+        "repeat": lambda d: d.repeat(2),
+        "cycle": lambda d: d.repeat().take(3 * n),
+        "fail": lambda d: d.map(_fails_on_multiples(40 + n)),
+        "limit": lambda d: d.map(_fails_on_multiples(small + 5)).ignore_errors(limit=n % 9),
+        "late_catch": lambda d: d.ignore_errors(),
+        "pack": lambda d: (
+            d.map(lambda x: [x % 50] * (x % 9))
+            .pack(8 + small, mode=("concat", "fit")[n % 2])
+            .map(lambda row: digest(np.concatenate(list(row.values()))))
+        ),
+        "bucket": lambda d: d.bucket_by_length(
+            lambda x: x % 10, [3, 7], [small, 2, 3], group=n % 3 + 1, collate=digest
+        ),
+        "padded": lambda d: d.map(lambda x: [x % 50] * (x % 4)).padded_batch(small).map(lambda b: digest(b[0].flat)),
+        "sums": lambda d: d.map_split(lambda xs: [digest(itertools.islice(xs, n))]),
+    }
+
+
+def _mixed(first, second, weights, stop):
+    order = Dataset.mix(
+        [Dataset.from_sequence([(k, i) for i in range(len(m))]) for k, m in enumerate((first, second))],
+        weights,
+        stop=stop,
+    )
+    return [(first, second)[lane][index] for lane, index in order]
+
+
+@st.composite
+def _step(draw, case, modelled, depth):
+    n, small, data, model = draw(st.sampled_from([0, 1, 3, 10, 40, 100])), draw(st.integers(1, 5)), *case[:2]
+    plain, drawn = _plain_steps(n, small), {} if modelled else _drawn_steps(n, small)
+    joins = ["zip", "concatenate", "mix"] if depth else []
+    name = draw(st.sampled_from([*plain, *drawn, *joins, "shuffle", "shuffle", "repeat", "cycle"]))
+    text = f"{name}(n={n}, small={small})"
+    if name in drawn:
+        indexed = case.indexed and name in ("random_map", "global", "window", "repeat", "cycle", "fail", "padded")
+        return case.then(drawn[name](data), model * (1 + (name == "repeat")), text, indexed=indexed)
+    if name in plain:
+        step, on_list, keeps = plain[name]
+        return case.then(step(data), on_list(model), text, indexed=case.indexed and keeps)
+    if name == "shuffle":
+        if case.streamed:  # so that the shards stay in their order
+            data = data.skip(0)
+        window = None if case.indexed and small % 2 else n + 1
+        order = Dataset.range(len(model)).shuffle(window, seed=small, reshuffle=False)
+        if modelled and case.shuffled:  # a second shuffle has another key, which the model cannot ask for
+            return case
+        shuffled = data.shuffle(window, seed=small, reshuffle=False)
+        return case.then(shuffled, [model[index] for index in order], f"shuffle({window}, {small})", shuffled=True)
+    if name == "repeat":
+        return case.then(data.repeat(small - 1), model * (small - 1), text)
+    if name == "cycle":
+        return case.then(data.repeat().take(3 * n), itertools.islice(itertools.cycle(model), 3 * n), text)
+    other = draw(pipelines(modelled, depth - 1, 3))
+    flags = {"indexed": case.indexed and other.indexed, "shuffled": case.shuffled or other.shuffled}
+    text = f"{name}({other}, {small})"
+    if name == "zip":
+        return case.then(
+            data.zip(other.dataset).map(digest), map(digest, zip(model, other.model, strict=False)), text, **flags
+        )
+    if name == "concatenate":
+        return case.then(data.concatenate(other.dataset), model + other.model, text, **flags)
+    weights, stop = [small, 2], draw(st.sampled_from(["first", "all"]))
+    mixed = Dataset.mix([data, other.dataset], weights, stop=stop)
+    return case.then(mixed, _mixed(model, other.model, weights, stop), f"{text}[{stop}]", **flags)
+
+
+@st.composite
+def pipelines(draw, modelled=True, depth=2, steps=6):
+    """Without `modelled`, steps may draw, regroup and fail, and `model` means nothing."""
+    case = draw(sources())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(draw(st.integers(0, steps))):
+            if len(case.model) < MAX_LENGTH:
+                case = draw(_step(case, modelled, depth))
+    return case
+
+
+split_sizes = st.sampled_from([None, None, 1, 3, 8, 50])

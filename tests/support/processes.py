@@ -1,0 +1,124 @@
+"""Real server processes, and waiting on what they do."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import dataservice as ds
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never became true"
+        time.sleep(0.01)
+    return result
+
+
+class Gate:
+    """Holds up user code in any process until the test opens it."""
+
+    def __init__(self, folder):
+        self._open, self._reached = Path(folder) / "open", Path(folder) / "reached"
+
+    def wait(self):
+        self._reached.touch()
+        wait_until(self._open.exists, 120)
+
+    def wait_for_arrival(self):
+        wait_until(self._reached.exists)
+
+    def open(self):
+        self._open.touch()
+
+
+class Tally:
+    """Collects lines from any process."""
+
+    def __init__(self, folder):
+        self._file = Path(folder) / "tally"
+        self._file.touch()
+
+    def add(self, value):
+        with self._file.open("a") as file:
+            file.write(f"{value}\n")
+        return value
+
+    @property
+    def lines(self):
+        return self._file.read_text().splitlines()
+
+
+def free_port():
+    """Below the range that the kernel hands out, so that no other socket takes it meanwhile."""
+    for port in range(20_000 + os.getpid() % 5_000, 32_000):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
+
+
+class Servers(contextlib.ExitStack):
+    def start(self, role, *flags, prefix=()):
+        command = [*prefix, sys.executable, "-m", f"dataservice.{role}", *map(str, flags)]
+        process = self.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd="/"))
+        self.callback(process.kill)
+        process.ready_line = process.stdout.readline()
+        process.address = process.ready_line.split()[-1]
+        return process
+
+    def dispatcher(self, *flags, port=0):
+        return self.start("dispatcher", "--port", port, *flags)
+
+    def worker(self, dispatcher, executors=1):
+        return self.start(
+            "worker", "--dispatcher", getattr(dispatcher, "address", dispatcher), "--executors", executors
+        )
+
+
+def statuses(service):
+    with ds.DispatcherClient(service.address) as dispatcher:
+        addresses = [worker.address for worker in dispatcher.get_workers()]
+    found = []
+    for address in addresses:
+        with ds.WorkerClient(address) as worker:
+            found.append(worker.get_status())
+    return found
+
+
+def shared_bytes(pid, name="dataservice-frames"):
+    """The memory behind the process's memory files of this name."""
+    files = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if name in os.readlink(link):
+                files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(files.values())
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def write_script(folder, source, name="train.py"):
+    path = Path(folder) / name
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def run_python(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=170, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done
