@@ -22,9 +22,10 @@ cdef extern from "Python.h":
     const char *PyUnicode_AsUTF8AndSize(object text, Py_ssize_t *size) except NULL
 
 cdef enum:
-    # An array is a view of the frame unless it is small, or small beside its element's largest leaf:
-    # a kept label must not pin its images.
-    MIN_VIEW_BYTES = 32768
+    # A view keeps the whole frame. So an array is copied out if it is small, or cheap to copy and small beside
+    # the frame, or small beside its element's largest leaf: a kept label must not pin its images.
+    MIN_VIEW_BYTES = 1 << 15
+    CHEAP_COPY_BYTES = 1 << 17
     MAX_VIEW_RATIO = 16
     KNOWN_KEYS = 64
 
@@ -63,7 +64,7 @@ cdef class FrameReader:
         cdef const unsigned char *tags = <unsigned char *> frame.start + frame.blocks[TAGS_BLOCK].offset
         self.cursor, self.end = tags + frame.tags_start(at), tags + frame.entries[at].tags_end
         self.next_block, self.blocks_end = frame.blocks_start(at), frame.entries[at].blocks_end
-        self.min_view = MIN_VIEW_BYTES
+        self.min_view = max(<size_t> MIN_VIEW_BYTES, min(<size_t> CHEAP_COPY_BYTES, frame.header.size // MAX_VIEW_RATIO))
         for number in range(self.next_block, self.blocks_end):
             self.min_view = max(self.min_view, frame.blocks[number].size // MAX_VIEW_RATIO)
         value = self.read(0)

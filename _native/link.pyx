@@ -17,7 +17,7 @@ import os
 from dataservice.errors import DataLoss, ResourceExhausted, Unavailable
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR
+    enum: MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR
     struct msghdr:
         iovec *msg_iov
         size_t msg_iovlen
@@ -33,7 +33,9 @@ crc32c_prepare()
 
 cdef enum:
     MAGIC = 0x4b4c5344  # "DSLK"
-    HEAD_LIMIT = 1 << 20
+    HEAD_LIMIT = 1 << 27
+    # A Unix socket takes this much whole or not at all.
+    ATOMIC_BYTES = 2048
     # Summing and copying a piece in turn finds it in the cache the second time.
     PIECE = 1 << 18
 
@@ -61,17 +63,18 @@ def crc32c(const unsigned char[::1] data, uint32_t crc=0, bint portable=False):
     return crc
 
 
-cdef int send_parts(int descriptor, iovec *parts, size_t count) noexcept nogil:
+cdef int send_parts(int descriptor, iovec *parts, size_t count, int flags=0) noexcept nogil:
     cdef msghdr message
     cdef ssize_t sent
     memset(&message, 0, sizeof(message))
     while count:
         message.msg_iov, message.msg_iovlen = parts, count
-        sent = sendmsg(descriptor, &message, MSG_NOSIGNAL)
+        sent = sendmsg(descriptor, &message, MSG_NOSIGNAL | flags)
         if sent < 0:
             if errno == EINTR:
                 continue
             return errno
+        flags = 0  # a message that has begun must be finished
         while count and <size_t> sent >= parts.iov_len:
             sent -= parts.iov_len
             parts, count = parts + 1, count - 1
@@ -80,7 +83,7 @@ cdef int send_parts(int descriptor, iovec *parts, size_t count) noexcept nogil:
     return 0
 
 
-cdef int send_message(int descriptor, char *head, size_t head_size, char *payload, size_t size) noexcept nogil:
+cdef int send_message(int descriptor, char *head, size_t head_size, char *payload, size_t size, int flags) noexcept nogil:
     cdef Prefix prefix = Prefix(MAGIC, head_size, size, crc32c_extend(0, head, head_size), 0)
     cdef uint32_t checksum = 0
     cdef iovec parts[4]
@@ -89,7 +92,7 @@ cdef int send_message(int descriptor, char *head, size_t head_size, char *payloa
     prefix.checksum = crc32c_extend(0, &prefix, sizeof(Prefix) - 4)
     parts[0], parts[1] = iovec(&prefix, sizeof(Prefix)), iovec(head, head_size)
     if size == 0:
-        return send_parts(descriptor, parts, count)
+        return send_parts(descriptor, parts, count, flags)
     while size:
         piece = min(size, <size_t> PIECE)
         checksum = crc32c_extend(checksum, payload, piece)
@@ -195,9 +198,15 @@ cdef class Link:
             raise ResourceExhausted(f"a message's head has {head_size:,} bytes, and the limit is {HEAD_LIMIT:,}")
         self.enter()
         with nogil:
-            fault = send_message(self.descriptor, head_data, head_size, data, size)
+            fault = send_message(self.descriptor, head_data, head_size, data, size, 0)
         self.leave()
         check(fault)
+
+    def send_at_once(self, bytes head not None):
+        """On a Unix socket, sends a short message if that takes no waiting. Returns whether it did."""
+        if self.closed or len(head) > ATOMIC_BYTES:
+            return False
+        return send_message(self.descriptor, head, len(head), NULL, 0, MSG_DONTWAIT) == 0
 
     def receive(self, allocate=None):
         """Returns (head, payload or None). Without `allocate(size)`, a payload is refused."""

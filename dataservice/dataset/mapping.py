@@ -1,14 +1,12 @@
 """The steps that call user code for each element."""
 
 import collections
-import contextvars
 import itertools
 import operator
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +15,7 @@ from dataservice.dataset import seeding
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
 from dataservice.dataset.step import Items, Step
+from dataservice.dataset.threads import Call, Threads
 
 _CALLS_AHEAD_PER_THREAD = 4
 
@@ -59,7 +58,7 @@ class Map(CallStep):
         super().__post_init__()
         self._rank = self._take_rank("random_map") if self.random else 0
         self._extra: tuple[Any, ...] | None = None
-        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._pools: dict[int, Threads] = {}
 
     @property
     def label(self) -> str:
@@ -105,34 +104,27 @@ class Map(CallStep):
             yield position, element
 
     def _call_in_threads(self, items: Items, scope: Scope) -> Items:
-        function, arguments, pool = self.code[0], self._arguments(scope), self._pool()
-        calls: collections.deque[tuple[int, Future[Any] | Failure]] = collections.deque()
+        if os.getpid() not in self._pools:  # a forked child needs its own
+            self._pools = {os.getpid(): Threads(self.threads)}
+        function, arguments, submit = self.code[0], self._arguments(scope), self._pools[os.getpid()].submit
+        calls: collections.deque[tuple[int, Call | Failure]] = collections.deque()
         try:
             while True:
                 for position, element in itertools.islice(items, self.threads * _CALLS_AHEAD_PER_THREAD - len(calls)):
-                    if type(element) is not Failure:
-                        run = contextvars.copy_context().run
-                        element = pool.submit(run, function, element, *arguments(position))
-                    calls.append((position, element))
+                    failed = type(element) is Failure
+                    calls.append((position, element if failed else submit(function, element, *arguments(position))))
                 if not calls:
                     return
                 position, call = calls.popleft()
                 if isinstance(call, Failure):
                     yield position, call
-                elif (error := call.exception()) is not None:
-                    yield position, self.fail(error, [position], scope)
                 else:
-                    yield position, call.result()
+                    call.wait()
+                    yield position, call.result if call.error is None else self.fail(call.error, [position], scope)
         finally:
             for _, call in calls:
-                if isinstance(call, Future):
-                    call.cancel()
-
-    def _pool(self) -> ThreadPoolExecutor:
-        """Its threads end when the step is collected. A forked child needs new ones."""
-        if os.getpid() not in self._pools:
-            self._pools = {os.getpid(): ThreadPoolExecutor(self.threads, "dataservice-map")}
-        return self._pools[os.getpid()]
+                if isinstance(call, Call):
+                    call.cancelled = True
 
 
 class Filter(CallStep):

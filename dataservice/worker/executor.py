@@ -131,10 +131,10 @@ def _map_blob(descriptor: int, size: int) -> Buffer:
 def serve(link: Link) -> None:
     tasks: dict[int, LoadedTask] = {}
     while True:
-        command = Command.FromString(bytes(link.receive(bytearray)[1] or b""))
+        command = Command.FromString(link.receive()[0])
         action = command.WhichOneof("action")
         if action == "run":
-            link.send(b"", tasks[command.task_id].run(command.run).SerializeToString())
+            link.send(tasks[command.task_id].run(command.run).SerializeToString())
         elif action == "load":
             tasks[command.task_id] = LoadedTask(command.load, link)
         elif action == "close_shard" and command.task_id in tasks:

@@ -36,11 +36,13 @@ class ExecutorProcess:
 
     def send(self, command: Command, task: Task | None = None) -> None:
         data = command.SerializeToString()
+        if task is None and self._outbox.idle and self._link.send_at_once(data):
+            return
         files: list[SlotFile | BlobFile] = [] if task is None else [task.slots, *task.blobs]
 
         def send() -> None:
             try:
-                self._link.send(b"", data)
+                self._link.send(data)
                 for file in files:
                     self._link.send_descriptor(file.descriptor)
             except DataServiceError:
@@ -75,7 +77,7 @@ class ExecutorProcess:
         self.pid = process.pid
         with contextlib.suppress(DataServiceError):
             while True:
-                self._ran(Result.FromString(bytes(self._link.receive(bytearray)[1] or b"")))
+                self._ran(Result.FromString(self._link.receive()[0]))
         deadline = time.monotonic() + _EXIT_SECONDS
         while time.monotonic() < deadline and not os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             time.sleep(0.005)

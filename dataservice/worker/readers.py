@@ -10,6 +10,7 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from dataservice._native.frame import Frame
+from dataservice._native.link import Link
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataServiceError, InvalidArgument, Unavailable
 from dataservice.wire.buffers import BufferPool
@@ -101,7 +102,8 @@ class ReaderConnection:
         except DataServiceError as error:
             answer = GetElementResponse(task_id=request.task_id, opening=request.opening, request_id=request.request_id)
             answer.error.CopyFrom(error_message(error))
-            self.tell(answer)
+            with self._lock:
+                self.tell(answer)
 
     # Loans of shared memory
 
@@ -140,6 +142,10 @@ class ReaderConnection:
     # Sending
 
     def tell(self, response: GetElementResponse) -> None:
+        local = self._link if self._shares_memory and isinstance(self._link, Link) else None
+        if local is not None and self._outbox.idle and local.send_at_once(response.SerializeToString()):
+            return
+
         def send() -> None:
             with contextlib.suppress(Unavailable):
                 self._send(response)

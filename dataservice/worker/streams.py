@@ -1,7 +1,6 @@
 """A worker's share of one stream: the splits that it has leased, is computing and holds."""
 
 import bisect
-import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ class Work:
         return self.stop - self.first
 
     def part(self, first: int, stop: int) -> "Work":
-        return dataclasses.replace(self, first=first, stop=stop)
+        return Work(first, stop, self.end, self.inputs, self.crashes)
 
 
 class Held(NamedTuple):

@@ -169,5 +169,6 @@ def test_the_loop_may_keep_twenty_thousand_batches_with_few_descriptors(tmp_path
 
 
 def test_an_inline_program_loads_neither_grpc_nor_torch():
-    program = "import sys, dataservice as ds; list(ds.Dataset.range(9).map(abs).batch(2)); print({'grpc', 'torch'} & {*sys.modules})"
+    program = "import sys, dataservice as ds; list(ds.Dataset.range(9).map(abs).batch(2))\n"
+    program += "print({'grpc', 'torch'} & {*sys.modules})"
     assert run_python("-c", program).stdout == "set()\n"

@@ -205,9 +205,9 @@ def test_a_client_connects_on_first_use_and_says_whom_it_cannot_reach(cluster):
 
 
 def test_a_peer_of_another_version_or_none_is_refused_and_the_servers_go_on(cluster):
-    with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        with pytest.raises(grpc.RpcError, match="version 99"):
-            channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers")(b"", metadata=[("dataservice-version", "99")])
+    channel = grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)])
+    with channel, pytest.raises(grpc.RpcError, match="version 99"):
+        channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers")(b"", metadata=[("dataservice-version", "99")])
     data_port = split_address(statuses(cluster)[0].endpoints.tcp)
     link = Link(socket.create_connection(data_port))
     link.send(GetElementRequest(hello=GetElementRequest.Hello(version=99)).SerializeToString())

@@ -1,0 +1,89 @@
+"""A language-model pipeline over two corpora: stream, filter, shuffle, tokenize, pack, mix, batch.
+
+    apt-get install python3-doc fortunes && pip install tokenizers
+    python examples/text_pipeline.py --executors 1
+    python examples/text_pipeline.py --executors 4     # prints the same digest
+"""
+
+import argparse
+import functools
+import hashlib
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+import dataservice as ds
+
+MANUAL = Path("/usr/share/doc/python3/html/_sources")
+FORTUNES = Path("/usr/share/games/fortunes")
+END_OF_TEXT = "<|endoftext|>"
+
+
+def manual_files() -> list[Path]:
+    return sorted(MANUAL.rglob("*.txt"))
+
+
+def fortune_files() -> list[Path]:
+    return sorted(path for path in FORTUNES.glob("*") if path.is_file() and not path.suffix)
+
+
+def paragraphs(path: Path) -> Iterator[str]:
+    yield from path.read_text("utf-8", errors="replace").split("\n\n")
+
+
+def fortunes(path: Path) -> Iterator[str]:
+    yield from path.read_text("utf-8", errors="replace").split("\n%\n")
+
+
+def is_prose(text: str) -> bool:
+    return len(text) >= 80
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = Tokenizer.from_file(name) if Path(name).is_file() else Tokenizer.from_pretrained(name)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since tokenizers 1.0
+
+
+def tokenize(text: str, tokenizer: Any) -> np.ndarray:
+    return np.array(tokenizer.encode(text + END_OF_TEXT).ids, np.int32)
+
+
+def build(tokenizer: str, length: int = 1024, batch_size: int = 8) -> ds.Dataset:
+    """Three rows of the manual for each row of fortunes, until both have been seen once."""
+    setup = functools.partial(load_tokenizer, tokenizer)
+
+    def rows(files: list[Path], read) -> ds.Dataset:
+        texts = ds.Dataset.from_shards(files, read).filter(is_prose).shuffle(10_000)
+        return texts.map(tokenize, setup=setup).pack(length)
+
+    corpora = {"manual": rows(manual_files(), paragraphs), "fortunes": rows(fortune_files(), fortunes)}
+    return ds.Dataset.mix(corpora, {"manual": 3, "fortunes": 1}, stop="all").batch(batch_size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--executors", type=int, help="default: one for each core")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hugging Face name or a tokenizer.json")
+    options = parser.parse_args()
+    if not (manual_files() and fortune_files()):
+        sys.exit("The corpora are missing. Install them: apt-get install python3-doc fortunes")
+
+    dataset = build(options.tokenizer)
+    print(dataset.explain())
+    digest, tokens, slots, began = hashlib.sha256(), 0, 0, time.perf_counter()
+    for batch in dataset.distribute(executors=options.executors):
+        for field in batch.values():
+            digest.update(field)
+        tokens += np.count_nonzero(batch["segment_ids"])
+        slots += batch["tokens"].size
+    print(f"{tokens:,} tokens in {time.perf_counter() - began:.1f} s, {1 - tokens / slots:.2%} padding")
+    print(f"digest {digest.hexdigest()[:16]}")
+
+
+if __name__ == "__main__":
+    main()
