@@ -1,8 +1,8 @@
 """A language-model pipeline over two corpora: stream, filter, shuffle, tokenize, pack, mix, batch.
 
-    apt-get install python3-doc fortunes && pip install tokenizers
-    python examples/text_pipeline.py --executors 1
-    python examples/text_pipeline.py --executors 4     # prints the same digest
+apt-get install python3-doc fortunes && pip install tokenizers
+python examples/text_pipeline.py --executors 1
+python examples/text_pipeline.py --executors 4     # prints the same digest
 """
 
 import argparse

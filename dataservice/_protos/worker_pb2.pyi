@@ -74,27 +74,41 @@ class GetElementRequest(google.protobuf.message.Message):
 
     @typing_extensions.final
     class Fetch(google.protobuf.message.Message):
-        """Elements of a frame that an opening holds, for the stage after it."""
+        """Elements of frames that an opening holds, for the stage after them. Each part gets an answer, in order."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        ADDRESS_FIELD_NUMBER: builtins.int
-        FIRST_SPLIT_FIELD_NUMBER: builtins.int
-        ELEMENTS_FIELD_NUMBER: builtins.int
+        @typing_extensions.final
+        class Part(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            ADDRESS_FIELD_NUMBER: builtins.int
+            FIRST_SPLIT_FIELD_NUMBER: builtins.int
+            ELEMENTS_FIELD_NUMBER: builtins.int
+            @property
+            def address(self) -> dataservice._protos.types_pb2.Address: ...
+            first_split: builtins.int
+            @property
+            def elements(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+            def __init__(
+                self,
+                *,
+                address: dataservice._protos.types_pb2.Address | None = ...,
+                first_split: builtins.int = ...,
+                elements: collections.abc.Iterable[builtins.int] | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "elements", b"elements", "first_split", b"first_split"]) -> None: ...
+
+        PARTS_FIELD_NUMBER: builtins.int
         @property
-        def address(self) -> dataservice._protos.types_pb2.Address: ...
-        first_split: builtins.int
-        @property
-        def elements(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetElementRequest.Fetch.Part]: ...
         def __init__(
             self,
             *,
-            address: dataservice._protos.types_pb2.Address | None = ...,
-            first_split: builtins.int = ...,
-            elements: collections.abc.Iterable[builtins.int] | None = ...,
+            parts: collections.abc.Iterable[global___GetElementRequest.Fetch.Part] | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "elements", b"elements", "first_split", b"first_split"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["parts", b"parts"]) -> None: ...
 
     @typing_extensions.final
     class Read(google.protobuf.message.Message):

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ import numpy as np
 
 from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
 from dataservice.dataset.step import Step, static_reach
+
+
+_FEW = 48  # positions, below which NumPy's calls cost more than a loop
 
 
 class Skip(NamedTuple):
@@ -71,7 +75,9 @@ class Stream:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.known = self.wanted = self.floor = 0
+        self.known = self.floor = 0
+        self.wanted = self.looked = 0
+        """How far its reader needs it now, and how far that has asked at all."""
         self.ended = False
         self.failure: Any = None
         self.pieces: list[Piece] = []
@@ -107,25 +113,40 @@ class Stream:
     def close(self) -> None:
         """Told that nothing more of the stream is wanted."""
 
-    def find(self, positions: Positions) -> tuple[list[int], list[int]]:
-        """Each position's piece, or -1 past a failure, and its index there."""
-        starts = np.array([*(piece.start for piece in self.pieces), self.known], np.int64)
-        numbers = np.searchsorted(starts, positions, "right") - 1
-        if len(numbers) and (numbers.min() < 0 or (self.failure is None and numbers.max() == len(self.pieces))):
+    def _find(self, positions: Positions) -> tuple[list[int], list[int]]:
+        """Each position's piece, or the number of pieces past a failure, and its index there."""
+        starts = [piece.start for piece in self.pieces]
+        starts.append(self.known)
+        if len(positions) > _FEW:
+            found = np.searchsorted(starts, positions, "right") - 1
+            numbers, indices = found.tolist(), (positions - np.take(starts, found)).tolist()
+        else:
+            listed = positions.tolist()
+            numbers = [bisect.bisect_right(starts, position) - 1 for position in listed]
+            indices = [position - starts[number] for position, number in zip(listed, numbers, strict=True)]
+        if -1 in numbers or (self.failure is None and len(self.pieces) in numbers):
             raise AssertionError(f"{self.address} was read outside positions {starts[0]} to {self.known}")
-        indices = positions - starts[numbers]
-        numbers[numbers == len(self.pieces)] = -1
-        return numbers.tolist(), indices.tolist()
+        return numbers, indices
+
+    def by_piece(self, ascending: Positions) -> Iterator[tuple[int, list[int]]]:
+        numbers, indices = self._find(ascending)
+        start = 0
+        while start < len(numbers) and numbers[start] < len(self.pieces):
+            stop = bisect.bisect_right(numbers, numbers[start], start)
+            yield numbers[start], indices[start:stop]
+            start = stop
+
+    def _contents(self, numbers: list[int]) -> Iterator[Any]:
+        return map([*(piece.content for piece in self.pieces), _Failed(self.failure)].__getitem__, numbers)
 
     def read(self, positions: Positions) -> Iterator[Any]:
-        numbers, indices = self.find(positions)
-        contents = [*(piece.content for piece in self.pieces), _Failed(self.failure)]
-        return (contents[number][index] for number, index in zip(numbers, indices, strict=True))
+        numbers, indices = self._find(positions)
+        return map(operator.getitem, self._contents(numbers), indices)
 
     def origins(self, positions: Positions) -> Positions:
-        contents = [*(piece.content for piece in self.pieces), _Failed(self.failure)]
-        found = (contents[number].origin(index) for number, index in zip(*self.find(positions), strict=True))
-        return np.fromiter(found, np.int64, len(positions))
+        numbers, indices = self._find(positions)
+        found = [content.origin(index) for content, index in zip(self._contents(numbers), indices, strict=True)]
+        return np.array(found, np.int64)
 
 
 @dataclass
@@ -160,8 +181,9 @@ class Inputs:
         stream = self.streams.get(address)
         if stream is None:
             stream = self.streams[address] = self.open(address)
-        if self.demanding and upto > stream.wanted:
-            stream.wanted = upto
+        if upto > stream.wanted:
+            stream.looked = max(stream.looked, upto)
+            stream.wanted = upto if self.demanding else stream.wanted
         if stream.failure is not None:
             return Reach(upto, False)
         return static_reach(stream.known, upto) if stream.ended else Reach(min(stream.known, upto), False)

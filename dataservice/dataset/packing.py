@@ -17,7 +17,8 @@ from dataservice.errors import InvalidArgument
 TOKENS, SEGMENT_IDS, POSITIONS = "tokens", "segment_ids", "positions"
 
 
-class _Example(NamedTuple):
+@dataclass(slots=True)
+class _Example:
     values: dict[Any, Any]
     arrays: dict[Any, NDArray[Any]]
     size: int
@@ -44,6 +45,13 @@ class Pack(Regroup):
         return f"pack({self.row_length}, {'fit' if self.whole_examples else 'concat'})"
 
     def _examine(self, element: Any) -> _Example:
+        if (
+            type(element) is np.ndarray
+            and element.ndim
+            and (not self.whole_examples or len(element) <= self.row_length)
+        ):
+            values = {TOKENS: element}
+            return _Example(values, values, len(element))
         values = element if isinstance(element, dict) else {TOKENS: element}
         arrays = {}
         for key, value in values.items():

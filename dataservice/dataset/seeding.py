@@ -57,8 +57,7 @@ def entered(address: Address) -> Iterator[None]:
 def seed_split(address: Address, split: int) -> None:
     key = derive(SPLIT, *address, split)
     random.seed(key)
-    # Both are Mersenne Twisters, so one key would give them one stream.
-    np.random.seed(expand(key, 1).view(np.uint32))
+    np.random.seed(key >> 32)  # a longer seed takes seven times as long. torch uses the other half
     generator = _torch_generator()
     if generator is None:
         _torch_watcher.expect(key)

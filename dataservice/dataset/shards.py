@@ -94,14 +94,16 @@ class Interleave(Merge):
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
         reach = super()._reach(upto, scope)
-        for shard in self._upcoming(scope, scope.inputs.shards_ahead(self.input)):
-            self.input.reach(0, self._lane(shard, scope)[1])
+        if count := scope.inputs.shards_ahead(self.input):
+            opened = self._segments(scope)[-1][3]
+            start = max(opened, scope.inputs.recall(self.input, scope, 0))
+            for shard in self._shards(start, opened + count - start, scope.address):
+                self.input.reach(0, self._lane(shard, scope)[1])
+            scope.inputs.note(self.input, scope, max(start, opened + count))
         return reach
-
-    def _upcoming(self, scope: Scope, count: int) -> list[int]:
-        return self._shards(self._segments(scope)[-1][3], count, scope.address) if count else []
 
     def _release(self, position: int, scope: Scope) -> None:
         super()._release(position, scope)
         if position == ENDLESS:
+            scope.inputs.forget(self.input, scope)
             scope.inputs.close_shards(self.input, scope)

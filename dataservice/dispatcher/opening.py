@@ -56,6 +56,7 @@ class Opening:
         self.root = PlannedStream(self, address, first_split)
         self.drained: set[int] = set()
         self._limits: dict[Address, int] = {}
+        self._windows: dict[int, int] = {}
         self._skips: list[SkipNote] = []
         self._skips_sent = 0
         self._executors = 1
@@ -119,14 +120,20 @@ class Opening:
             self._limits[stream.address] = limit
         if stream.stage.reads_shards:
             return
-        horizon = stream.counted + (1 if self._budget else 2 * self._executors)
+        horizon = stream.counted + (1 if self._budget else 2 * self._executors * self._run_length(stream))
         stream.demand(horizon if limit is None else max(stream.counted, min(horizon, limit)))
         self._surveyed &= not stream.complete
         sources = [source for source in stream.inputs.streams.values() if isinstance(source, PlannedStream)]
         siblings = collections.Counter(source.address.stage for source in sources if not source.complete)
-        windows = {stage: self._window(stage, count) for stage, count in siblings.items()}
+        self._windows.update({stage: self._window(stage, count) for stage, count in siblings.items()})
         for source in sources:
-            self._visit(source, source.limit(windows.get(source.address.stage, 0)))
+            if not source.complete:
+                self._visit(source, source.limit(self._windows[source.address.stage]))
+            elif source.inputs.streams:
+                source.inputs.close()
+
+    def _run_length(self, stream: PlannedStream) -> int:
+        return self._force.paces[stream.address.stage].run_length(self._executors, self._budget)
 
     def _window(self, stage: int, streams: int) -> int:
         window = self._force.paces[stage].window(self._executors, self._budget) // streams
@@ -162,6 +169,8 @@ class Opening:
             splits = self._limits[stream.address] - stream.next_split
             if splits <= 0 or stream.complete:
                 continue
+            if not stream.starved and splits < min(self._run_length(stream), self._windows[stream.address.stage] // 2):
+                continue  # it can wait until a whole run is due
             pace = self._force.paces[stream.address.stage]
             in_time = (_QUEUED_SECONDS * executors - load.seconds) / pace.seconds if pace.bytes else 0
             room = max(2 * executors - load.parallel, int(in_time))
@@ -181,6 +190,13 @@ class Opening:
             load.parallel += 1 if stream.stage.reads_shards else splits
             load.seconds += min(splits, self._force.shard_splits.get(stage, splits)) * self._force.paces[stage].seconds
 
+    def _worth_waiting(self, stream: PlannedStream, splits: int, stop: int, task_id: int) -> bool:
+        """Each run pays for fetching its inputs. So a busy task is not given a short one while more are coming."""
+        if splits >= min(stop - stream.next_split, self._run_length(stream)) or task_id not in self._force.workers:
+            return False
+        leased = sum(other.outstanding.get(task_id, 0) for other in self.streams.values() if not other.complete)
+        return leased >= self._force.workers[task_id].executors and stream.inputs_under_way
+
     def _lease(self, stream: PlannedStream, stop: int, task_id: int, response: pb.GetSplitResponse) -> int:
         if stop <= stream.next_split or stream.complete:
             return 0
@@ -188,7 +204,7 @@ class Opening:
         # Looking that far may have opened or ended a stream.
         self._surveyed &= not stream.stage.boundaries and not stream.complete
         splits = min(ready, stop) - stream.next_split
-        if splits <= 0:
+        if splits <= 0 or self._worth_waiting(stream, splits, stop, task_id):
             return 0
         lease = response.leases.add(first_split=stream.next_split, splits=splits, end=end)
         lease.address.CopyFrom(address_message(stream.address))

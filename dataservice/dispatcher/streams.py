@@ -39,14 +39,16 @@ class PlannedInputs(Inputs):
         """All but the holders' endpoints."""
         message = types_pb2.LeaseInputs(notes=json.dumps(self.notes))
         for stream in self.streams.values():
-            if stream.pieces or stream.failure is not None:
+            if stream.looked:
+                count = bisect.bisect_left(stream.pieces, stream.looked, key=lambda piece: piece.start)
+                pieces = stream.pieces[:count]
                 message.streams.add(
                     address=address_message(stream.address),
-                    known=stream.known,
+                    known=stream.pieces[count].start if count < len(stream.pieces) else stream.known,
                     failure=stream.failure or b"",
-                    starts=[piece.start for piece in stream.pieces],
-                    first_splits=[piece.content.first_split for piece in stream.pieces],
-                    task_ids=[piece.content.task_id for piece in stream.pieces],
+                    starts=[piece.start for piece in pieces],
+                    first_splits=[piece.content.first_split for piece in pieces],
+                    task_ids=[piece.content.task_id for piece in pieces],
                 )
         return message
 
@@ -106,6 +108,16 @@ class PlannedStream(Stream):
         self.split_count = divide_up(end, length)
         self.ended = self.counted >= self.split_count
         return self.split_count, end
+
+    @property
+    def inputs_under_way(self) -> bool:
+        sources = self.inputs.streams.values()
+        return any(isinstance(one, PlannedStream) and one.looked > one.known and one.under_way for one in sources)
+
+    @property
+    def under_way(self) -> bool:
+        """Whether more counts will come without another lease."""
+        return not self.complete and self.counted < self.next_split
 
     def limit(self, window: int) -> int:
         """The split below which it may be leased: a window past what its reader has asked for."""

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,14 @@ class _Selected:
         return self._elements.origin(self._places[index])
 
 
+@dataclass
+class _Order:
+    """What to ask of one worker, and the pieces that its answers fill."""
+
+    fetch: GetElementRequest.Fetch = field(default_factory=GetElementRequest.Fetch)
+    pieces: list[tuple[Address, Piece]] = field(default_factory=list)
+
+
 def _gather(need: Need, wanted: dict[Address, list[Positions]]) -> None:
     step, positions, scope = need
     if isinstance(step, Boundary):
@@ -59,47 +68,39 @@ class Fetcher:
         wanted: dict[Address, list[Positions]] = collections.defaultdict(list)
         positions = stage.positions(range(run.first_split, run.first_split + run.splits), run.end)
         _gather(Need(stage.head, positions, Scope(address_of(run.address), inputs)), wanted)
-        asked: dict[int, list[tuple[Piece, GetElementRequest]]] = collections.defaultdict(list)
+        orders: dict[int, _Order] = collections.defaultdict(_Order)
         for table in lease.streams:
             if (address := address_of(table.address)) in wanted:
                 stream = inputs.streams[address] = _stream(address, table)
-                indices = collections.defaultdict(list)
-                for number, index in zip(*stream.find(np.sort(np.concatenate(wanted[address]))), strict=True):
-                    indices[number].append(index)
-                indices.pop(-1, None)
-                for number, elements in indices.items():
-                    fetch = GetElementRequest.Fetch(
-                        address=table.address, first_split=table.first_splits[number], elements=elements
+                for number, indices in stream.by_piece(np.sort(np.concatenate(wanted[address]))):
+                    order = orders[table.task_ids[number]]
+                    order.pieces.append((address, stream.pieces[number]))
+                    order.fetch.parts.add(
+                        address=table.address, first_split=table.first_splits[number], elements=indices
                     )
-                    request = GetElementRequest(task_id=table.task_ids[number], opening=run.opening, fetch=fetch)
-                    asked[request.task_id].append((stream.pieces[number], request))
         try:
-            self._exchange(asked, {holder.task_id: holder.endpoints for holder in lease.holders}, run)
+            self._exchange(orders, {holder.task_id: holder.endpoints for holder in lease.holders}, run)
         except DataServiceError:
             self.close()  # answers may still be on their way
             raise
         return inputs
 
-    def _exchange(
-        self, asked: dict[int, list[tuple[Piece, GetElementRequest]]], holders: dict[int, Endpoints], run: Command.Run
-    ) -> None:
-        for task_id, requests in asked.items():
+    def _exchange(self, orders: dict[int, _Order], holders: dict[int, Endpoints], run: Command.Run) -> None:
+        for task_id, order in orders.items():
             if task_id not in holders:
                 raise Unavailable("a worker that held an earlier stage's output has left")
             if task_id not in self._connections:
                 self._connections[task_id] = connect(holders[task_id], run.transport, run.compression)
-            for _, request in requests:
-                self._connections[task_id].send(request)
-        for task_id, requests in asked.items():
-            for piece, request in requests:
+            self._connections[task_id].send(GetElementRequest(task_id=task_id, opening=run.opening, fetch=order.fetch))
+        for task_id, order in orders.items():
+            for (address, piece), part in zip(order.pieces, order.fetch.parts, strict=True):
                 response, frame = self._connections[task_id].receive()
                 if frame is None:
-                    raise (error_of(response.error) if response.HasField("error") else Unavailable("a task has ended"))
-                fetch = request.fetch
-                if (frame.address, frame.first_split) != (address_of(fetch.address), fetch.first_split):
+                    raise error_of(response.error) if response.HasField("error") else Unavailable("a task has ended")
+                if (frame.address, frame.first_split) != (address, part.first_split):
                     raise DataLoss("a worker sent another split than it was asked for")
                 whole = len(frame) == piece.count
-                piece.content = elements_of(frame) if whole else _Selected(elements_of(frame), list(fetch.elements))
+                piece.content = elements_of(frame) if whole else _Selected(elements_of(frame), list(part.elements))
 
     def return_slots(self) -> None:
         for connection in self._connections.values():

@@ -1,11 +1,11 @@
 """How many splits to compute at once and ahead, judged by what recent ones cost."""
 
-RUN_SECONDS = 0.01
+RUN_SECONDS = 0.025
 RUN_BYTES = 4 << 20
 """A run is the consecutive splits of one frame. Small splits are run together up to these."""
 
 _RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
-_AHEAD_SECONDS = 0.1
+_AHEAD_SECONDS = 0.15
 _AHEAD_BYTES = 16 << 20
 
 

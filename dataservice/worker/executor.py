@@ -55,7 +55,7 @@ class LoadedTask:
         started = time.perf_counter()
 
         def enough() -> bool:  # the splits may cost far more than the earlier ones did
-            return writer.size >= run.enough_bytes or time.perf_counter() - started > 4 * RUN_SECONDS
+            return writer.size >= run.enough_bytes or time.perf_counter() - started > 3 * RUN_SECONDS
 
         try:
             if setup_failure is not None:

@@ -1,5 +1,6 @@
 """One reading of a stream on this worker: which splits to lease and to start."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from dataservice._protos import dispatcher_pb2 as pb
@@ -39,6 +40,7 @@ class Opening:
     def __init__(self, task: "Task", number: int, address: Address, first_split: int = 0) -> None:
         self.task, self.number, self.first_split = task, number, first_split
         self.streams: dict[Address, LeasedStream] = {}
+        self._busy: dict[LeasedStream, None] = {}
         self.root = self._stream(address)
         self.budget = self.inputs_budget = 0
         self.transport, self.compression = "auto", "auto"
@@ -57,6 +59,11 @@ class Opening:
             sequential = self.task.plan.stages[address.stage].reads_shards
             self.streams[address] = LeasedStream(address, self.task.paces[address.stage], sequential)
         return self.streams[address]
+
+    def busy_streams(self) -> Iterable[LeasedStream]:
+        """Those with splits queued or running. Hundreds of others may only hold frames."""
+        self._busy = {stream: None for stream in self._busy if stream.queue or stream.running}
+        return self._busy
 
     # Leases
 
@@ -98,7 +105,7 @@ class Opening:
         )
 
     def _running_dry(self) -> bool:
-        runs = sum(len(stream.running) + bool(stream.queue) for stream in self.streams.values())
+        runs = sum(len(stream.running) + bool(stream.queue) for stream in self._busy)
         return runs <= self.task.executors
 
     def accept(self, request: pb.GetSplitRequest, response: pb.GetSplitResponse) -> list[LeasedStream]:
@@ -106,7 +113,9 @@ class Opening:
         self._calls.remove(request.max_splits)
         for lease in response.leases:
             work = Work(lease.first_split, lease.first_split + lease.splits, lease.end, lease.inputs)
-            self._stream(address_of(lease.address)).enqueue(work)
+            leased = self._stream(address_of(lease.address))
+            leased.enqueue(work)
+            self._busy[leased] = None
         self._alone = response.alone if response.leases else self._alone
         dropped = []
         for release in response.releases:

@@ -73,7 +73,7 @@ class Pool:
 
     def _any_queued(self) -> bool:
         openings = (opening for task in self.tasks for opening in task.openings.values())
-        return any(stream.queue for opening in openings for stream in opening.streams.values())
+        return any(stream.queue for opening in openings for stream in opening.busy_streams())
 
     def _start_next(self, executor: Executor) -> bool:
         """From the task that has had the least time. Time that it did not ask for is not saved up."""
@@ -82,7 +82,7 @@ class Pool:
             candidates = [
                 (opening, stream)
                 for opening in task.openings.values()
-                for stream in opening.streams.values()
+                for stream in opening.busy_streams()
                 if stream.queue
                 and (stream.executor == executor.number or (stream.executor is None and not behind_long))
             ]

@@ -121,14 +121,15 @@ class Supervisor:
         opening.transport = follow.transport or "auto"
 
     def _fetch(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
-        fetch, address = request.fetch, address_of(request.fetch.address)
-        opening = task.openings.get(request.opening or ~address.epoch)
-        stream = None if opening is None else opening.streams.get(address)
-        held = None if stream is None else stream.held.get(fetch.first_split)
-        if held is None or max(fetch.elements, default=0) >= held.elements:
-            raise Unavailable(f"the worker at {self._info.address} no longer holds a split of stage {address.stage}")
-        response = GetElementResponse(task_id=task.id, request_id=request.request_id)
-        reader.show(response, held.slot, Selection(fetch.first_split, list(fetch.elements), False), whole=True)
+        for part in request.fetch.parts:
+            address = address_of(part.address)
+            opening = task.openings.get(request.opening or ~address.epoch)
+            stream = None if opening is None else opening.streams.get(address)
+            held = None if stream is None else stream.held.get(part.first_split)
+            if held is None or max(part.elements, default=0) >= held.elements:
+                raise Unavailable(f"the worker at {self._info.address} no longer holds split {part.first_split}")
+            response = GetElementResponse(task_id=task.id, request_id=request.request_id)
+            reader.show(response, held.slot, Selection(part.first_split, list(part.elements), False), whole=True)
 
     def _read(self, task: Task, read: GetElementRequest.Read, pull: Pull) -> None:
         address = task.plan.address(read.epoch, task.definition.copy)

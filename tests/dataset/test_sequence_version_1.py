@@ -20,7 +20,7 @@ GOLDEN = {
     ),
     "global generators": (
         Dataset.range(70).map(lambda _: (random.getrandbits(16), np.random.randint(1000))).filter(bool).shard(32, 0),
-        [(25049, 268), (12583, 872), (3418, 825)],
+        [(25049, 359), (12583, 759), (3418, 822)],
     ),
     "splits of whole batches": (Dataset.range(100).batch(5).map_split(lambda batches: [len(list(batches))]), [7, 7, 6]),
     "long splits": (Dataset.range(9000).bucket_by_length(abs, [], 10_000, collate=len), [4096, 4096, 808]),

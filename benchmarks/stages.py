@@ -1,0 +1,131 @@
+"""Measures pipelines of several stages: python benchmarks/stages.py [text] [boundary] [padding] [shards] [memory]
+
+Each figure is the median of alternating rounds, beside what it is compared with. Needs what
+examples/text_pipeline.py needs, and psutil.
+"""
+
+import argparse
+import collections
+import itertools
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import dataservice as ds
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
+import text_pipeline
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def exhaust(elements):
+    collections.deque(elements, maxlen=0)
+
+
+def median_seconds(contenders, rounds):
+    """After one round to warm up."""
+    times = collections.defaultdict(list)
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            began = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - began)
+    return [statistics.median(seconds[1:]) for seconds in times.values()]
+
+
+def corpus():
+    manual = (text for file in text_pipeline.manual_files() for text in text_pipeline.paragraphs(file))
+    fortunes = (text for file in text_pipeline.fortune_files() for text in text_pipeline.fortunes(file))
+    return list(filter(text_pipeline.is_prose, itertools.chain(manual, fortunes)))
+
+
+def _hold_corpus(tokenizer):
+    global _texts, _tokenizer
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    _texts, _tokenizer = corpus(), text_pipeline.load_tokenizer(tokenizer)
+
+
+def _tokenize_share(share):
+    return sum(len(text_pipeline.tokenize(text, _tokenizer)) for text in _texts[share :: 8 * CORES])
+
+
+def text(options):
+    """The example's pipeline, against its tokenizer alone on every core, with the texts already in memory."""
+    with (
+        multiprocessing.get_context("spawn").Pool(CORES, _hold_corpus, [options.tokenizer]) as pool,
+        text_pipeline.build(options.tokenizer).distribute() as loader,
+    ):
+        tokens = sum(pool.map(_tokenize_share, range(8 * CORES), 1))
+        assert tokens == sum(np.count_nonzero(batch["segment_ids"]) for batch in loader)
+        contenders = {"alone": lambda: pool.map(_tokenize_share, range(8 * CORES), 1), "ours": lambda: exhaust(loader)}
+        alone, ours = median_seconds(contenders, options.rounds)
+    print(f"text: tokenizer alone {tokens / alone:,.0f} tokens/s, pipeline {tokens / ours:,.0f}: {alone / ours:.0%}")
+
+
+def boundary(options):
+    """The same two maps, with and without a stage boundary between them."""
+    block = np.zeros(1 << 18, np.uint8)
+    for name, count, make in (("int", 400_000, abs), ("256 KiB", 16_000, lambda _: block)):
+        source = ds.Dataset.range(count).map(make)
+        with (
+            source.map(np.size).batch(32).distribute() as joined,
+            source.resplit(32).map(np.size).batch(32).distribute() as cut,
+        ):
+            one, two = median_seconds({1: lambda: exhaust(joined), 2: lambda: exhaust(cut)}, options.rounds)
+        added = (two - one) / count * CORES
+        per_byte = f", {added / block.nbytes * 1e9:.2f} ns per byte" * (name != "int")
+        print(f"boundary, {name}: {one:.2f} s -> {two:.2f} s, {added * 1e6:.1f} core-µs per element{per_byte}")
+
+
+def padding(options):
+    """The share of the slots that hold no token, for the example's texts cut to 1,024 tokens."""
+    tokenizer = text_pipeline.load_tokenizer(options.tokenizer)
+    examples = [{"tokens": text_pipeline.tokenize(text, tokenizer)[:1024]} for text in corpus()]
+    tokens, source = sum(len(one["tokens"]) for one in examples), ds.Dataset.from_sequence(examples).shuffle()
+    for name, dataset in {
+        "padded_batch(32)": source.padded_batch(32),
+        "bucket_by_length, 8 buckets": source.bucket_by_length(
+            lambda one: len(one["tokens"]), [32, 48, 64, 96, 128, 192, 384], 32
+        ),
+        'pack(1024, mode="fit")': source.pack(1024, mode="fit"),
+        "pack(1024)": source.pack(1024),
+    }.items():
+        print(f"padding, {name}: {1 - tokens / sum(batch['tokens'].size for batch in dataset):.1%}")
+
+
+def shards(options):
+    """The cost of a shard, where it holds next to nothing."""
+    for count in (10_000, 100_000):
+        with ds.Dataset.from_shards(range(count), lambda n: range(n % 3)).shuffle(1000).distribute() as loader:
+            began = time.perf_counter()
+            exhaust(loader)
+        print(f"shards, {count:,}: {(time.perf_counter() - began) / count * 1e3:.2f} ms each")
+
+
+def memory(options):
+    """All processes together, on the example's pipeline without end."""
+    with text_pipeline.build(options.tokenizer).repeat().distribute() as loader:
+        batches, sizes = iter(loader), []
+        for _ in range(8):
+            exhaust(itertools.islice(batches, 1500))
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            sizes.append(sum(process.memory_full_info().pss for process in family) // 10**6)
+    print(f"memory, MB (PSS) after each 1,500 batches: {sizes}")
+
+
+if __name__ == "__main__":
+    known = {run.__name__: run for run in (text, boundary, padding, shards, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(known))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        (known.get(name) or parser.error(f"{name!r} is not one of {', '.join(known)}"))(arguments)
