@@ -12,7 +12,6 @@ import numpy as np
 from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
 from dataservice.dataset.step import Step, static_reach
 
-
 _FEW = 48  # positions, below which NumPy's calls cost more than a loop
 
 

@@ -1,0 +1,51 @@
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from support.processes import run_python
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def needs(*paths):
+    return pytest.mark.skipif(not all(map(os.path.exists, paths)), reason=f"needs {' and '.join(paths)}")
+
+
+def accuracies(output):
+    return [float(number) for number in re.findall(r"accuracy ([\d.]+)%", output)]
+
+
+def test_the_demo_learns_the_digits():
+    output = run_python(EXAMPLES / "digits.py").stdout
+    assert accuracies(output)[-1] > 93
+    assert output.endswith("equal the inline run's: True\n")
+
+
+@needs("/usr/share/datasets/fashion-mnist")
+def test_fashion_mnist_trains_to_the_same_accuracy_embedded_and_on_servers(servers):
+    pytest.importorskip("torch")
+    dispatcher = servers.dispatcher()
+    servers.worker(dispatcher), servers.worker(dispatcher)
+    command, on_cpu = [EXAMPLES / "fashion_mnist.py", "--epochs", 1], {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    embedded = accuracies(run_python(*command, env=on_cpu).stdout)
+    assert embedded == accuracies(run_python(*command, "--service", dispatcher.address, env=on_cpu).stdout)
+    assert embedded[-1] > 85
+
+
+@needs("/usr/share/doc/python3/html/_sources", "/usr/share/games/fortunes")
+def test_the_text_pipeline_gives_the_same_on_one_executor_and_on_four(tmp_path):
+    pytest.importorskip("tokenizers")
+    # A byte-level BPE of a few merges, so that the test downloads nothing.
+    merges = ["Ġ t", "h e", "Ġt he", "i n"]
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    words = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
+    model = {"type": "BPE", "vocab": {word: number for number, word in enumerate(words)}, "merges": merges}
+    splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model, "pre_tokenizer": splitter}))
+    command = [EXAMPLES / "text_pipeline.py", "--tokenizer", tmp_path / "tokenizer.json", "--executors"]
+    one, four = (run_python(*command, executors).stdout.splitlines() for executors in (1, 4))
+    assert one[-1] == four[-1]
+    assert one[-1].startswith("digest ")
+    assert int(one[-2].split()[0].replace(",", "")) > 5_000_000
