@@ -12,7 +12,7 @@ import numpy as np
 from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
 from dataservice.dataset.step import Step, static_reach
 
-_FEW = 48  # positions, below which NumPy's calls cost more than a loop
+_FEW = 24  # positions, below which NumPy's calls cost more than a loop
 
 
 class Skip(NamedTuple):
@@ -117,8 +117,9 @@ class Stream:
         starts = [piece.start for piece in self.pieces]
         starts.append(self.known)
         if len(positions) > _FEW:
-            found = np.searchsorted(starts, positions, "right") - 1
-            numbers, indices = found.tolist(), (positions - np.take(starts, found)).tolist()
+            edges = np.array(starts)
+            found = edges.searchsorted(positions, "right") - 1
+            numbers, indices = found.tolist(), (positions - edges[found]).tolist()
         else:
             listed = positions.tolist()
             numbers = [bisect.bisect_right(starts, position) - 1 for position in listed]
@@ -166,6 +167,8 @@ class Inputs:
         self.streams: dict[Address, Stream] = {}
         self.notes: dict[str, Any] = {}
         """Plain JSON values: they travel with a lease."""
+        self.routes: dict[int, Any] = {}
+        """By step, the last answer of a merge."""
         self.demanding = True
         """While False, `reach` only looks."""
 

@@ -81,6 +81,7 @@ class Merge(IndexStep):
     def _advance(
         self, segments: list[Segment], upto: int, address: Address, reach: Callable[[int, int], Reach]
     ) -> Reach:
+        lengths: dict[int, Reach] = {}  # of the lanes that have ended, which need not be asked again
         while True:
             start, lanes, offsets, opened = segments[-1]
             if not lanes:
@@ -89,7 +90,9 @@ class Merge(IndexStep):
                 return Reach(upto, False)
             pattern, gaps = self._pattern(lanes), []
             for slot, count in enumerate(pattern.counts(upto - start)):
-                ready, ended = reach(lanes[slot], offsets[slot] + count)
+                ready, ended = found = lengths.get(lanes[slot]) or reach(lanes[slot], offsets[slot] + count)
+                if ended:
+                    lengths[lanes[slot]] = found
                 if ready < offsets[slot] + count:
                     gaps.append((pattern.position_of(slot, ready - offsets[slot]), slot, ended))
             if not gaps:
@@ -133,33 +136,41 @@ class Merge(IndexStep):
         """Each position's lane, and its position there."""
         segments = self._segments(scope)
         chosen, inner = np.empty_like(positions), np.empty_like(positions)
-        which = np.searchsorted([segment[0] for segment in segments], positions, "right") - 1
+        which = np.array([segment[0] for segment in segments]).searchsorted(positions, "right") - 1
         for number, places in _groups(which):
             start, lanes, offsets, _ = segments[number]
             slots, ranks = self._pattern(lanes).choose(positions[places] - start)
-            chosen[places], inner[places] = np.take(lanes, slots), np.take(offsets, slots) + ranks
+            chosen[places], inner[places] = np.array(lanes)[slots], np.array(offsets)[slots] + ranks
         return chosen, inner
 
-    def _by_lane(self, lanes: Positions, inner: Positions, scope: Scope) -> Iterator[tuple[int, Positions, Need]]:
-        for lane, places in _groups(lanes):
+    def _by_lane(self, positions: Positions, scope: Scope) -> tuple[Positions, list[tuple[int, Positions, Need]]]:
+        """Each position's lane, and for each lane its places among the positions and what is needed of it."""
+        # Fetching, finding the origins and reading all ask for the same positions.
+        question = scope.address, positions.tobytes()
+        known, lanes, parts = scope.inputs.routes.get(self.number, (None, None, None))
+        if known != question:
+            lanes, inner = self._route(positions, scope)
+            parts = [(lane, places, inner[places]) for lane, places in _groups(lanes)]
+            scope.inputs.routes[self.number] = question, lanes, parts
+        needs = []
+        for lane, places, inner in parts:
             step, lane_scope = self._lane(lane, scope)
-            yield lane, places, Need(step, inner[places], lane_scope)
+            needs.append((lane, places, Need(step, inner, lane_scope)))
+        return lanes, needs
 
     def needs(self, positions: Positions, scope: Scope) -> list[Need]:
-        return [need for _, _, need in self._by_lane(*self._route(positions, scope), scope)]
+        return [need for _, _, need in self._by_lane(positions, scope)[1]]
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        lanes, inner = self._route(positions, scope)
-        readers = {
-            lane: need.step.read(need.positions, need.scope) for lane, _, need in self._by_lane(lanes, inner, scope)
-        }
+        lanes, needs = self._by_lane(positions, scope)
+        readers = {lane: need.step.read(need.positions, need.scope) for lane, _, need in needs}
         if len(readers) == 1:
             return readers.popitem()[1]
         return map(next, map(readers.__getitem__, lanes.tolist()))
 
     def origins(self, positions: Positions, scope: Scope) -> Positions:
         origins = np.empty_like(positions)
-        for _, places, need in self._by_lane(*self._route(positions, scope), scope):
+        for _, places, need in self._by_lane(positions, scope)[1]:
             origins[places] = need.step.origins(need.positions, need.scope)
         return origins
 

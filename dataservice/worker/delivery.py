@@ -70,13 +70,16 @@ class Pulled(Opening):
         self._pulls.append(pull)
         self._settle()
 
+    def _next_split(self) -> int | None:
+        return min((*self.root.held, *self.root.running, *(work.first for work in self.root.queue)), default=None)
+
     def _settle(self) -> None:
         root = self.root
         while self._pulls:
-            first = min((*root.held, *root.running, *(work.first for work in root.queue)), default=None)
+            first = self._next_split()
             if first in root.held:
                 self._serve(self._pulls.pop(0), first, root.held[first])
-            elif first is None and self.split_count is not None:
+            elif first is None and self._leased_all:
                 self._tell_end(self._pulls.pop(0))
             else:
                 break
@@ -119,6 +122,9 @@ class Addressed(Pulled):
     @property
     def idle(self) -> bool:
         return not self._pulls
+
+    def _next_split(self) -> int | None:
+        return self.first_split if self.split_count is None or self.first_split < self.split_count else None
 
     def _wanted(self) -> int:
         return int(not (self.root.queue or self.root.running or self.root.held))

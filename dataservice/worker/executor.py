@@ -28,6 +28,7 @@ from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import RUN_SECONDS
 
 _MAPPED_SLOTS = 256
+_YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again
 
 
 class _FetchFailed(Exception):
@@ -154,6 +155,7 @@ def main() -> None:
     # A process that user code forks must not keep the socket open, or our death would go unseen.
     os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor, False))
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     with contextlib.suppress(Unavailable):
         serve(Link(socket.socket(fileno=descriptor)))
 

@@ -104,6 +104,11 @@ class Opening:
             wait_seconds=_POLL_SECONDS,
         )
 
+    @property
+    def _leased_all(self) -> bool:
+        """Answers may overtake each other, so the end counts only once none is outstanding."""
+        return self.split_count is not None and not self._calls
+
     def _running_dry(self) -> bool:
         runs = sum(len(stream.running) + bool(stream.queue) for stream in self._busy)
         return runs <= self.task.executors
@@ -155,7 +160,7 @@ class Opening:
         if stream.finished:
             slot.unpin()
             return
-        if count.shard_ended or (failed and stream is not self.root):
+        if count.shard_ended or (failed and stream.sequential):
             stream.finish()
         stream.enqueue(work.part(work.first + count.splits, work.stop))
         if self._staged:
@@ -176,7 +181,7 @@ class Opening:
         """The dispatcher has answered."""
 
     def _settle(self) -> None:
-        if self.split_count is None or self._drained or self.root.queue or self.root.running or self.root.held:
+        if not self._leased_all or self._drained or self.root.queue or self.root.running or self.root.held:
             return
         self._drained = True
         self._report_end(closed=False)

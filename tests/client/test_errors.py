@@ -6,10 +6,11 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.processes import Gate, free_port, wait_until
+from support.processes import Gate, free_port, statuses, wait_until
 
 import dataservice as ds
 from dataservice import Dataset, errors
@@ -206,3 +207,19 @@ def test_a_wrong_option_is_refused_at_once(options, kind, message):
 def test_an_unknown_dataset_id_is_not_found(cluster):
     with pytest.raises(errors.NotFound, match="no dataset 'nothing'"):
         ds.from_dataset_id(cluster, "nothing")
+
+
+def test_an_error_in_an_earlier_stage_waits_for_the_slower_splits_before_it(cluster, tmp_path):
+    gate = Gate(tmp_path)
+
+    def check(x):
+        if x == 0:
+            gate.wait()
+        return x != 40 or 1 / 0
+
+    with Dataset.range(64).filter(check).skip(0).map(abs).distribute(cluster, timeout=20) as loader:
+        with ThreadPoolExecutor(1) as thread:
+            loop = thread.submit(until_error, loader)
+            wait_until(lambda: any(task.elements_computed == 8 for task in statuses(cluster)[0].tasks))
+            gate.open()
+        assert (loop.result()[0], type(loop.result()[1])) == (list(range(40)), ZeroDivisionError)
