@@ -37,6 +37,12 @@ def seconds(name: str, value: Any) -> float | None:
     return float(value)
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from dataservice._protos import types_pb2 as dataservice_dot___protos_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$dataservice/_protos/dispatcher.proto\x12\x0e\x64\x61taservice.v1\x1a\x1f\x64\x61taservice/_protos/types.proto\"\x07\n\x05\x45mpty\"X\n\x16RegisterDatasetRequest\x12+\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.DatasetDef\x12\x11\n\ttransient\x18\x02 \x01(\x08\"D\n\x17RegisterDatasetResponse\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x15\n\rmissing_blobs\x18\x02 \x03(\t\"*\n\x14GetDatasetDefRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"=\n\tBlobChunk\x12\"\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x14.dataservice.v1.Blob\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"%\n\x06JobKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x04\"\xa4\x01\n\x15GetOrCreateJobRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x37\n\x0fprocessing_mode\x18\x02 \x01(\x0e\x32\x1e.dataservice.v1.ProcessingMode\x12\'\n\x07job_key\x18\x03 \x01(\x0b\x32\x16.dataservice.v1.JobKey\x12\x15\n\rnum_consumers\x18\x04 \x01(\r\"/\n\x16GetOrCreateJobResponse\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"0\n\x17ReleaseJobClientRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"d\n\x0fGetTasksRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x15\n\rknown_version\x18\x03 \x01(\x04\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"\xb3\x01\n\x08TaskInfo\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x16\n\x0eworker_address\x18\x03 \x01(\t\x12,\n\tendpoints\x18\x04 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x0c\n\x04\x63opy\x18\x05 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x06 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x07 \x01(\x04\"r\n\x10GetTasksResponse\x12\'\n\x05tasks\x18\x01 \x03(\x0b\x32\x18.dataservice.v1.TaskInfo\x12\x14\n\x0cjob_finished\x18\x02 \x01(\x08\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\x04\"\xf8\x01\n\x0fGetSplitRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0f\n\x07task_id\x18\x04 \x01(\x04\x12\x0f\n\x07opening\x18\x05 \x01(\x04\x12\x13\n\x0b\x66irst_split\x18\x06 \x01(\x04\x12\x12\n\nmax_splits\x18\x07 \x01(\x04\x12\x14\n\x0c\x62udget_bytes\x18\x08 \x01(\x04\x12%\n\x06\x63ounts\x18\t \x03(\x0b\x32\x15.dataservice.v1.Count\x12\x14\n\x0cwait_seconds\x18\n \x01(\x01\"s\n\x05Lease\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x66irst_split\x18\x02 \x01(\x04\x12\x0e\n\x06splits\x18\x03 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x04\x12\x0e\n\x06inputs\x18\x05 \x01(\x0c\"X\n\x07Release\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x62\x65low_split\x18\x02 \x01(\x04\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"\xc8\x01\n\x10GetSplitResponse\x12%\n\x06leases\x18\x01 \x03(\x0b\x32\x15.dataservice.v1.Lease\x12\x15\n\rend_of_splits\x18\x02 \x01(\x08\x12\x13\n\x0bsplit_count\x18\x03 \x01(\x04\x12)\n\x08releases\x18\x04 \x03(\x0b\x32\x17.dataservice.v1.Release\x12\'\n\x05skips\x18\x05 \x03(\x0b\x32\x18.dataservice.v1.SkipNote\x12\r\n\x05\x61lone\x18\x06 \x01(\x08\"q\n\nWorkerInfo\x12\x11\n\tworker_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12,\n\tendpoints\x18\x03 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x11\n\texecutors\x18\x04 \x01(\r\"q\n\x16WorkerHeartbeatRequest\x12*\n\x06worker\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.WorkerInfo\x12\x15\n\rcurrent_tasks\x18\x02 \x03(\x04\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"c\n\x07TaskDef\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x12\n\ndataset_id\x18\x03 \x01(\t\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x04\x12\x15\n\rnum_consumers\x18\x05 \x01(\r\"^\n\x17WorkerHeartbeatResponse\x12*\n\tnew_tasks\x18\x01 \x03(\x0b\x32\x17.dataservice.v1.TaskDef\x12\x17\n\x0ftasks_to_delete\x18\x02 \x03(\x04\"\xda\x01\n\x0cTaskProgress\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x02 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x03 \x01(\x04\x12\x31\n\x05\x65nded\x18\x04 \x03(\x0b\x32\".dataservice.v1.TaskProgress.Ended\x1aR\n\x05\x45nded\x12\x0f\n\x07opening\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"B\n\x13WorkerUpdateRequest\x12+\n\x05tasks\x18\x01 \x03(\x0b\x32\x1c.dataservice.v1.TaskProgress\"A\n\x12GetWorkersResponse\x12+\n\x07workers\x18\x01 \x03(\x0b\x32\x1a.dataservice.v1.WorkerInfo2\x8c\x07\n\nDispatcher\x12\x62\n\x0fRegisterDataset\x12&.dataservice.v1.RegisterDatasetRequest\x1a\'.dataservice.v1.RegisterDatasetResponse\x12Q\n\rGetDatasetDef\x12$.dataservice.v1.GetDatasetDefRequest\x1a\x1a.dataservice.v1.DatasetDef\x12=\n\x07PutBlob\x12\x19.dataservice.v1.BlobChunk\x1a\x15.dataservice.v1.Empty(\x01\x12<\n\x07GetBlob\x12\x14.dataservice.v1.Blob\x1a\x19.dataservice.v1.BlobChunk0\x01\x12_\n\x0eGetOrCreateJob\x12%.dataservice.v1.GetOrCreateJobRequest\x1a&.dataservice.v1.GetOrCreateJobResponse\x12R\n\x10ReleaseJobClient\x12\'.dataservice.v1.ReleaseJobClientRequest\x1a\x15.dataservice.v1.Empty\x12M\n\x08GetTasks\x12\x1f.dataservice.v1.GetTasksRequest\x1a .dataservice.v1.GetTasksResponse\x12M\n\x08GetSplit\x12\x1f.dataservice.v1.GetSplitRequest\x1a .dataservice.v1.GetSplitResponse\x12\x62\n\x0fWorkerHeartbeat\x12&.dataservice.v1.WorkerHeartbeatRequest\x1a\'.dataservice.v1.WorkerHeartbeatResponse\x12J\n\x0cWorkerUpdate\x12#.dataservice.v1.WorkerUpdateRequest\x1a\x15.dataservice.v1.Empty\x12G\n\nGetWorkers\x12\x15.dataservice.v1.Empty\x1a\".dataservice.v1.GetWorkersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$dataservice/_protos/dispatcher.proto\x12\x0e\x64\x61taservice.v1\x1a\x1f\x64\x61taservice/_protos/types.proto\"\x07\n\x05\x45mpty\"X\n\x16RegisterDatasetRequest\x12+\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.DatasetDef\x12\x11\n\ttransient\x18\x02 \x01(\x08\"D\n\x17RegisterDatasetResponse\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x15\n\rmissing_blobs\x18\x02 \x03(\t\"*\n\x14GetDatasetDefRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"=\n\tBlobChunk\x12\"\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x14.dataservice.v1.Blob\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"%\n\x06JobKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x04\"\xa4\x01\n\x15GetOrCreateJobRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x37\n\x0fprocessing_mode\x18\x02 \x01(\x0e\x32\x1e.dataservice.v1.ProcessingMode\x12\'\n\x07job_key\x18\x03 \x01(\x0b\x32\x16.dataservice.v1.JobKey\x12\x15\n\rnum_consumers\x18\x04 \x01(\r\"/\n\x16GetOrCreateJobResponse\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"0\n\x17ReleaseJobClientRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"d\n\x0fGetTasksRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x15\n\rknown_version\x18\x03 \x01(\x04\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"\xc6\x01\n\x08TaskInfo\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x16\n\x0eworker_address\x18\x03 \x01(\t\x12,\n\tendpoints\x18\x04 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x0c\n\x04\x63opy\x18\x05 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x06 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x07 \x01(\x04\x12\x11\n\texecutors\x18\x08 \x01(\r\"r\n\x10GetTasksResponse\x12\'\n\x05tasks\x18\x01 \x03(\x0b\x32\x18.dataservice.v1.TaskInfo\x12\x14\n\x0cjob_finished\x18\x02 \x01(\x08\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\x04\"\xf8\x01\n\x0fGetSplitRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0f\n\x07task_id\x18\x04 \x01(\x04\x12\x0f\n\x07opening\x18\x05 \x01(\x04\x12\x13\n\x0b\x66irst_split\x18\x06 \x01(\x04\x12\x12\n\nmax_splits\x18\x07 \x01(\x04\x12\x14\n\x0c\x62udget_bytes\x18\x08 \x01(\x04\x12%\n\x06\x63ounts\x18\t \x03(\x0b\x32\x15.dataservice.v1.Count\x12\x14\n\x0cwait_seconds\x18\n \x01(\x01\"s\n\x05Lease\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x66irst_split\x18\x02 \x01(\x04\x12\x0e\n\x06splits\x18\x03 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x04\x12\x0e\n\x06inputs\x18\x05 \x01(\x0c\"X\n\x07Release\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x62\x65low_split\x18\x02 \x01(\x04\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"\xc8\x01\n\x10GetSplitResponse\x12%\n\x06leases\x18\x01 \x03(\x0b\x32\x15.dataservice.v1.Lease\x12\x15\n\rend_of_splits\x18\x02 \x01(\x08\x12\x13\n\x0bsplit_count\x18\x03 \x01(\x04\x12)\n\x08releases\x18\x04 \x03(\x0b\x32\x17.dataservice.v1.Release\x12\'\n\x05skips\x18\x05 \x03(\x0b\x32\x18.dataservice.v1.SkipNote\x12\r\n\x05\x61lone\x18\x06 \x01(\x08\"q\n\nWorkerInfo\x12\x11\n\tworker_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12,\n\tendpoints\x18\x03 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x11\n\texecutors\x18\x04 \x01(\r\"q\n\x16WorkerHeartbeatRequest\x12*\n\x06worker\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.WorkerInfo\x12\x15\n\rcurrent_tasks\x18\x02 \x03(\x04\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"c\n\x07TaskDef\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x12\n\ndataset_id\x18\x03 \x01(\t\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x04\x12\x15\n\rnum_consumers\x18\x05 \x01(\r\"^\n\x17WorkerHeartbeatResponse\x12*\n\tnew_tasks\x18\x01 \x03(\x0b\x32\x17.dataservice.v1.TaskDef\x12\x17\n\x0ftasks_to_delete\x18\x02 \x03(\x04\"\xda\x01\n\x0cTaskProgress\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x02 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x03 \x01(\x04\x12\x31\n\x05\x65nded\x18\x04 \x03(\x0b\x32\".dataservice.v1.TaskProgress.Ended\x1aR\n\x05\x45nded\x12\x0f\n\x07opening\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"B\n\x13WorkerUpdateRequest\x12+\n\x05tasks\x18\x01 \x03(\x0b\x32\x1c.dataservice.v1.TaskProgress\"A\n\x12GetWorkersResponse\x12+\n\x07workers\x18\x01 \x03(\x0b\x32\x1a.dataservice.v1.WorkerInfo2\x8c\x07\n\nDispatcher\x12\x62\n\x0fRegisterDataset\x12&.dataservice.v1.RegisterDatasetRequest\x1a\'.dataservice.v1.RegisterDatasetResponse\x12Q\n\rGetDatasetDef\x12$.dataservice.v1.GetDatasetDefRequest\x1a\x1a.dataservice.v1.DatasetDef\x12=\n\x07PutBlob\x12\x19.dataservice.v1.BlobChunk\x1a\x15.dataservice.v1.Empty(\x01\x12<\n\x07GetBlob\x12\x14.dataservice.v1.Blob\x1a\x19.dataservice.v1.BlobChunk0\x01\x12_\n\x0eGetOrCreateJob\x12%.dataservice.v1.GetOrCreateJobRequest\x1a&.dataservice.v1.GetOrCreateJobResponse\x12R\n\x10ReleaseJobClient\x12\'.dataservice.v1.ReleaseJobClientRequest\x1a\x15.dataservice.v1.Empty\x12M\n\x08GetTasks\x12\x1f.dataservice.v1.GetTasksRequest\x1a .dataservice.v1.GetTasksResponse\x12M\n\x08GetSplit\x12\x1f.dataservice.v1.GetSplitRequest\x1a .dataservice.v1.GetSplitResponse\x12\x62\n\x0fWorkerHeartbeat\x12&.dataservice.v1.WorkerHeartbeatRequest\x1a\'.dataservice.v1.WorkerHeartbeatResponse\x12J\n\x0cWorkerUpdate\x12#.dataservice.v1.WorkerUpdateRequest\x1a\x15.dataservice.v1.Empty\x12G\n\nGetWorkers\x12\x15.dataservice.v1.Empty\x1a\".dataservice.v1.GetWorkersResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dataservice._protos.dispatcher_pb2', globals())
@@ -42,33 +42,33 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _GETTASKSREQUEST._serialized_start=670
   _GETTASKSREQUEST._serialized_end=770
   _TASKINFO._serialized_start=773
-  _TASKINFO._serialized_end=952
-  _GETTASKSRESPONSE._serialized_start=954
-  _GETTASKSRESPONSE._serialized_end=1068
-  _GETSPLITREQUEST._serialized_start=1071
-  _GETSPLITREQUEST._serialized_end=1319
-  _LEASE._serialized_start=1321
-  _LEASE._serialized_end=1436
-  _RELEASE._serialized_start=1438
-  _RELEASE._serialized_end=1526
-  _GETSPLITRESPONSE._serialized_start=1529
-  _GETSPLITRESPONSE._serialized_end=1729
-  _WORKERINFO._serialized_start=1731
-  _WORKERINFO._serialized_end=1844
-  _WORKERHEARTBEATREQUEST._serialized_start=1846
-  _WORKERHEARTBEATREQUEST._serialized_end=1959
-  _TASKDEF._serialized_start=1961
-  _TASKDEF._serialized_end=2060
-  _WORKERHEARTBEATRESPONSE._serialized_start=2062
-  _WORKERHEARTBEATRESPONSE._serialized_end=2156
-  _TASKPROGRESS._serialized_start=2159
-  _TASKPROGRESS._serialized_end=2377
-  _TASKPROGRESS_ENDED._serialized_start=2295
-  _TASKPROGRESS_ENDED._serialized_end=2377
-  _WORKERUPDATEREQUEST._serialized_start=2379
-  _WORKERUPDATEREQUEST._serialized_end=2445
-  _GETWORKERSRESPONSE._serialized_start=2447
-  _GETWORKERSRESPONSE._serialized_end=2512
-  _DISPATCHER._serialized_start=2515
-  _DISPATCHER._serialized_end=3423
+  _TASKINFO._serialized_end=971
+  _GETTASKSRESPONSE._serialized_start=973
+  _GETTASKSRESPONSE._serialized_end=1087
+  _GETSPLITREQUEST._serialized_start=1090
+  _GETSPLITREQUEST._serialized_end=1338
+  _LEASE._serialized_start=1340
+  _LEASE._serialized_end=1455
+  _RELEASE._serialized_start=1457
+  _RELEASE._serialized_end=1545
+  _GETSPLITRESPONSE._serialized_start=1548
+  _GETSPLITRESPONSE._serialized_end=1748
+  _WORKERINFO._serialized_start=1750
+  _WORKERINFO._serialized_end=1863
+  _WORKERHEARTBEATREQUEST._serialized_start=1865
+  _WORKERHEARTBEATREQUEST._serialized_end=1978
+  _TASKDEF._serialized_start=1980
+  _TASKDEF._serialized_end=2079
+  _WORKERHEARTBEATRESPONSE._serialized_start=2081
+  _WORKERHEARTBEATRESPONSE._serialized_end=2175
+  _TASKPROGRESS._serialized_start=2178
+  _TASKPROGRESS._serialized_end=2396
+  _TASKPROGRESS_ENDED._serialized_start=2314
+  _TASKPROGRESS_ENDED._serialized_end=2396
+  _WORKERUPDATEREQUEST._serialized_start=2398
+  _WORKERUPDATEREQUEST._serialized_end=2464
+  _GETWORKERSRESPONSE._serialized_start=2466
+  _GETWORKERSRESPONSE._serialized_end=2531
+  _DISPATCHER._serialized_start=2534
+  _DISPATCHER._serialized_end=3442
 # @@protoc_insertion_point(module_scope)

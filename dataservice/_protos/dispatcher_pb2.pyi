@@ -220,6 +220,7 @@ class TaskInfo(google.protobuf.message.Message):
     COPY_FIELD_NUMBER: builtins.int
     SPLITS_COMPUTED_FIELD_NUMBER: builtins.int
     ELEMENTS_COMPUTED_FIELD_NUMBER: builtins.int
+    EXECUTORS_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     job_id: builtins.int
     worker_address: builtins.str
@@ -228,6 +229,7 @@ class TaskInfo(google.protobuf.message.Message):
     copy: builtins.int
     splits_computed: builtins.int
     elements_computed: builtins.int
+    executors: builtins.int
     def __init__(
         self,
         *,
@@ -238,9 +240,10 @@ class TaskInfo(google.protobuf.message.Message):
         copy: builtins.int = ...,
         splits_computed: builtins.int = ...,
         elements_computed: builtins.int = ...,
+        executors: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["endpoints", b"endpoints"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["copy", b"copy", "elements_computed", b"elements_computed", "endpoints", b"endpoints", "job_id", b"job_id", "splits_computed", b"splits_computed", "task_id", b"task_id", "worker_address", b"worker_address"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["copy", b"copy", "elements_computed", b"elements_computed", "endpoints", b"endpoints", "executors", b"executors", "job_id", b"job_id", "splits_computed", b"splits_computed", "task_id", b"task_id", "worker_address", b"worker_address"]) -> None: ...
 
 global___TaskInfo = TaskInfo
 

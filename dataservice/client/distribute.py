@@ -1,8 +1,10 @@
 """The public ways to get a Loader."""
 
+import functools
 import importlib.util
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from dataservice import arguments, tensors
@@ -10,7 +12,7 @@ from dataservice.client.epochs import ReadOptions
 from dataservice.client.job import REPORT_SECONDS, Job
 from dataservice.client.loader import Loader
 from dataservice.cluster.embedded import embedded_cluster
-from dataservice.cluster.local import LocalCluster, check_open
+from dataservice.cluster.local import LocalCluster, check_open, check_running, revive
 from dataservice.dataset.dataset import Dataset, plan_of
 from dataservice.dataset.plan import Plan
 from dataservice.errors import DeadlineExceeded, InvalidArgument, Unavailable
@@ -56,12 +58,20 @@ class _Settings:
         )
 
     def inline_loader(self, plan: Plan) -> Loader:
-        return Loader(plan, self._read, self._convert, None)
+        return Loader(plan, self._read, self._convert)
 
-    def loader(self, service: str | LocalCluster, dataset: str | PackedDataset, plan: Plan | None) -> Loader:
-        job = Job(_address(service), dataset, plan, self._mode, self._links)
-        job.start()
-        return Loader(job, self._read, self._convert, service)
+    def loader(
+        self,
+        service: str | LocalCluster,
+        dataset: str | PackedDataset,
+        plan: Plan | None,
+        tend: Callable[[LocalCluster], None] = check_running,
+    ) -> Loader:
+        """The job keeps a LocalCluster alive, through `tend`."""
+        tend_own = functools.partial(tend, service) if isinstance(service, LocalCluster) else None
+        job = Job(_address(service), dataset, plan, self._mode, self._links, tend_own)
+        job.start(self._read.timeout)
+        return Loader(job, self._read, self._convert)
 
 
 def _address(service: str | LocalCluster) -> str:
@@ -81,7 +91,9 @@ def distribute(plan: Plan, service: str | LocalCluster | None, executors: int | 
     if executors == 0:
         return settings.inline_loader(plan)
     packed = pack(plan, with_variables=not isinstance(service, str))
-    return settings.loader(embedded_cluster(executors) if service is None else service, packed, plan)
+    if service is None:
+        return settings.loader(embedded_cluster(executors), packed, plan, revive)
+    return settings.loader(service, packed, plan)
 
 
 def register_dataset(service: str | LocalCluster, dataset: Dataset, *, timeout: float | None = None) -> str:
@@ -107,6 +119,5 @@ def register_dataset(service: str | LocalCluster, dataset: Dataset, *, timeout: 
 
 def from_dataset_id(service: str | LocalCluster, dataset_id: str, **options: Any) -> Loader:
     """A loader for a registered dataset, with the options of `distribute`. It loads none of the dataset's code."""
-    if not isinstance(dataset_id, str):
-        raise TypeError(f"dataset_id is the string that register_dataset returned, not a {type(dataset_id).__name__}")
+    arguments.text("dataset_id", dataset_id)
     return _Settings(**options).loader(service, dataset_id, None)

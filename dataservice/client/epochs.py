@@ -75,7 +75,9 @@ class Waiter:
 def _copy(plan: Plan, reading: Reading, epoch: int, copy: int, ordered: bool) -> Pieces:
     address = plan.address(epoch, copy)
     if plan.ends_in_client:  # its steps give other elements if theirs come in another order
-        pieces = stage_pieces(plan.last, address, lambda source: follow(reading, source), reading.skips)
+        pieces = stage_pieces(
+            plan.last, address, lambda source: follow(reading, source), reading.skips, reading.splits_ahead
+        )
     else:
         pieces = follow(reading, address, ordered)
     return checked(pieces, address, reading.skips)

@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
@@ -22,6 +23,7 @@ logger = logging.getLogger("dataservice")
 REPORT_SECONDS = (5.0, 60.0)
 """When a wait is first reported, and how often after that."""
 
+_FIRST_TRY_SECONDS = 2.0
 _POLL_SECONDS = 1.0
 _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
@@ -29,13 +31,22 @@ _CLOSE_SECONDS = 0.3
 
 
 class Job:
-    """`dataset` is the id of a registered one, or a packed one to register, with its plan."""
+    """`dataset` is the id of a registered one, or a packed one to register, with its plan.
+
+    `tend` looks after servers that this program started. It is called while there is trouble, and may raise.
+    """
 
     def __init__(
-        self, address: str, dataset: str | PackedDataset, plan: Plan | None, mode: ProcessingMode, links: Links
+        self,
+        address: str,
+        dataset: str | PackedDataset,
+        plan: Plan | None,
+        mode: ProcessingMode,
+        links: Links,
+        tend: Callable[[], None] | None,
     ) -> None:
         self._channel, self._dataset, self._mode = Channel("Dispatcher", address), dataset, mode
-        self.plan, self.links = plan, links
+        self.plan, self.links, self._tend = plan, links, tend
         self._client_id = self._version = 0
         self._unreachable: tuple[float, str] | None = None
         self._staffed_at = time.monotonic()
@@ -43,11 +54,11 @@ class Job:
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
 
-    def start(self) -> None:
+    def start(self, timeout: float | None) -> None:
         """Creates the job now if the dispatcher is up, so that a wrong request fails here. Else it keeps trying."""
         began = time.monotonic()
         try:
-            self._create(timeout=2.0)
+            self._create(min(timeout or _FIRST_TRY_SECONDS, _FIRST_TRY_SECONDS))
         except (Unavailable, DeadlineExceeded) as error:
             self._unreachable = began, str(error)
         except BaseException:
@@ -93,6 +104,8 @@ class Job:
                 self._step()
                 self.links.return_slots()
                 trouble, now = self.trouble, time.monotonic()
+                if trouble is not None and self._tend is not None and not self._closing:
+                    self._tend()
                 if trouble is None:
                     reported_at = None
                 elif now - trouble[0] >= REPORT_SECONDS[0] and (
@@ -140,7 +153,7 @@ class Job:
                 request = pb.ReleaseJobClientRequest(job_client_id=self._client_id)
                 self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)
         self._channel.close()
-        self._dataset = ""
+        self._dataset, self._tend = "", None
 
     def close(self) -> None:
         """Safe in a finalizer. The job's thread does the work."""

@@ -29,11 +29,8 @@ def _close(job: Job, owner: int) -> None:
 class Loader:
     """Made by `Dataset.distribute` and `from_dataset_id`. Each iterator runs the next epoch."""
 
-    def __init__(
-        self, source: Job | Plan, options: ReadOptions, convert: Callable[[Any], Any] | None, cluster: object
-    ) -> None:
+    def __init__(self, source: Job | Plan, options: ReadOptions, convert: Callable[[Any], Any] | None) -> None:
         self._source, self._options, self._convert = source, options, convert
-        self._cluster = cluster  # lives at least as long as this
         self._epoch: int | None = None
         self._closed, self._process = False, os.getpid()
         self._skips = SkipLog()
@@ -69,7 +66,6 @@ class Loader:
         self._closed = True
         if self._finalizer is not None:
             self._finalizer()
-        self._cluster = None
 
     def __enter__(self) -> "Loader":
         return self

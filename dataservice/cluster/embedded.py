@@ -5,7 +5,7 @@ import threading
 import weakref
 
 from dataservice import linux
-from dataservice.cluster.local import LocalCluster, is_whole
+from dataservice.cluster.local import LocalCluster, revive
 
 
 class _Embedded:
@@ -23,7 +23,8 @@ def embedded_cluster(executors: int | None) -> LocalCluster:
     state, count = _by_process.setdefault(os.getpid(), _Embedded()), executors or linux.usable_cores()
     with state.lock:
         cluster = state.by_executors.get(count)
-        if cluster is None or not is_whole(cluster):
+        if cluster is None:
             cluster = state.by_executors[count] = LocalCluster(1, count)
+        revive(cluster)
         state.latest = cluster
         return cluster

@@ -1,6 +1,7 @@
 """A dispatcher and workers on this machine, which end with the program that started them."""
 
 import contextlib
+import logging
 import os
 import socket
 import subprocess
@@ -11,6 +12,9 @@ import weakref
 
 from dataservice import arguments, linux
 from dataservice.errors import FailedPrecondition, Unavailable
+from dataservice.rpc.addresses import split_address
+
+logger = logging.getLogger("dataservice")
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 0.8
@@ -31,7 +35,7 @@ class _Server:
     """It sees its lifeline close however this program ends, also by `kill -9`."""
 
     def __init__(self, role: str, *flags: str) -> None:
-        self._role = role
+        self.role, self.flags = role, flags
         self.lifeline, theirs = socket.socketpair()
         _lifelines.add(self.lifeline)
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
@@ -50,7 +54,7 @@ class _Server:
         with contextlib.suppress(OSError), self.lifeline.makefile() as lines:
             if address := lines.readline().strip():
                 return address
-        raise Unavailable(f"the {self._role} did not start. Its own message is on standard error")
+        raise Unavailable(f"the {self.role} did not start. Its own message is on standard error")
 
 
 def _stop(servers: list[_Server], owner: int) -> None:
@@ -130,5 +134,24 @@ def check_open(cluster: LocalCluster) -> None:
         raise FailedPrecondition("this LocalCluster has been closed")
 
 
-def is_whole(cluster: LocalCluster) -> bool:
-    return bool(cluster._servers) and all(server.process.poll() is None for server in cluster._servers)
+def check_running(cluster: LocalCluster) -> None:
+    check_open(cluster)
+    if any(server.process.poll() is not None for server in cluster._servers[:1]):
+        raise FailedPrecondition("the dispatcher of this LocalCluster has died")
+
+
+def revive(cluster: LocalCluster) -> None:
+    """Starts each server that has died again, the dispatcher on its old port."""
+    with cluster._lock:
+        check_open(cluster)
+        dead = [number for number, server in enumerate(cluster._servers) if server.process.poll() is not None]
+        for number in dead:
+            old = cluster._servers[number]
+            old.lifeline.close()
+            logger.warning("the %s ended with status %d. Starting it again", old.role, old.process.returncode)
+            port = [f"--port={split_address(cluster.address)[1]}"] if old.role == "dispatcher" else []
+            new = cluster._servers[number] = _Server(old.role, *old.flags, *port)
+            if port:
+                new.address()
+            else:
+                cluster._await([new])

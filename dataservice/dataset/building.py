@@ -17,10 +17,13 @@ from dataservice.dataset.index import Reseed, Shuffle
 from dataservice.dataset.plan import Options
 from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.shards import Interleave
+from dataservice.dataset.stage import LONG_SPLIT_SIZE, own_steps
 from dataservice.dataset.step import Step
 from dataservice.errors import InvalidArgument
 
 MIN_SHARE = 1e-6
+
+_SHORT_SPLIT = 256
 
 _unconfirmed: "weakref.WeakSet[Step]" = weakref.WeakSet()
 """The shuffles that draw anew each epoch only because that is the default."""
@@ -72,6 +75,17 @@ def note_cut(step: Step, cut: str) -> None:
             )
 
 
+def warn_of_short_splits(step: Step, name: str) -> None:
+    """A `resplit` that was meant to spread a `map` also sets how often a later `pack` or bucket is emptied."""
+    sizes = [size for own in own_steps(step) if (size := getattr(own, "split_size", None)) and own is not step]
+    if min(sizes, default=_SHORT_SPLIT) < _SHORT_SPLIT:
+        warnings.warn(
+            f"{name} is emptied after every split, and resplit({min(sizes)}) makes those short, so much of its "
+            f"output will be padding. Write resplit({LONG_SPLIT_SIZE}) just before it",
+            stacklevel=3,
+        )
+
+
 def joined(branches: Sequence[tuple[Step, Options]]) -> tuple[tuple[Step, ...], Options]:
     """The inputs and options of a step that reads several datasets. Each keeps the seed that it had."""
     merged = {}
@@ -109,6 +123,7 @@ def integer_weights(names: list[str], weights: list[Any]) -> list[int]:
 
 def plain_pad_value(value: Any) -> Any:
     """The pad value in the form that an outline holds."""
+    value = value._asdict() if hasattr(value, "_asdict") else value
     if isinstance(value, dict):
         if not all(isinstance(key, str) for key in value):
             raise TypeError("the keys of pad_value must be strings")

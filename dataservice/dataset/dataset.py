@@ -135,7 +135,14 @@ class Dataset:
         if setup is not None:
             arguments.function("setup", setup)
         threads = arguments.integer("threads", threads, 1, _MAX_THREADS)
-        return self._then(Map, code=(fn, setup), name=_checked_name("fn", fn), threads=threads, random=random)
+        return self._then(
+            Map,
+            code=(fn, setup),
+            name=_checked_name("fn", fn),
+            threads=threads,
+            random=random,
+            has_setup=setup is not None,
+        )
 
     def filter(self, fn: Callable[[Any], object]) -> "Dataset":
         """The elements for which `fn(element)` is true."""
@@ -206,6 +213,7 @@ class Dataset:
             raise InvalidArgument(f"{len(edges)} boundaries need {len(edges) + 1} batch_sizes, not {len(sizes)}")
         if collate is not None:
             arguments.function("collate", collate)
+        building.warn_of_short_splits(self._step, "each bucket")
         return self._then(
             BucketByLength,
             code=(length_fn, collate),
@@ -223,6 +231,7 @@ class Dataset:
         """
         arguments.one_of("mode", mode, ("concat", "fit"))
         arguments.one_of("too_long", too_long, ("raise", "truncate", "split"))
+        building.warn_of_short_splits(self._step, "pack()")
         return self._then(
             Pack,
             row_length=arguments.integer("length", length, 1),

@@ -49,9 +49,17 @@ class _FedStream(Stream):
 
 
 class Feeder(Inputs):
-    def __init__(self, stage: Stage, address: Address, supply: Callable[[Address], Pieces], skips: SkipLog) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        address: Address,
+        supply: Callable[[Address], Pieces],
+        skips: SkipLog,
+        splits_ahead: Callable[[], int],
+    ) -> None:
         super().__init__()
         self._head, self._supply, self._skips = stage.head, supply, skips
+        self._splits_ahead = splits_ahead
         self.scope = Scope(address, self)
 
     def open(self, address: Address) -> Stream:
@@ -64,6 +72,7 @@ class Feeder(Inputs):
     def wait_for(self, start: int, stop: int) -> Generator[Piece | None, None, int]:
         """Makes the positions from `start` to `stop` readable. Returns `stop`, or the stage's earlier end."""
         while True:
+            self.splits_ahead = self._splits_ahead()
             ready, ended = self._head.reach(stop, self.scope)
             self._head.release(start, self.scope)
             if ready == stop or ended:

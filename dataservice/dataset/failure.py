@@ -14,7 +14,7 @@ MAX_SHARDS = 1 << 22
 _RECORD_BITS = 40
 _LISTED_SAMPLES = 8
 _MAX_TEXT = 50_000
-_MAX_PICKLE = 200_000
+_MAX_PICKLE = 16 << 20
 
 
 def record_origin(shard: int, record: int) -> int:
@@ -43,6 +43,8 @@ class Failure:
     remote_traceback: str = ""
     skipped_by: int | None = None
     """The number of the `ignore_errors` step that skipped it."""
+    final: bool = False
+    """It ended an earlier stage, so there is nothing after it to go on with."""
 
     @property
     def summary(self) -> str:
@@ -104,11 +106,14 @@ def _pickle_error(error: BaseException) -> bytes:
     """The most faithful form that loads again with the same type and message."""
     kind, message = type(error), _message(error)
     attributes = {name: value for name, value in vars(error).items() if _round_trip(value)[0]}
+    fallback = b""
     for form in (error, _Rebuilt(kind, error.args, attributes), _Rebuilt(kind, (message,), attributes)):
         pickled, loaded = _round_trip(form)
         if type(loaded) is kind and _message(loaded) == message:
-            break
-    return pickled
+            return pickled
+        if type(loaded) is kind and _message(loaded):  # as when the message shows an object's address
+            fallback = fallback or pickled
+    return fallback
 
 
 def _round_trip(value: Any) -> tuple[bytes, Any]:

@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
 
+from dataservice import nest, tensors
 from dataservice.dataset import seeding
+from dataservice.dataset.batching import Batch
 from dataservice.dataset.drive import Feeder, Pieces, SkipLog
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.inputs import Inputs, Piece, SkipCounter
@@ -16,12 +19,26 @@ from dataservice.dataset.scope import Address, Scope
 from dataservice.dataset.stage import OpenShard, Outcome, Stage
 
 
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.clone(memory_format=sys.modules["torch"].contiguous_format) if tensors.is_plain_tensor(leaf) else leaf
+
+
+def _as_sent(stage: Stage) -> Callable[[Any], Any]:
+    """A worker copies each element out of its stage at once. User code that reuses a buffer must not see a change."""
+    if not stage.has_code or (isinstance(stage.last, Batch) and not stage.last.has_code):
+        return lambda element: element
+    return lambda element: element if type(element) is Failure else nest.map_leaves(_copy_leaf, element)
+
+
 class _ListSink(list[Any]):
-    def __init__(self) -> None:
+    def __init__(self, stage: Stage) -> None:
         self._origins: list[int] = []
+        self._as_sent = _as_sent(stage)
 
     def add(self, element: Any, origin: int) -> None:
-        self.append(element)
+        self.append(self._as_sent(element))
         self._origins.append(origin)
 
     def end_split(self) -> None:
@@ -43,15 +60,17 @@ def _piece(sink: _ListSink, outcome: Outcome) -> Piece:
     return Piece(len(sink), sink, outcome.failure, outcome.skips)
 
 
-def stage_pieces(stage: Stage, address: Address, supply: Callable[[Address], Pieces], skips: SkipLog) -> Pieces:
+def stage_pieces(
+    stage: Stage, address: Address, supply: Callable[[Address], Pieces], skips: SkipLog, splits_ahead: Callable[[], int]
+) -> Pieces:
     """Computes a stage split by split, from the streams that `supply` gives."""
-    with contextlib.closing(Feeder(stage, address, supply, skips)) as feeder:
+    with contextlib.closing(Feeder(stage, address, supply, skips, splits_ahead)) as feeder:
         for split in itertools.count():
             start = split * stage.split_length
             end = yield from feeder.wait_for(start, start + stage.split_length)
             if end <= start:
                 return
-            sink = _ListSink()
+            sink = _ListSink(stage)
             with _guard(stage):
                 outcome = stage.run(range(split, split + 1), end, feeder.scope, sink, _never)
             yield _piece(sink, outcome)
@@ -60,7 +79,7 @@ def stage_pieces(stage: Stage, address: Address, supply: Callable[[Address], Pie
 def _shard_pieces(stage: Stage, address: Address) -> Pieces:
     with contextlib.closing(OpenShard(stage, address)) as shard:
         for split in itertools.count():
-            sink = _ListSink()
+            sink = _ListSink(stage)
             with _guard(stage):
                 outcome = shard.run(range(split, split + 1), sink, _never)
             yield _piece(sink, outcome)
@@ -72,7 +91,7 @@ def inline_pieces(plan: Plan, address: Address, skips: SkipLog) -> Pieces:
     stage = plan.stages[address.stage]
     if stage.reads_shards:
         return _shard_pieces(stage, address)
-    return stage_pieces(stage, address, lambda source: inline_pieces(plan, source, skips), skips)
+    return stage_pieces(stage, address, lambda source: inline_pieces(plan, source, skips), skips, lambda: 0)
 
 
 def checked(pieces: Pieces, address: Address, skips: SkipLog) -> Pieces:
@@ -114,4 +133,4 @@ def element_at(plan: Plan, epoch: int, position: int) -> Any:
                     element = next(itertools.islice(elements, offset, None))
     if type(element) is Failure:
         raise element.exception()
-    return element
+    return _as_sent(stage)(element)

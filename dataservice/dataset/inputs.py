@@ -154,6 +154,7 @@ class _Failed:
     failure: Any
 
     def __getitem__(self, index: int) -> Any:
+        self.failure.final = True
         return self.failure
 
     def origin(self, index: int) -> int:
@@ -169,6 +170,8 @@ class Inputs:
         """Plain JSON values: they travel with a lease."""
         self.routes: dict[int, Any] = {}
         """By step, the last answer of a merge."""
+        self.splits_ahead = 0
+        """While the passes or inputs that are open hold fewer splits than this, the next is opened too."""
         self.demanding = True
         """While False, `reach` only looks."""
 
@@ -207,15 +210,15 @@ class Inputs:
         for address in list(self.streams):
             self.release(address, ENDLESS)
 
-    def note(self, step: Step, scope: Scope, value: Any) -> None:
-        self.notes[_key(step, scope)] = value
+    def note(self, step: Step, scope: Scope, value: Any, topic: str = "") -> None:
+        self.notes[_key(step, scope, topic)] = value
 
-    def recall(self, step: Step, scope: Scope, default: Any) -> Any:
-        return self.notes.get(_key(step, scope), default)
+    def recall(self, step: Step, scope: Scope, default: Any, topic: str = "") -> Any:
+        return self.notes.get(_key(step, scope, topic), default)
 
-    def forget(self, step: Step, scope: Scope) -> None:
-        self.notes.pop(_key(step, scope), None)
+    def forget(self, step: Step, scope: Scope, topic: str = "") -> None:
+        self.notes.pop(_key(step, scope, topic), None)
 
 
-def _key(step: Step, scope: Scope) -> str:
-    return f"{step.number}:{scope.address.pass_key}"
+def _key(step: Step, scope: Scope, topic: str) -> str:
+    return f"{step.number}:{scope.address.pass_key}:{topic}"

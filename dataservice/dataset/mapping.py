@@ -53,6 +53,7 @@ class Map(CallStep):
 
     threads: int
     random: bool
+    has_setup: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -186,6 +187,7 @@ class IgnoreErrors(CallStep):
 
     def transform(self, items: Items, scope: Scope) -> Items:
         for position, element in items:
-            if type(element) is Failure and element.skipped_by is None and isinstance(element.error, self.code):
+            open_failure = type(element) is Failure and element.skipped_by is None and not element.final
+            if open_failure and isinstance(element.error, self.code):
                 element = Failure(element.error, element.place, element.remote_traceback, self.number)
             yield position, element

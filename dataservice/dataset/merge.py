@@ -20,6 +20,9 @@ from dataservice.dataset.index import IndexStep, divide_up
 from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
 from dataservice.dataset.step import Need, Step, finite, static_reach
 
+_MAX_LANES_AHEAD = 64
+AHEAD = "ahead"
+
 
 class Segment(NamedTuple):
     start: int
@@ -52,7 +55,7 @@ class Merge(IndexStep):
         return self.inputs[lane], scope
 
     def _first(self, address: Address) -> Segment:
-        return Segment(0, [0], [0], 1)
+        raise NotImplementedError
 
     def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
         """The next segment, given the state at the position where the lane in `slot` ran out."""
@@ -186,13 +189,45 @@ def _groups(values: Positions) -> Iterator[tuple[int, Positions]]:
         yield int(ordered[low]), order[low:high]
 
 
-def _next_lane(ended: Segment, lanes: int | None) -> Segment:
-    if ended.opened == lanes:
-        return Segment(ended.start, [], [], ended.opened)
-    return Segment(ended.start, [ended.opened], [0], ended.opened + 1)
+class Succession(Merge):
+    """Its lanes follow one another. Short ones are opened ahead, or they would keep few executors busy."""
+
+    @property
+    def _lanes(self) -> int | None:
+        raise NotImplementedError
+
+    def _first(self, address: Address) -> Segment:
+        return self._after(Segment(0, [], [], 0), 0, address)
+
+    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
+        endless_and_empty = self._lanes is None and ended.opened and ended.start == 0
+        if ended.opened == self._lanes or endless_and_empty:
+            return Segment(ended.start, [], [], ended.opened)
+        return Segment(ended.start, [ended.opened], [0], ended.opened + 1)
+
+    def _reach(self, upto: int, scope: Scope) -> Reach:
+        reach, room = super()._reach(upto, scope), scope.inputs.splits_ahead
+        _, lanes, _, upcoming = self._segments(scope)[-1]
+        while lanes and upcoming != self._lanes and upcoming - lanes[0] < _MAX_LANES_AHEAD:
+            room -= self._lane(upcoming - 1, scope)[0].splits_read or scope.inputs.splits_ahead // 2 + 1
+            if room <= 0:
+                break
+            step, inner = self._lane(upcoming, scope)
+            step.reach(1, inner)
+            upcoming += 1
+            scope.inputs.note(self, scope, max(upcoming, scope.inputs.recall(self, scope, 0, AHEAD)), AHEAD)
+        return reach
+
+    def _release(self, position: int, scope: Scope) -> None:
+        if position == ENDLESS:
+            for lane in range(self._segments(scope)[-1][3], scope.inputs.recall(self, scope, 0, AHEAD)):
+                step, inner = self._lane(lane, scope)
+                step.release(ENDLESS, inner)
+            scope.inputs.forget(self, scope, AHEAD)
+        super()._release(position, scope)
 
 
-class Concatenate(Merge):
+class Concatenate(Succession):
     @property
     def label(self) -> str:
         return "concatenate"
@@ -200,12 +235,13 @@ class Concatenate(Merge):
     def _measure(self) -> int | None:
         return ENDLESS if self.inputs[-1].length == ENDLESS and not self.indexed else super()._measure()
 
-    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
-        return _next_lane(ended, len(self.inputs))
+    @property
+    def _lanes(self) -> int:
+        return len(self.inputs)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
-class Repeat(Merge):
+class Repeat(Succession):
     count: int | None
 
     def __post_init__(self) -> None:
@@ -230,12 +266,9 @@ class Repeat(Merge):
         pass_key = derive(seeding.PASS, scope.address.pass_key, self._rank, lane)
         return self.input, scope.at(scope.address._replace(pass_key=pass_key))
 
-    def _first(self, address: Address) -> Segment:
-        return _next_lane(Segment(0, [], [], 0), self.count)
-
-    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
-        endless_and_empty = self.count is None and ended.start == 0
-        return _next_lane(ended, ended.opened if endless_and_empty else self.count)
+    @property
+    def _lanes(self) -> int | None:
+        return self.count
 
     def _route(self, positions: Positions, scope: Scope) -> tuple[Positions, Positions]:
         if not self.indexed:

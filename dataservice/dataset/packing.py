@@ -1,6 +1,8 @@
 """Packs token sequences into rows of one length."""
 
 import bisect
+import collections
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from dataservice.errors import InvalidArgument
 
 TOKENS, SEGMENT_IDS, POSITIONS = "tokens", "segment_ids", "positions"
 
+_Form = frozenset[tuple[Any, tuple[int, ...]]]
+
 
 @dataclass(slots=True)
 class _Example:
@@ -23,12 +27,16 @@ class _Example:
     arrays: dict[Any, NDArray[Any]]
     size: int
 
+    @property
+    def form(self) -> _Form:
+        return frozenset([(key, array.shape[1:]) for key, array in self.arrays.items()])
+
 
 class _Pieces(NamedTuple):
     """Runs of tokens, in the order of the examples. Each lies within one example and one row."""
 
-    sizes: Positions
-    rows: Positions
+    sizes: list[int]
+    rows: list[int]
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -80,33 +88,31 @@ class Pack(Regroup):
         return _Example(values, arrays, size)
 
     def _regroup(self, items: Items, scope: Scope) -> Items:
-        positions: list[int] = []
-        examples: list[_Example] = []
-        for position, example in items:
-            if examples and example.arrays.keys() != examples[0].arrays.keys():
-                fault = f"one example has the fields {list(examples[0].arrays)}, and this one {list(example.arrays)}"
-                yield position, self.fail(InvalidArgument(fault), [position], scope)
-            elif example.size:
-                positions.append(position)
-                examples.append(example)
-        if not examples:
+        """The form that most examples have is the right one, so that a stray first example is the one to fail."""
+        given = [(position, example, example.form) for position, example in items if example.size]
+        if not given:
             return
+        usual = collections.Counter(form for _, _, form in given).most_common(1)[0][0]
+        positions = [position for position, _, form in given if form == usual]
+        examples = [example for _, example, form in given if form == usual]
         sizes = np.array([example.size for example in examples], np.int64)
         pieces = self._best_fit(sizes) if self.whole_examples else self._end_to_end(sizes)
         try:
-            fields = self._fill(examples, pieces)
-        except (TypeError, ValueError) as error:
-            yield positions[0], self.fail(error, positions, scope)
+            fields, owners = self._fill(examples, pieces)
+        except (TypeError, ValueError) as error:  # the pad value is at fault, which no skipping mends
+            yield positions[0], dataclasses.replace(self.fail(error, positions[:1], scope), final=True)
             return
-        first_pieces = np.unique(pieces.rows, return_index=True)[1]
-        owners = np.searchsorted(np.cumsum(sizes), np.cumsum(pieces.sizes)[first_pieces])
-        for row, owner in enumerate(owners.tolist()):
+        for row, owner in enumerate(owners):
             yield positions[owner], {key: field[row] for key, field in fields.items()}
+        for position, _, form in given:
+            if form != usual:
+                fault = f"most examples hold {_describe(usual)}, and this one {_describe(form)}"
+                yield position, self.fail(InvalidArgument(fault), [position], scope)
 
     def _end_to_end(self, sizes: Positions) -> _Pieces:
         ends = np.cumsum(sizes)
         ends = np.union1d(ends, np.arange(self.row_length, ends[-1], self.row_length))
-        return _Pieces(np.diff(ends, prepend=0), (ends - 1) // self.row_length)
+        return _Pieces(np.diff(ends, prepend=0).tolist(), ((ends - 1) // self.row_length).tolist())
 
     def _best_fit(self, sizes: Positions) -> _Pieces:
         """Longest first, each into the fullest row that has room. Rows leave in the order of their examples."""
@@ -123,27 +129,39 @@ class Pack(Regroup):
             if free > pieces[piece]:
                 bisect.insort(room, (free - pieces[piece], rows[piece]))
         order = {row: number for number, row in enumerate(dict.fromkeys(rows))}
-        return _Pieces(np.array(pieces, np.int64), np.array([order[row] for row in rows], np.int64))
+        return _Pieces(pieces, [order[row] for row in rows])
 
-    def _fill(self, examples: list[_Example], pieces: _Pieces) -> dict[Any, Any]:
-        sizes, rows = pieces
-        order = np.argsort(rows, kind="stable")
-        starts = np.cumsum(sizes[order]) - sizes[order]
-        first_in_row = np.searchsorted(rows[order], rows[order])
-        columns, segments = np.empty_like(sizes), np.empty_like(sizes)
-        columns[order] = starts - starts[first_in_row]
-        segments[order] = np.arange(len(sizes)) - first_in_row + 1
-        within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        targets = np.repeat(rows * self.row_length + columns, sizes) + within
-        shape, first = (int(rows.max()) + 1, self.row_length), examples[0]
+    def _fill(self, examples: list[_Example], pieces: _Pieces) -> tuple[dict[Any, Any], list[int]]:
+        """The rows of each field, and for each row the first example in it."""
+        count, first = max(pieces.rows) + 1, examples[0]
         check_fields(self.pad_value, first.arrays, ())
         fields = {}
         for key, array in first.arrays.items():
             arrays = [example.arrays[key] for example in examples]
-            fields[key] = filled(shape + array.shape[1:], arrays, arrays, pad_value_of(self.pad_value, key), (key,))
-            fields[key].reshape(-1, *array.shape[1:])[targets] = np.concatenate(arrays)
-        for key, values in ((SEGMENT_IDS, np.repeat(segments, sizes)), (POSITIONS, within)):
-            fields[key] = np.zeros(shape, np.int32)
-            fields[key].reshape(-1)[targets] = values
+            fields[key] = filled(
+                (count, self.row_length, *array.shape[1:]), arrays, pad_value_of(self.pad_value, key), (key,)
+            )
+        segment_ids, positions = np.zeros((2, count, self.row_length), np.int32)
+        counting = np.arange(self.row_length, dtype=np.int32)
+        used, segments, owners = [0] * count, [0] * count, [0] * count
+        number = offset = 0
+        for size, row in zip(*pieces, strict=True):
+            if offset == examples[number].size:
+                number, offset = number + 1, 0
+            if not segments[row]:
+                owners[row] = number
+            segments[row] += 1
+            place = row, slice(used[row], used[row] + size)
+            for key, array in examples[number].arrays.items():
+                fields[key][place] = array[offset : offset + size]
+            segment_ids[place], positions[place] = segments[row], counting[:size]
+            used[row] += size
+            offset += size
+        fields.update({SEGMENT_IDS: segment_ids, POSITIONS: positions})
         template = next(iter(first.values.values()))
-        return {key: like(first.values.get(key, template), field) for key, field in fields.items()}
+        return {key: like(first.values.get(key, template), field) for key, field in fields.items()}, owners
+
+
+def _describe(form: _Form) -> str:
+    shapes = (f"{key!r} of shape ({', '.join(['n', *map(str, rest)])})" for key, rest in form)
+    return " and ".join(sorted(shapes))

@@ -13,21 +13,26 @@ LENGTHS = "lengths"
 
 
 def as_sequence(value: Any) -> NDArray[Any] | None:
-    """An array with at least one axis, for such an array, a tensor or a list of numbers. Else None."""
-    if type(value) is list and (not value or isinstance(value[0], (int, float, np.number))):
-        array = np.asarray(value, None if value else np.bool_)  # bool gives way to any other dtype
+    """An array with at least one axis, for such an array, a tensor or lists of numbers. Else None."""
+    first = value
+    for _ in range(nest.MAX_DEPTH):
+        if type(first) is not list or not first:
+            break
+        first = first[0]
+    if type(value) is list and (not value or isinstance(first, (int, float, np.number))):
+        try:
+            array = np.asarray(value, None if value else np.int64)
+        except ValueError:
+            return None
         return array if array.dtype.kind in "biuf" else None
     if tensors.is_tensor(value):
         value = tensors.leaf_to_numpy(value)
     return value if isinstance(value, np.ndarray) and value.ndim else None
 
 
-def filled(shape: tuple[int, ...], values: list[Any], arrays: list[NDArray[Any]], pad: Any, path: nest.Path) -> Any:
-    """An array of `pad`, of the dtype that holds all the arrays."""
-    if len({array.ndim for array in arrays}) > 1:
-        raise InvalidArgument(f"{nest.field_name(path)} has a different number of axes in different elements")
-    dtypes = {array.dtype for value, array in zip(values, arrays, strict=True) if len(array) or type(value) is not list}
-    dtype = np.result_type(*dtypes) if dtypes else np.dtype(np.int64)
+def filled(shape: tuple[int, ...], arrays: list[NDArray[Any]], pad: Any, path: nest.Path) -> Any:
+    """An array of `pad`, of the dtype that holds all the arrays. An empty one's is often an accident."""
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [arrays[0].dtype])
     if dtype.kind in "US" and pad == 0:
         pad = ""
     try:
@@ -72,10 +77,18 @@ def pad(rows: list[Any], pad_value: Any, multiple: int) -> Any:
 
 def _pad(rows: list[Any], pad_value: Any, multiple: int, path: nest.Path) -> tuple[Any, Any]:
     arrays = [array for array in map(as_sequence, rows) if array is not None]
-    if len(arrays) == len(rows):
+    if len(arrays) == len(rows) and not (pad_value is None and type(rows[0]) is list):
         if pad_value is None:
-            return _stack([like(rows[0], array) for array in arrays], path), None
+            return _stack(rows, path), None
         return _pad_arrays(rows, arrays, pad_value, multiple, path)
+    if all(type(row) is list for row in rows):
+        if pad_value is None or all(isinstance(item, (str, bytes)) for row in rows for item in row):
+            return [list(row) for row in rows], None
+        if len(set(map(len, rows))) > 1 or arrays:
+            raise InvalidArgument(
+                f"cannot pad {nest.field_name(path)}: its lists hold neither numbers in equal rows nor strings. "
+                "Give it the pad value None to keep the lists as they are"
+            )
     first = nest.children(rows[0])
     if first is None:
         return _stack(rows, path), None
@@ -109,8 +122,12 @@ def _stack(rows: list[Any], path: nest.Path) -> Any:
 def _pad_arrays(
     rows: list[Any], arrays: list[NDArray[Any]], pad_value: Any, multiple: int, path: nest.Path
 ) -> tuple[Any, Any]:
-    longest, *rest = map(max, zip(*(array.shape for array in arrays), strict=False))
-    batch = filled((len(rows), -(-longest // multiple) * multiple, *rest), rows, arrays, pad_value, path)
+    shapes = [array.shape for array in arrays if len(array)] or [arrays[0].shape]
+    if len(set(map(len, shapes))) > 1:
+        raise InvalidArgument(f"{nest.field_name(path)} has a different number of axes in different elements")
+    longest, *rest = map(max, zip(*shapes, strict=True))
+    batch = filled((len(rows), -(-longest // multiple) * multiple, *rest), arrays, pad_value, path)
     for row, array in zip(batch, arrays, strict=True):
-        row[tuple(map(slice, array.shape)) if rest else slice(len(array))] = array
+        if len(array):
+            row[tuple(map(slice, array.shape))] = array
     return like(rows[0], batch), like(rows[0], np.array([len(array) for array in arrays], np.int64))

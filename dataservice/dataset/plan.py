@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.index import divide_up
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.dataset.shards import Interleave
 from dataservice.dataset.stage import Stage
@@ -38,6 +37,9 @@ class Plan:
             self.steps.append(step)
             if isinstance(step, Boundary):
                 step.stage = self._add_stage(step.input)
+                step.splits_read = self.stages[step.stage].split_count or 0
+            else:
+                step.splits_read = sum(source.splits_read for source in inputs)
         self.last = self.stages[self._add_stage(self.steps[-1])]
         for step in reversed(self.steps):
             for source in step.inputs:
@@ -105,9 +107,7 @@ class Plan:
     def _placement(self, stage: Stage) -> str:
         if stage is self.last and self.ends_in_client:
             return "in the client"
-        length = stage.head.length
-        known = stage.head.indexed and length is not None and length != ENDLESS
-        count = f"{divide_up(length or 0, stage.split_length):,} " * known
+        count = "" if stage.split_count is None else f"{stage.split_count:,} "
         return f"on workers: {count}splits of {stage.split_length * stage.head.weight:,} samples"
 
 

@@ -42,7 +42,7 @@ class Regroup(Step):
                     yield position, element
                     continue
                 failures.append((position, element))
-                if element.skipped_by is None and not self.tolerant:
+                if element.final or (element.skipped_by is None and not self.tolerant):
                     return
 
         yield from self._regroup(sound(), scope)

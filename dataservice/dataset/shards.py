@@ -10,7 +10,7 @@ from dataservice._native.keys import permute
 from dataservice.dataset import seeding
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
 from dataservice.dataset.index import order_key
-from dataservice.dataset.merge import Merge, Segment
+from dataservice.dataset.merge import AHEAD, Merge, Segment
 from dataservice.dataset.scope import ENDLESS, Address, Reach, Scope
 from dataservice.dataset.step import Step
 
@@ -96,14 +96,14 @@ class Interleave(Merge):
         reach = super()._reach(upto, scope)
         if count := scope.inputs.shards_ahead(self.input):
             opened = self._segments(scope)[-1][3]
-            start = max(opened, scope.inputs.recall(self.input, scope, 0))
+            start = max(opened, scope.inputs.recall(self, scope, 0, AHEAD))
             for shard in self._shards(start, opened + count - start, scope.address):
                 self.input.reach(0, self._lane(shard, scope)[1])
-            scope.inputs.note(self.input, scope, max(start, opened + count))
+            scope.inputs.note(self, scope, max(start, opened + count), AHEAD)
         return reach
 
     def _release(self, position: int, scope: Scope) -> None:
         super()._release(position, scope)
         if position == ENDLESS:
-            scope.inputs.forget(self.input, scope)
+            scope.inputs.forget(self, scope, AHEAD)
             scope.inputs.close_shards(self.input, scope)

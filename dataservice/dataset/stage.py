@@ -13,8 +13,8 @@ from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
 from dataservice.dataset.index import divide_up
 from dataservice.dataset.inputs import Skip
-from dataservice.dataset.mapping import IgnoreErrors
-from dataservice.dataset.scope import Address, Positions, Scope
+from dataservice.dataset.mapping import IgnoreErrors, Map
+from dataservice.dataset.scope import ENDLESS, Address, Positions, Scope
 from dataservice.dataset.shards import ReadShards
 from dataservice.dataset.step import Items, Step
 from dataservice.errors import FailedPrecondition, ResourceExhausted
@@ -45,18 +45,21 @@ class Stage:
 
     def __init__(self, number: int, last: Step, split_size: int | None) -> None:
         self.number, self.last = number, last
-        self.steps = list(_own_steps(last))
+        self.steps = list(own_steps(last))
         self.boundaries = [step for step in self.steps if isinstance(step, Boundary)]
         self.tail = [step for step in self.steps if not step.counted]
         self.reads_shards = isinstance(last, ReadShards)
         self.head = self.tail[0].input if self.tail and not self.reads_shards else last
         self.has_code = any(step.has_code for step in self.steps)
+        self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
         self._limits = {step.number: step.limit for step in self.tail if isinstance(step, IgnoreErrors)}
         resplits = [step.split_size for step in self.boundaries if step.split_size is not None]
         usual = LONG_SPLIT_SIZE if any(step.wants_long_splits for step in self.tail) else SPLIT_SIZE
         self.split_length = divide_up(min(resplits, default=split_size or usual), self.head.weight)
         """How many positions of `head` make a split."""
+        known = self.head.indexed and self.head.length != ENDLESS
+        self.split_count = divide_up(self.head.length or 0, self.split_length) if known else None
         _mark_writers(last)
 
     def positions(self, splits: range, end: int) -> Positions:
@@ -121,7 +124,7 @@ class Stage:
                 if element.skipped_by is not None:
                     skips.append(self._skip(element, element.skipped_by, len(sink)))
                     continue
-                if not self.last.tolerant:
+                if element.final or not self.last.tolerant:
                     return element
             try:
                 add(element, origin)
@@ -192,11 +195,11 @@ class OpenShard:
             self._records = None
 
 
-def _own_steps(step: Step) -> Iterator[Step]:
+def own_steps(step: Step) -> Iterator[Step]:
     """The steps of a stage, inputs first."""
     if not isinstance(step, Boundary):
         for source in step.inputs:
-            yield from _own_steps(source)
+            yield from own_steps(source)
     yield step
 
 

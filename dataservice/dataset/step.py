@@ -64,6 +64,8 @@ class Step:
         """Exact if `indexed`. Otherwise only what `len()` reports."""
         # The plan sets these on its own copy of the step.
         self.number = 0
+        self.splits_read = 0
+        """About how many splits of earlier stages one pass over it reads. 0 if that is unknown."""
         self.tolerant = False
         """Whether a later step may catch a failure, so that work goes on after one."""
         self.writes_output = False

@@ -147,6 +147,7 @@ class Dispatcher:
                 worker_address=worker.address,
                 endpoints=worker.endpoints,
                 copy=task.copy,
+                executors=worker.executors,
                 splits_computed=progress.splits_computed,
                 elements_computed=progress.elements_computed,
             )

@@ -18,7 +18,7 @@ from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Address
 from dataservice.dispatcher.streams import PlannedStream
 from dataservice.wire.messages import address_message, address_of, skip_messages
-from dataservice.wire.pace import Pace
+from dataservice.wire.pace import RUNS_PER_EXECUTOR, Pace
 
 _QUEUED_SECONDS = 0.06  # of earlier stages' work, for each executor of a task
 _MAX_SHARDS_AHEAD = 256
@@ -120,6 +120,7 @@ class Opening:
             self._limits[stream.address] = limit
         if stream.stage.reads_shards:
             return
+        stream.inputs.splits_ahead = 0 if self._budget else RUNS_PER_EXECUTOR * self._executors
         horizon = stream.counted + (1 if self._budget else 2 * self._executors * self._run_length(stream))
         stream.demand(horizon if limit is None else max(stream.counted, min(horizon, limit)))
         self._surveyed &= not stream.complete
@@ -148,11 +149,10 @@ class Opening:
         return min(count if self._budget else max(count, self._executors), _MAX_SHARDS_AHEAD)
 
     def _lease_root(self, max_splits: int, task_id: int, response: pb.GetSplitResponse) -> None:
-        root, head = self.root, self.root.stage.head
-        if head.indexed and head.length is not None and not response.alone:
+        root, count = self.root, self.root.stage.split_count
+        if count is not None and not response.alone:
             # Leases shrink towards the end, so that all workers finish together.
-            remaining = divide_up(head.length, root.stage.split_length) - root.next_split
-            max_splits = min(max_splits, max(1, divide_up(remaining, len(self._force.workers))))
+            max_splits = min(max_splits, max(1, divide_up(count - root.next_split, len(self._force.workers))))
         self._lease(root, root.next_split + max_splits, task_id, response)
         if root.split_count is None:
             root.ready(root.next_split + 1)

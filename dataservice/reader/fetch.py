@@ -99,7 +99,7 @@ class Fetcher:
                     raise error_of(response.error) if response.HasField("error") else Unavailable("a task has ended")
                 if (frame.address, frame.first_split) != (address, part.first_split):
                     raise DataLoss("a worker sent another split than it was asked for")
-                whole = len(frame) == piece.count
+                whole = len(frame) != len(part.elements)
                 piece.content = elements_of(frame) if whole else _Selected(elements_of(frame), list(part.elements))
 
     def return_slots(self) -> None:

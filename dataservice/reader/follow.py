@@ -18,6 +18,7 @@ from dataservice.errors import DataLoss, NotFound, Unavailable
 from dataservice.reader.links import Bell, Inbox, Links
 from dataservice.rpc.connection import Connection
 from dataservice.wire.messages import address_message, error_of, frame_piece, skips_of
+from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 logger = logging.getLogger("dataservice")
 
@@ -36,6 +37,10 @@ class Reading:
     """For each stream, over all workers. 0: enough to keep the executors busy."""
     one_worker_each: bool
     """In parallel_epochs, a copy is read from the worker that it belongs to."""
+
+    def splits_ahead(self) -> int:
+        executors = [link.task.executors for link in self.links.by_task.values()]
+        return 0 if self.budget else RUNS_PER_EXECUTOR * (max if self.one_worker_each else sum)([0, *executors])
 
 
 class _Follower:

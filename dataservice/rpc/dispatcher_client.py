@@ -41,7 +41,11 @@ class DispatcherClient:
         return register(self._channel, pack(plan_of(dataset)), False, self._timeout)
 
     def get_dataset_def(self, dataset_id: str) -> types_pb2.DatasetDef:
-        return self._call("GetDatasetDef", pb.GetDatasetDefRequest(dataset_id=dataset_id), types_pb2.DatasetDef)
+        return self._call(
+            "GetDatasetDef",
+            pb.GetDatasetDefRequest(dataset_id=arguments.text("dataset_id", dataset_id)),
+            types_pb2.DatasetDef,
+        )
 
     def get_or_create_job(
         self,
@@ -52,7 +56,7 @@ class DispatcherClient:
     ) -> int:
         """Returns a job client id. Clients that give one key, a name or (name, index), share one job."""
         request = pb.GetOrCreateJobRequest(
-            dataset_id=dataset_id,
+            dataset_id=arguments.text("dataset_id", dataset_id),
             processing_mode=types_pb2.ProcessingMode.ValueType(ProcessingMode.parse(processing_mode).value),
             num_consumers=arguments.optional_integer("num_consumers", num_consumers, 1, 2**31) or 0,
         )

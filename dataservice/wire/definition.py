@@ -59,7 +59,8 @@ class BlobSource:
     def describe(self) -> types_pb2.Blob:
         digest = hashlib.sha256()
         for part in self.parts:
-            digest.update(part)
+            for start in range(0, len(part), _CHUNK_BYTES):  # Ctrl-C is seen only between calls
+                digest.update(part[start : start + _CHUNK_BYTES])
         return types_pb2.Blob(digest=digest.hexdigest(), size=self.size)
 
 

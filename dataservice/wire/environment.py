@@ -46,9 +46,18 @@ def _sources(folder: str) -> Iterator[str | None]:
                 yield None
 
 
+def _working_directory() -> str:
+    try:
+        return valid_text(os.getcwd(), 4096)
+    except FileNotFoundError:
+        raise FailedPrecondition(
+            "the working directory has been deleted, and workers run in it. Change to another"
+        ) from None
+
+
 def capture(with_variables: bool) -> types_pb2.Environment:
     """Its key changes when one of the user's modules does, whether that is loaded yet or not."""
-    installed = _installed_folders()
+    installed, directory = _installed_folders(), _working_directory()
 
     def is_local(path: str) -> bool:
         return not os.path.join(path, "").startswith(installed) and valid_text(path, len(path)) == path
@@ -64,7 +73,6 @@ def capture(with_variables: bool) -> types_pb2.Environment:
     files = set(modules.values())
     for folder in path:
         files.update(filter(None, itertools.islice(_sources(folder), _MAX_SCANNED)))
-    directory = valid_text(os.getcwd(), 4096)
     stamps: list[object] = [PYTHON, path, directory]
     for file in sorted(files):
         with contextlib.suppress(OSError):
@@ -95,6 +103,19 @@ class _LoadedModules:
 _loaded_modules = _LoadedModules()
 
 
+_own_variables = _applied_variables = dict(os.environ)
+
+
+def use_variables(environment: types_pb2.Environment) -> None:
+    """Changes only what differs from the last dataset's, so that a variable set by user code stays."""
+    global _applied_variables
+    wanted = {**(environment.variables or _own_variables), **ONE_THREAD}
+    for name in _applied_variables.keys() - wanted.keys():
+        os.environ.pop(name, None)
+    os.environ.update(wanted.items() - _applied_variables.items())
+    _applied_variables = wanted
+
+
 def enter(environment: types_pb2.Environment) -> None:
     if environment.python != PYTHON:
         raise FailedPrecondition(
@@ -104,7 +125,7 @@ def enter(environment: types_pb2.Environment) -> None:
     sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
     with contextlib.suppress(OSError):  # another host has other folders
         os.chdir(environment.directory)
-    os.environ.update({**environment.variables, **ONE_THREAD})
+    use_variables(environment)
     _loaded_modules.files.update(environment.modules)
     if _loaded_modules not in sys.meta_path:
         sys.meta_path.append(_loaded_modules)

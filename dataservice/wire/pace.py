@@ -4,7 +4,7 @@ RUN_SECONDS = 0.025
 RUN_BYTES = 4 << 20
 """A run is the consecutive splits of one frame. Small splits are run together up to these."""
 
-_RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
+RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
 _AHEAD_SECONDS = 0.15
 _AHEAD_BYTES = 16 << 20
 
@@ -28,7 +28,7 @@ class Pace:
     def run_length(self, executors: int, budget: int) -> int:
         if not self.bytes:
             return 1
-        size = min(RUN_BYTES, budget / (_RUNS_PER_EXECUTOR * executors)) if budget else RUN_BYTES
+        size = min(RUN_BYTES, budget / (RUNS_PER_EXECUTOR * executors)) if budget else RUN_BYTES
         return max(1, int(min(RUN_SECONDS / self.seconds, size / self.bytes, 4 * self._longest_run)))
 
     def window(self, executors: int, budget: int) -> int:
@@ -38,4 +38,4 @@ class Pace:
         if budget:
             return int(budget / self.bytes)
         small = min(_AHEAD_BYTES / self.bytes, executors * _AHEAD_SECONDS / self.seconds)
-        return max(_RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), int(small))
+        return max(RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), int(small))

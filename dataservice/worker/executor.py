@@ -22,7 +22,7 @@ from dataservice.dataset.scope import Address, Scope
 from dataservice.dataset.stage import OpenShard, Outcome
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.reader.fetch import Fetcher
-from dataservice.wire import definition
+from dataservice.wire import definition, environment
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import RUN_SECONDS
@@ -41,6 +41,7 @@ class LoadedTask:
         self._arenas: dict[int, Arena] = {}
         self._shards: dict[tuple[int, Address], OpenShard] = {}
         self._fetcher = Fetcher()
+        self.environment = load.dataset.environment
         self._place = f"on the worker at {load.worker_address}"
         blobs = [_map_blob(link.receive_descriptor(), blob.size) for blob in load.dataset.blobs]
         self._plan: Plan | Failure
@@ -131,13 +132,18 @@ def _map_blob(descriptor: int, size: int) -> Buffer:
 
 def serve(link: Link) -> None:
     tasks: dict[int, LoadedTask] = {}
+    current = None
     while True:
         command = Command.FromString(link.receive()[0])
         action = command.WhichOneof("action")
         if action == "run":
+            if command.task_id != current:
+                environment.use_variables(tasks[command.task_id].environment)
+                current = command.task_id
             link.send(tasks[command.task_id].run(command.run).SerializeToString())
         elif action == "load":
             tasks[command.task_id] = LoadedTask(command.load, link)
+            current = command.task_id
         elif action == "close_shard" and command.task_id in tasks:
             tasks[command.task_id].close_shard(command.close_shard.opening, address_of(command.close_shard.address))
         elif action == "unload":

@@ -46,13 +46,17 @@ class Opening:
         self.transport, self.compression = "auto", "auto"
         self.split_count: int | None = None
         """Known once every split has been leased."""
-        self.closed = False
+        self.closed_at: float | None = None
         self._staged = bool(task.plan.stages[address.stage].boundaries)
         self._alone = self._drained = False
         self._counts: list[types_pb2.Count] = []
         self._calls: list[int] = []
         """How many splits each outstanding call asks for."""
         self._called_at = -1.0
+
+    @property
+    def closed(self) -> bool:
+        return self.closed_at is not None
 
     def _stream(self, address: Address) -> LeasedStream:
         if address not in self.streams:
@@ -199,7 +203,7 @@ class Opening:
         raise NotImplementedError
 
     def close(self, error: DataServiceError | None) -> None:
-        self.closed = True
+        self.closed_at = self.task.clock()
         for stream in self.streams.values():
             stream.finish()
             stream.drop_below(ENDLESS)

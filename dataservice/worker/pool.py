@@ -18,6 +18,9 @@ from dataservice.worker.task import Task
 # could sit there while another executor is idle.
 _SHORT_RUN_SECONDS = 0.05
 
+_ABANDONED_SECONDS = 1.0
+_ABANDONED_SETUP_SECONDS = 30.0
+
 _numbers = itertools.count()
 
 
@@ -48,6 +51,8 @@ class Executor:
     process: Process | None = None
     runs: collections.deque[Run] = field(default_factory=collections.deque)
     loaded: set[int] = field(default_factory=set)
+    prepared: set[tuple[int, int]] = field(default_factory=set)
+    """The tasks and stages whose `setup` has run."""
 
     def send(self, command: Command, task: Task | None = None) -> None:
         if self.process is not None:
@@ -129,6 +134,22 @@ class Pool:
         )
         executor.send(Command(task_id=task.id, run=command))
 
+    def is_wasted(self, executor: Executor, now: float) -> bool:
+        """Whether to replace it, since it goes on with splits that nobody will read."""
+        if not executor.runs or (closed_at := executor.runs[0].opening.closed_at) is None:
+            return False
+        task, stage = executor.runs[0].opening.task, executor.runs[0].stream.address.stage
+        if task.ended:
+            return now - closed_at > _ABANDONED_SECONDS
+        # The next epoch would have to run `setup` again, so only if work is waiting, and not in mid-setup.
+        patience = (
+            _ABANDONED_SECONDS
+            if not task.plan.stages[stage].has_setup or (task.id, stage) in executor.prepared
+            else _ABANDONED_SETUP_SECONDS
+        )
+        waiting = self._any_queued() or any(not run.opening.closed for run in executor.runs)
+        return waiting and now - closed_at > patience
+
     def close_shards(self, opening: Opening, streams: list[LeasedStream]) -> None:
         for stream in streams:
             for executor in self.executors if stream.executor is not None else ():
@@ -142,6 +163,7 @@ class Pool:
         for executor in self.executors:
             if task.id in executor.loaded:
                 executor.loaded.remove(task.id)
+                executor.prepared = {done for done in executor.prepared if done[0] != task.id}
                 executor.send(Command(task_id=task.id, unload=True))
 
     def stop(self) -> None:

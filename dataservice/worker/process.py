@@ -21,6 +21,7 @@ from dataservice.worker.task import Task
 
 # By default glibc returns each large sample's memory to the system, and the next sample faults it in again.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+_ONE_HASH_ORDER = {"PYTHONHASHSEED": "0"}  # or the order of a set would depend on which executor made it
 _EXIT_SECONDS = 0.25
 
 
@@ -71,7 +72,7 @@ class ExecutorProcess:
                 [sys.executable, "-m", "dataservice.worker.executor", str(self._theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[self._theirs.fileno()],
-                env={**_MALLOC, **os.environ, **ONE_THREAD},
+                env={**_MALLOC, **_ONE_HASH_ORDER, **os.environ, **ONE_THREAD},
                 start_new_session=True,
             )
         self.pid = process.pid

@@ -31,7 +31,6 @@ logger = logging.getLogger("dataservice.worker")
 
 MAX_CRASHES = 3
 
-_ABANDONED_RUN_SECONDS = 2.0
 _IDLE_POOL_SECONDS = 60.0
 _KEPT_SPLITS = 4
 
@@ -187,6 +186,7 @@ class Supervisor:
 
     def ran(self, executor: Executor, result: Result) -> None:
         run = executor.runs.popleft()
+        executor.prepared.add((run.opening.task.id, run.stream.address.stage))
         if result.HasField("error"):
             run.slot.unpin()
             self._close(run.opening, error_of(result.error))
@@ -211,6 +211,7 @@ class Supervisor:
         runs = list(executor.runs)
         executor.runs.clear()
         executor.loaded.clear()
+        executor.prepared.clear()
         executor.process = None
         for run in runs:
             if run is runs[0] and not run.stream.finished:
@@ -242,8 +243,7 @@ class Supervisor:
         self._retire(idle[: len(self._pools) - 1])
         for pool in self._pools:
             for executor in pool.executors:
-                ended_at = executor.runs[0].opening.task.ended_at if executor.runs else None
-                if executor.process is not None and ended_at is not None and now - ended_at > _ABANDONED_RUN_SECONDS:
+                if executor.process is not None and pool.is_wasted(executor, now):
                     executor.process.stop()
             self._advance(pool)
 

@@ -35,8 +35,8 @@ class Task:
         self.seconds_used = 0.0
         self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
         self.unreported = False
-        self.ended_at: float | None = None
+        self.ended = False
 
     def close(self) -> None:
-        self.ended_at, self.blobs = self.clock(), []
+        self.ended, self.blobs = True, []
         self.slots.close()

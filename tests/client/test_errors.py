@@ -223,3 +223,29 @@ def test_an_error_in_an_earlier_stage_waits_for_the_slower_splits_before_it(clus
             wait_until(lambda: any(task.elements_computed == 8 for task in statuses(cluster)[0].tasks))
             gate.open()
         assert (loop.result()[0], type(loop.result()[1])) == (list(range(40)), ZeroDivisionError)
+
+
+def test_what_ends_a_stage_is_not_skipped_by_a_later_one(run):
+    no_setup = Dataset.range(99).map(max, setup=lambda: 1 / 0).filter(bool)
+    over_limit = Dataset.range(99).map(lambda x: 1 / (x % 9)).ignore_errors(limit=2)
+    for dataset in (no_setup, over_limit):
+        assert type(until_error(run(dataset.batch(4, collate=sum).ignore_errors()))[1]) is ZeroDivisionError
+
+
+def test_a_frame_that_a_limit_cut_short_still_gives_the_right_elements(run):
+    cut = Dataset.range(1, 999).map(lambda x: x if x % 50 else 1 / 0).ignore_errors(limit=3)
+    elements = until_error(run(cut.resplit(7).map(abs).with_options(split_size=500)))[0]
+    assert elements == [x for x in range(200) if x % 50]
+
+
+def test_an_exception_that_holds_much_data_keeps_its_message(run):
+    error = until_error(run(Dataset.range(1).map(lambda _: (b"\xff" * 300_000).decode())))[1]
+    assert "can't decode byte 0xff" in str(error)
+
+
+def test_closing_a_local_cluster_ends_its_loaders():
+    with ds.LocalCluster(1, executors=1) as cluster:
+        elements = iter(Dataset.range(9).repeat().distribute(cluster, timeout=60))
+        next(elements)
+    with pytest.raises(errors.FailedPrecondition, match="closed"):
+        sum(elements)

@@ -178,3 +178,55 @@ def test_no_executors_means_this_process():
 def test_an_epoch_that_belies_a_declared_length_is_reported(cluster, caplog):
     assert len(list(Dataset.range(9).filter(bool).with_options(length=5).distribute(cluster))) == 8
     assert "epoch 0 had 8 elements, but len() says 5" in caplog.text
+
+
+def test_a_reused_buffer_gives_the_same_inline_and_on_workers(cluster):
+    def refill(_):
+        buffer = np.zeros((2, 2), order="F")
+        for value in range(3):
+            buffer[:] = value
+            yield {"x": buffer}
+
+    dataset = Dataset.range(1).flat_map(refill).skip(0).map(lambda row: (row["x"][0, 0], row["x"].flags.c_contiguous))
+    assert list(dataset) == list(dataset.distribute(cluster)) == [(0, True), (1, True), (2, True)]
+
+
+def test_executors_agree_on_the_hash_of_a_string(clusters):
+    assert (
+        len(
+            set(Dataset.range(1).map(lambda _: hash("word")).distribute(clusters(3), processing_mode="parallel_epochs"))
+        )
+        == 1
+    )
+
+
+def test_each_loader_has_the_variables_of_its_own_distribute_call(cluster, monkeypatch):
+    dataset = Dataset.range(99).map(lambda _: os.environ.get("PART"))
+    monkeypatch.setenv("PART", "train")
+    with dataset.distribute(cluster) as train:
+        assert set(train) == {"train"}
+        monkeypatch.delenv("PART")
+        assert (set(dataset.distribute(cluster)), set(train)) == ({None}, {"train"})
+
+
+@pytest.mark.parametrize("ending", [lambda d: d, lambda d: d.map(abs)], ids=["in the client", "on workers"])
+@pytest.mark.parametrize("join", [lambda d: d.repeat(3), lambda d: d.concatenate(d, d)], ids=["repeat", "concatenate"])
+def test_short_passes_are_computed_side_by_side(tmp_path, join, ending):
+    tally = Tally(tmp_path)
+
+    def meet(_):
+        tally.add(0)
+        return wait_until(lambda: len(tally.lines) == 3)
+
+    with ds.LocalCluster(1, executors=3) as cluster:
+        assert list(ending(join(Dataset.range(1).filter(meet))).distribute(cluster)) == [0, 0, 0]
+
+
+def test_the_stuck_splits_of_a_dropped_epoch_do_not_hold_up_the_next(tmp_path):
+    gate = Gate(tmp_path)
+    dataset = Dataset.range(99).map(lambda i: gate.wait() if i >= 32 and ds.context().epoch == 0 else i)
+    with ds.LocalCluster(1, executors=1) as cluster, dataset.distribute(cluster, timeout=20) as loader:
+        for _ in loader:
+            gate.wait_for_arrival()
+            break
+        assert list(loader) == list(range(99))

@@ -172,3 +172,21 @@ def test_an_inline_program_loads_neither_grpc_nor_torch():
     program = "import sys, dataservice as ds; list(ds.Dataset.range(9).map(abs).batch(2))\n"
     program += "print({'grpc', 'torch'} & {*sys.modules})"
     assert run_python("-c", program).stdout == "set()\n"
+
+
+def test_embedded_servers_that_die_are_started_again(tmp_path):
+    script = """
+        import psutil
+        import dataservice as ds
+
+        total = 0
+        for value in ds.Dataset.range(3000).distribute(prefetch_bytes=1, timeout=60):
+            total += value
+            role = {1000: "dataservice.worker", 2000: "dataservice.dispatcher"}.get(value)
+            if role:
+                next(child for child in psutil.Process().children() if role in child.cmdline()).kill()
+        print(total)
+    """
+    done = run_python(write_script(tmp_path, script))
+    assert done.stdout == f"{sum(range(3000))}\n"
+    assert "the worker ended with status -9. Starting it again" in done.stderr

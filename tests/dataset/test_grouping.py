@@ -163,3 +163,33 @@ def test_a_mix_of_indexed_datasets_is_indexed():
     mixed = Dataset.mix([Dataset.range(10**12), Dataset.range(-5, 0).repeat(), Dataset.range(3)], [2, 1, 0])
     assert abs(len(mixed) - 1.5e12) <= 1
     assert sorted(mixed[index] for index in range(3 * 10**11, 3 * 10**11 + 3)) == [-5, 2 * 10**11, 2 * 10**11 + 1]
+
+
+@pytest.mark.parametrize("place", [0, 50])
+@pytest.mark.parametrize("stray", [{"tokens": np.ones((2, 2), int)}, {"tokens": [1], "extra": [1]}])
+def test_one_example_of_another_form_is_the_only_one_to_fail(stray, place):
+    rows = [{"tokens": [1, 2]}] * 100
+    packed = Dataset.from_sequence([*rows[:place], stray, *rows[place:]]).pack(4)
+    assert len(list(packed.ignore_errors())) == 50
+    with pytest.raises(
+        errors.InvalidArgument, match=rf"most examples hold 'tokens' of shape \(n\).*at sample {place}\)"
+    ):
+        list(packed)
+
+
+def test_a_small_resplit_before_pack_warns_of_the_padding():
+    with pytest.warns(UserWarning, match=r"resplit\(8\) makes those short"):
+        Dataset.range(9).resplit(8).map(list).pack(9)
+
+
+def test_padding_takes_empty_arrays_words_and_nested_lists_as_users_mean_them():
+    rows = [
+        {"ids": np.array([]), "words": ["a", "b"], "boxes": [], "spans": [[1], [2, 3]]},
+        {"ids": np.array([7]), "words": [], "boxes": [[1, 2]], "spans": []},
+    ]
+    (batch,) = Dataset.from_sequence(rows).padded_batch(2, pad_value={"spans": None})
+    assert_same(batch["ids"], np.array([[0], [7]]))
+    assert batch["boxes"].tolist() == [[[0, 0]], [[1, 2]]]
+    assert (batch["words"], batch["spans"]) == ([["a", "b"], []], [[[1], [2, 3]], []])
+    with pytest.raises(errors.InvalidArgument, match=r"cannot pad field \['spans'\]"):
+        list(Dataset.from_sequence(rows).padded_batch(2))
