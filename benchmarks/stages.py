@@ -6,6 +6,7 @@ examples/text_pipeline.py needs, and psutil.
 
 import argparse
 import collections
+import importlib.metadata
 import itertools
 import multiprocessing
 import os
@@ -58,15 +59,20 @@ def _tokenize_share(share):
 
 def text(options):
     """The example's pipeline, against its tokenizer alone on every core, with the texts already in memory."""
+    shares = list(range(8 * CORES)) * options.passes
     with (
         multiprocessing.get_context("spawn").Pool(CORES, _hold_corpus, [options.tokenizer]) as pool,
-        text_pipeline.build(options.tokenizer).distribute() as loader,
+        text_pipeline.build(options.tokenizer, options.passes).distribute() as loader,
     ):
-        tokens = sum(pool.map(_tokenize_share, range(8 * CORES), 1))
-        assert tokens == sum(np.count_nonzero(batch["segment_ids"]) for batch in loader)
-        contenders = {"alone": lambda: pool.map(_tokenize_share, range(8 * CORES), 1), "ours": lambda: exhaust(loader)}
+        counts = set()
+        contenders = {
+            "alone": lambda: counts.add(sum(pool.map(_tokenize_share, shares, 1))),
+            "ours": lambda: counts.add(sum(np.count_nonzero(batch["segment_ids"]) for batch in loader)),
+        }
         alone, ours = median_seconds(contenders, options.rounds)
-    print(f"text: tokenizer alone {tokens / alone:,.0f} tokens/s, pipeline {tokens / ours:,.0f}: {alone / ours:.0%}")
+    (tokens,) = counts
+    rates = f"alone {tokens / alone:,.0f} tokens/s, pipeline {tokens / ours:,.0f}"
+    print(f"text, tokenizers {importlib.metadata.version('tokenizers')}: {rates}: {alone / ours:.0%}")
 
 
 def boundary(options):
@@ -125,6 +131,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(known))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--passes", type=int, default=3, help="over the corpora, in an epoch of the text pipeline")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     arguments = parser.parse_args()
     for name in arguments.names:

@@ -53,12 +53,12 @@ def tokenize(text: str, tokenizer: Any) -> np.ndarray:
     return np.array(tokenizer.encode(text + END_OF_TEXT).ids, np.int32)
 
 
-def build(tokenizer: str, length: int = 1024, batch_size: int = 8) -> ds.Dataset:
-    """Three rows of the manual for each row of fortunes, until both have been seen once."""
+def build(tokenizer: str, passes: int = 1, length: int = 1024, batch_size: int = 8) -> ds.Dataset:
+    """Three rows of the manual for each row of fortunes, until both have been seen `passes` times."""
     setup = functools.partial(load_tokenizer, tokenizer)
 
     def rows(files: list[Path], read) -> ds.Dataset:
-        texts = ds.Dataset.from_shards(files, read).filter(is_prose).shuffle(10_000)
+        texts = ds.Dataset.from_shards(files * passes, read).filter(is_prose).shuffle(10_000)
         return texts.map(tokenize, setup=setup).pack(length)
 
     corpora = {"manual": rows(manual_files(), paragraphs), "fortunes": rows(fortune_files(), fortunes)}

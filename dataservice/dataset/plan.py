@@ -102,13 +102,20 @@ class Plan:
         for stage in self.stages:
             lines.append(f"stage {stage.number}, {self._placement(stage)}")
             lines.append(f"  {_chain(stage.last)}")
-        return "\n".join(lines)
+        return _Text("\n".join(lines))
 
     def _placement(self, stage: Stage) -> str:
         if stage is self.last and self.ends_in_client:
             return "in the client"
         count = "" if stage.split_count is None else f"{stage.split_count:,} "
         return f"on workers: {count}splits of {stage.split_length * stage.head.weight:,} samples"
+
+
+class _Text(str):
+    """Shows as lines at a prompt or in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def _chain(step: Step) -> str:
