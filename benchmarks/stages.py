@@ -42,8 +42,8 @@ def median_seconds(contenders, rounds):
 
 
 def corpus():
-    manual = (text for file in text_pipeline.manual_files() for text in text_pipeline.paragraphs(file))
-    fortunes = (text for file in text_pipeline.fortune_files() for text in text_pipeline.fortunes(file))
+    manual = text_pipeline.paragraphs(text_pipeline.manual_files())
+    fortunes = text_pipeline.fortunes(text_pipeline.fortune_files())
     return list(filter(text_pipeline.is_prose, itertools.chain(manual, fortunes)))
 
 

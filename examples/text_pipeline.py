@@ -21,6 +21,7 @@ import dataservice as ds
 
 MANUAL = Path("/usr/share/doc/python3/html/_sources")
 FORTUNES = Path("/usr/share/games/fortunes")
+SHARDS = 16
 END_OF_TEXT = "<|endoftext|>"
 
 
@@ -32,12 +33,14 @@ def fortune_files() -> list[Path]:
     return sorted(path for path in FORTUNES.glob("*") if path.is_file() and not path.suffix)
 
 
-def paragraphs(path: Path) -> Iterator[str]:
-    yield from path.read_text("utf-8", errors="replace").split("\n\n")
+def paragraphs(files: list[Path]) -> Iterator[str]:
+    for path in files:
+        yield from path.read_text("utf-8", errors="replace").split("\n\n")
 
 
-def fortunes(path: Path) -> Iterator[str]:
-    yield from path.read_text("utf-8", errors="replace").split("\n%\n")
+def fortunes(files: list[Path]) -> Iterator[str]:
+    for path in files:
+        yield from path.read_text("utf-8", errors="replace").split("\n%\n")
 
 
 def is_prose(text: str) -> bool:
@@ -58,7 +61,9 @@ def build(tokenizer: str, passes: int = 1, length: int = 1024, batch_size: int =
     setup = functools.partial(load_tokenizer, tokenizer)
 
     def rows(files: list[Path], read) -> ds.Dataset:
-        texts = ds.Dataset.from_shards(files * passes, read).filter(is_prose).shuffle(10_000)
+        # A shard costs about a millisecond, and these files are tiny, so each shard is several of them.
+        shards = [files[first::SHARDS] for first in range(SHARDS)] * passes
+        texts = ds.Dataset.from_shards(shards, read).filter(is_prose).shuffle(10_000)
         return texts.map(tokenize, setup=setup).pack(length)
 
     corpora = {"manual": rows(manual_files(), paragraphs), "fortunes": rows(fortune_files(), fortunes)}
