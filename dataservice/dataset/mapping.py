@@ -81,7 +81,7 @@ class Map(CallStep):
     def transform(self, items: Items, scope: Scope) -> Items:
         if self.threads > 1:
             return self._call_in_threads(items, scope)
-        return self._call(items, scope, self._arguments(scope) if self.random or self._extra else None)
+        return self._call(items, scope, self._arguments(scope) if self.random else None)
 
     def _arguments(self, scope: Scope) -> Callable[[int], tuple[Any, ...]]:
         """Gives what follows the element in each call."""
@@ -95,11 +95,11 @@ class Map(CallStep):
         return lambda position: (seeding.element_generator(derive(key, position, next(seen[position]))), *extra)
 
     def _call(self, items: Items, scope: Scope, arguments: Callable[[int], tuple[Any, ...]] | None) -> Items:
-        function = self.code[0]
+        function, extra = self.code[0], self._extra or ()
         for position, element in items:
             if type(element) is not Failure:
                 try:
-                    element = function(element) if arguments is None else function(element, *arguments(position))
+                    element = function(element, *(extra if arguments is None else arguments(position)))
                 except USER_ERRORS as error:
                     element = self.fail(error, [position], scope)
             yield position, element

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataservice import nest
+from dataservice.dataset.failure import Failure
 from dataservice.dataset.padding import as_sequence, check_fields, filled, like, pad_value_of
 from dataservice.dataset.regroup import Regroup
 from dataservice.dataset.scope import Positions, Scope
@@ -19,6 +20,7 @@ from dataservice.errors import InvalidArgument
 TOKENS, SEGMENT_IDS, POSITIONS = "tokens", "segment_ids", "positions"
 
 _Form = frozenset[tuple[Any, tuple[int, ...]]]
+_BARE_TOKENS: _Form = frozenset([(TOKENS, ())])
 
 
 @dataclass(slots=True)
@@ -26,10 +28,7 @@ class _Example:
     values: dict[Any, Any]
     arrays: dict[Any, NDArray[Any]]
     size: int
-
-    @property
-    def form(self) -> _Form:
-        return frozenset([(key, array.shape[1:]) for key, array in self.arrays.items()])
+    form: _Form
 
 
 class _Pieces(NamedTuple):
@@ -52,14 +51,23 @@ class Pack(Regroup):
     def label(self) -> str:
         return f"pack({self.row_length}, {'fit' if self.whole_examples else 'concat'})"
 
+    def transform(self, items: Items, scope: Scope) -> Items:
+        """Lets the tokenizer finish first. Between its calls, our own code would find the caches cold."""
+        taken = []
+        for item in items:
+            taken.append(item)
+            if type(item[1]) is Failure and self._ends_split(item[1]):
+                break
+        yield from super().transform(iter(taken), scope)
+
     def _examine(self, element: Any) -> _Example:
         if (
             type(element) is np.ndarray
-            and element.ndim
+            and element.ndim == 1
             and (not self.whole_examples or len(element) <= self.row_length)
         ):
             values = {TOKENS: element}
-            return _Example(values, values, len(element))
+            return _Example(values, values, len(element), _BARE_TOKENS)
         values = element if isinstance(element, dict) else {TOKENS: element}
         arrays = {}
         for key, value in values.items():
@@ -85,7 +93,7 @@ class Pack(Regroup):
                 )
             if self.too_long == "truncate":
                 size, arrays = (self.row_length, {key: array[: self.row_length] for key, array in arrays.items()})
-        return _Example(values, arrays, size)
+        return _Example(values, arrays, size, frozenset((key, array.shape[1:]) for key, array in arrays.items()))
 
     def _regroup(self, items: Items, scope: Scope) -> Items:
         """The form that most examples have is the right one, so that a stray first example is the one to fail."""
@@ -141,9 +149,14 @@ class Pack(Regroup):
             fields[key] = filled(
                 (count, self.row_length, *array.shape[1:]), arrays, pad_value_of(self.pad_value, key), (key,)
             )
-        segment_ids, positions = np.zeros((2, count, self.row_length), np.int32)
-        counting = np.arange(self.row_length, dtype=np.int32)
-        used, segments, owners = [0] * count, [0] * count, [0] * count
+        fields[SEGMENT_IDS], fields[POSITIONS] = np.zeros((2, count, self.row_length), np.int32)
+        flat = {key: field.reshape(count * self.row_length, *field.shape[2:]) for key, field in fields.items()}
+        segment_ids, positions, counting = (
+            flat[SEGMENT_IDS],
+            flat[POSITIONS],
+            np.arange(self.row_length, dtype=np.int32),
+        )
+        ends, segments, owners = list(range(0, len(positions), self.row_length)), [0] * count, [0] * count
         number = offset = 0
         for size, row in zip(*pieces, strict=True):
             if offset == examples[number].size:
@@ -151,13 +164,12 @@ class Pack(Regroup):
             if not segments[row]:
                 owners[row] = number
             segments[row] += 1
-            place = row, slice(used[row], used[row] + size)
-            for key, array in examples[number].arrays.items():
-                fields[key][place] = array[offset : offset + size]
+            example, place = examples[number], slice(ends[row], ends[row] + size)
+            for key, array in example.arrays.items():
+                flat[key][place] = array if size == example.size else array[offset : offset + size]
             segment_ids[place], positions[place] = segments[row], counting[:size]
-            used[row] += size
+            ends[row] += size
             offset += size
-        fields.update({SEGMENT_IDS: segment_ids, POSITIONS: positions})
         template = next(iter(first.values.values()))
         return {key: like(first.values.get(key, template), field) for key, field in fields.items()}, owners
 

@@ -28,6 +28,9 @@ class Regroup(Step):
     def _regroup(self, items: Items, scope: Scope) -> Items:
         raise NotImplementedError
 
+    def _ends_split(self, failure: Failure) -> bool:
+        return failure.final or (failure.skipped_by is None and not self.tolerant)
+
     def transform(self, items: Items, scope: Scope) -> Items:
         """Failures are set aside, and follow the groups. One that nothing can catch ends the split."""
         failures: list[tuple[int, Failure]] = []
@@ -42,7 +45,7 @@ class Regroup(Step):
                     yield position, element
                     continue
                 failures.append((position, element))
-                if element.final or (element.skipped_by is None and not self.tolerant):
+                if self._ends_split(element):
                     return
 
         yield from self._regroup(sound(), scope)
