@@ -64,7 +64,8 @@ cdef class FrameReader:
         cdef const unsigned char *tags = <unsigned char *> frame.start + frame.blocks[TAGS_BLOCK].offset
         self.cursor, self.end = tags + frame.tags_start(at), tags + frame.entries[at].tags_end
         self.next_block, self.blocks_end = frame.blocks_start(at), frame.entries[at].blocks_end
-        self.min_view = max(<size_t> MIN_VIEW_BYTES, min(<size_t> CHEAP_COPY_BYTES, frame.header.size // MAX_VIEW_RATIO))
+        self.min_view = min(<size_t> CHEAP_COPY_BYTES, frame.header.size // MAX_VIEW_RATIO)
+        self.min_view = max(self.min_view, <size_t> MIN_VIEW_BYTES)
         for number in range(self.next_block, self.blocks_end):
             self.min_view = max(self.min_view, frame.blocks[number].size // MAX_VIEW_RATIO)
         value = self.read(0)

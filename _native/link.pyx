@@ -83,7 +83,9 @@ cdef int send_parts(int descriptor, iovec *parts, size_t count, int flags=0) noe
     return 0
 
 
-cdef int send_message(int descriptor, char *head, size_t head_size, char *payload, size_t size, int flags) noexcept nogil:
+cdef int send_message(
+    int descriptor, char *head, size_t head_size, char *payload, size_t size, int flags
+) noexcept nogil:
     cdef Prefix prefix = Prefix(MAGIC, head_size, size, crc32c_extend(0, head, head_size), 0)
     cdef uint32_t checksum = 0
     cdef iovec parts[4]

@@ -334,6 +334,7 @@ class Count(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     SHARD_ENDED_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    UNFETCHED_FIELD_NUMBER: builtins.int
     @property
     def address(self) -> global___Address: ...
     first_split: builtins.int
@@ -344,6 +345,9 @@ class Count(google.protobuf.message.Message):
     shard_ended: builtins.bool
     @property
     def notes(self) -> global___Notes: ...
+    @property
+    def unfetched(self) -> global___Error:
+        """nothing was computed, since the inputs could not be fetched"""
     def __init__(
         self,
         *,
@@ -355,9 +359,10 @@ class Count(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         shard_ended: builtins.bool = ...,
         notes: global___Notes | None = ...,
+        unfetched: global___Error | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "notes", b"notes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "splits", b"splits"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "notes", b"notes", "unfetched", b"unfetched"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "splits", b"splits", "unfetched", b"unfetched"]) -> None: ...
 
 global___Count = Count
 

@@ -17,7 +17,7 @@ from dataservice.dataset.inputs import SkipNote
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Address
 from dataservice.dispatcher.streams import PlannedStream
-from dataservice.wire.messages import address_message, address_of, skip_messages
+from dataservice.wire.messages import address_message, address_of, error_of, skip_messages
 from dataservice.wire.pace import RUNS_PER_EXECUTOR, Pace
 
 _QUEUED_SECONDS = 0.06  # of earlier stages' work, for each executor of a task
@@ -64,6 +64,8 @@ class Opening:
 
     def count(self, task_id: int, count: types_pb2.Count) -> None:
         stream = self.streams.get(address_of(count.address))
+        if stream is not None and not stream.complete and count.HasField("unfetched"):
+            raise error_of(count.unfetched)
         if stream is None or not count.splits:
             return
         self._surveyed, stage = False, stream.address.stage

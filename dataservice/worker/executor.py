@@ -15,7 +15,7 @@ from dataservice._native.encode import FrameWriter
 from dataservice._native.link import Link
 from dataservice._native.memory import Arena, Buffer
 from dataservice._protos import types_pb2
-from dataservice._protos.executor_pb2 import Command, Result
+from dataservice._protos.executor_pb2 import Command
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Address, Scope
@@ -50,7 +50,7 @@ class LoadedTask:
         except BaseException as error:
             self._plan = Failure(error, f"while the dataset was loaded {self._place}")
 
-    def run(self, run: Command.Run) -> Result:
+    def run(self, run: Command.Run) -> types_pb2.Count:
         address, arena = address_of(run.address), self._arena(run.slot)
         writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
         setup_failure = self._plan if isinstance(self._plan, Failure) else self._plan.stages[address.stage].prepare()
@@ -66,13 +66,15 @@ class LoadedTask:
             notes = notes_message(outcome)
             size = writer.finish(notes.SerializeToString())
         except _FetchFailed as error:
-            return Result(error=error_message(Unavailable(f"{error}, from an executor {self._place}")))
+            return types_pb2.Count(
+                address=run.address, unfetched=error_message(Unavailable(f"{error}, from an executor {self._place}"))
+            )
         except BaseException as error:
             outcome = Outcome(1, Failure(error, f"in split {run.first_split} of stage {address.stage} {self._place}"))
             writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
             writer.end_split()
             size = writer.finish(notes.SerializeToString())
-        count = types_pb2.Count(
+        return types_pb2.Count(
             address=run.address,
             first_split=run.first_split,
             splits=outcome.splits,
@@ -82,7 +84,6 @@ class LoadedTask:
             shard_ended=outcome.shard_ended,
             notes=notes,
         )
-        return Result(count=count)
 
     def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
         assert isinstance(self._plan, Plan)

@@ -176,6 +176,11 @@ class Opening:
         elif not count.elements:
             stream.drop(work.first)
 
+    def unfetched(self, stream: LeasedStream, work: Work, count: types_pb2.Count) -> None:
+        """Only the dispatcher knows whether that is a loss, or the stream was closed and its inputs with it."""
+        del stream.running[work.first]
+        self._counts.append(count)
+
     # The reader
 
     def _deliver(self, first: int) -> None:

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 
 from dataservice._native.link import Link
-from dataservice._protos.executor_pb2 import Command, Result
+from dataservice._protos.executor_pb2 import Command
+from dataservice._protos.types_pb2 import Count
 from dataservice.errors import DataServiceError
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.environment import ONE_THREAD
@@ -26,7 +27,7 @@ _EXIT_SECONDS = 0.25
 
 
 class ExecutorProcess:
-    def __init__(self, ran: Callable[[Result], None], ended: Callable[[str], None]) -> None:
+    def __init__(self, ran: Callable[[Count], None], ended: Callable[[str], None]) -> None:
         self._ran, self._ended = ran, ended
         self.pid = 0
         ours, self._theirs = socket.socketpair()
@@ -78,7 +79,7 @@ class ExecutorProcess:
         self.pid = process.pid
         with contextlib.suppress(DataServiceError):
             while True:
-                self._ran(Result.FromString(self._link.receive()[0]))
+                self._ran(Count.FromString(self._link.receive()[0]))
         deadline = time.monotonic() + _EXIT_SECONDS
         while time.monotonic() < deadline and not os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             time.sleep(0.005)

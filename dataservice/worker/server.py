@@ -16,8 +16,7 @@ import grpc
 from dataservice import linux
 from dataservice._native.link import Link
 from dataservice._protos.dispatcher_pb2 import WorkerInfo
-from dataservice._protos.executor_pb2 import Result
-from dataservice._protos.types_pb2 import Endpoints
+from dataservice._protos.types_pb2 import Count, Endpoints
 from dataservice._protos.worker_pb2 import GetElementChunk, GetStatusRequest, WorkerStatus
 from dataservice.errors import FailedPrecondition
 from dataservice.rpc.addresses import join_address
@@ -86,9 +85,9 @@ class WorkerServer:
             process.join()
 
     def _spawn(self, executor: Executor) -> ExecutorProcess:
-        def ran(result: Result) -> None:
+        def ran(count: Count) -> None:
             with self._lock:
-                self._supervisor.ran(executor, result)
+                self._supervisor.ran(executor, count)
 
         def ended(cause: str) -> None:
             with self._lock:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataservice import pickling
 from dataservice._native.encode import FrameWriter
 from dataservice._protos import dispatcher_pb2, types_pb2
-from dataservice._protos.executor_pb2 import Result
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
 from dataservice.dataset.failure import Failure, name_samples
 from dataservice.dataset.inputs import Inputs
@@ -184,15 +183,18 @@ class Supervisor:
 
     # Executors
 
-    def ran(self, executor: Executor, result: Result) -> None:
+    def ran(self, executor: Executor, count: types_pb2.Count) -> None:
         run = executor.runs.popleft()
         executor.prepared.add((run.opening.task.id, run.stream.address.stage))
-        if result.HasField("error"):
+        if count.HasField("unfetched"):
             run.slot.unpin()
-            self._close(run.opening, error_of(result.error))
+            if run.stream is run.opening.root:
+                self._close(run.opening, error_of(count.unfetched))
+            else:
+                run.opening.unfetched(run.stream, run.work, count)
         else:
-            run.opening.task.seconds_used += result.count.seconds - run.expected_seconds
-            self._finish(run, result.count)
+            run.opening.task.seconds_used += count.seconds - run.expected_seconds
+            self._finish(run, count)
         self._advance(executor.pool)
 
     def _finish(self, run: Run, count: types_pb2.Count) -> None:

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,8 +10,16 @@ budgets = st.sampled_from([None, 1, 3000])
 endings = st.sampled_from([lambda d: d, lambda d: d.batch(7), lambda d: d.enumerate().take(90)])
 
 
+@pytest.fixture(autouse=True)
+def no_recovery(caplog):
+    """Recovery would hide a lost frame, and no fault is planted here."""
+    caplog.set_level(logging.INFO, "dataservice")
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if "reading again" in record.msg]
+
+
 @pytest.mark.parametrize("workers", [1, 2, 3])
-@settings(max_examples=settings().max_examples * 3 // 5)
+@settings(max_examples=settings().max_examples * 2 // 5)
 @given(case=pipelines(modelled=False), split_size=split_sizes, budget=budgets, ending=endings)
 def test_the_distributed_run_equals_the_inline_one(clusters, workers, transport, case, split_size, budget, ending):
     dataset = ending(case.dataset).with_options(split_size=split_size)

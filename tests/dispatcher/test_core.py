@@ -105,3 +105,14 @@ def test_replaying_the_updates_gives_the_live_state(actions):
     for update in harness.updates:
         replayed.apply(Update.FromString(update))
     assert replayed == harness.core.state
+
+
+def test_inputs_that_cannot_be_fetched_are_a_loss_only_while_their_reader_is_needed():
+    harness = Harness()
+    harness.worker("a")
+    (task,) = harness.tasks(harness.job(Dataset.range(999).filter(bool).take(99).map(abs)))
+    harness.leases(task, 1)
+    fault = types_pb2.Error(kind="Unavailable", message="gone")
+    harness.leases(task, 1, [types_pb2.Count(address=types_pb2.Address(pass_key=7), unfetched=fault)])
+    with pytest.raises(errors.Unavailable, match="gone"):
+        harness.leases(task, 1, [types_pb2.Count(unfetched=fault)])
