@@ -83,7 +83,7 @@ def test_an_endless_stream_holds_memory_flat_in_every_process(service):
         .batch(50, collate=len)
     )
     processes = [psutil.Process(service.pid), psutil.Process(service.worker.pid)]
-    with stream.distribute(service.address) as loader:
+    with stream.distribute(service.address, prefetch_bytes=12 * MEGABYTE) as loader:
         elements, sizes = iter(loader), []
         for _ in range(2):
             collections.deque(itertools.islice(elements, 3000), maxlen=0)  # 300 MB
