@@ -97,12 +97,12 @@ class Pack(Regroup):
 
     def _regroup(self, items: Items, scope: Scope) -> Items:
         """The form that most examples have is the right one, so that a stray first example is the one to fail."""
-        given = [(position, example, example.form) for position, example in items if example.size]
+        given = [(position, example) for position, example in items if example.size]
         if not given:
             return
-        usual = collections.Counter(form for _, _, form in given).most_common(1)[0][0]
-        positions = [position for position, _, form in given if form == usual]
-        examples = [example for _, example, form in given if form == usual]
+        usual = collections.Counter(example.form for _, example in given).most_common(1)[0][0]
+        positions = [position for position, example in given if example.form == usual]
+        examples = [example for _, example in given if example.form == usual]
         sizes = np.array([example.size for example in examples], np.int64)
         pieces = self._best_fit(sizes) if self.whole_examples else self._end_to_end(sizes)
         try:
@@ -112,9 +112,9 @@ class Pack(Regroup):
             return
         for row, owner in enumerate(owners):
             yield positions[owner], {key: field[row] for key, field in fields.items()}
-        for position, _, form in given:
-            if form != usual:
-                fault = f"most examples hold {_describe(usual)}, and this one {_describe(form)}"
+        for position, example in given:
+            if example.form != usual:
+                fault = f"most examples hold {_describe(usual)}, and this one {_describe(example.form)}"
                 yield position, self.fail(InvalidArgument(fault), [position], scope)
 
     def _end_to_end(self, sizes: Positions) -> _Pieces:
@@ -151,11 +151,8 @@ class Pack(Regroup):
             )
         fields[SEGMENT_IDS], fields[POSITIONS] = np.zeros((2, count, self.row_length), np.int32)
         flat = {key: field.reshape(count * self.row_length, *field.shape[2:]) for key, field in fields.items()}
-        segment_ids, positions, counting = (
-            flat[SEGMENT_IDS],
-            flat[POSITIONS],
-            np.arange(self.row_length, dtype=np.int32),
-        )
+        segment_ids, positions = flat[SEGMENT_IDS], flat[POSITIONS]
+        counting = np.arange(self.row_length, dtype=np.int32)
         ends, segments, owners = list(range(0, len(positions), self.row_length)), [0] * count, [0] * count
         number = offset = 0
         for size, row in zip(*pieces, strict=True):
