@@ -16,7 +16,7 @@ from dataservice.dispatcher.opening import Opening, Workforce
 from dataservice.dispatcher.state import Job, State, key_of
 from dataservice.errors import InvalidArgument, NotFound, Unavailable
 from dataservice.rpc.modes import ProcessingMode
-from dataservice.wire.messages import address_of
+from dataservice.wire.messages import address_message, address_of
 
 WORKER_TIMEOUT = 10.0
 CLIENT_TIMEOUT = 60.0
@@ -44,7 +44,7 @@ class _Running:
 
 
 def _new_id() -> int:
-    """Random, so that an id from before a restart names nothing."""
+    """Random, so that an id that a restart has lost never names something else."""
     return secrets.randbits(53) + 1
 
 
@@ -61,24 +61,46 @@ def _remember(recent: dict[Key, None], key: Key) -> None:
 
 
 class Dispatcher:
+    """`state` is what an earlier process left."""
+
     def __init__(
-        self, clock: Callable[[], float], worker_timeout: float = WORKER_TIMEOUT, client_timeout: float = CLIENT_TIMEOUT
+        self,
+        clock: Callable[[], float],
+        worker_timeout: float = WORKER_TIMEOUT,
+        client_timeout: float = CLIENT_TIMEOUT,
+        state: State | None = None,
     ) -> None:
         self._clock, self._worker_timeout, self._client_timeout = clock, worker_timeout, client_timeout
-        self.state = State()
+        self.state = state or State()
         self.changed: set[Hashable] = set()
         """The job ids, worker ids and openings whose waiting calls may now have an answer."""
         self._running: dict[int, _Running] = {}
         self._deadlines: dict[str, dict[Hashable, float]] = collections.defaultdict(dict)
         self._worker_at: dict[str, int] = {}
+        self._rebuild_soft_state()
+
+    def _rebuild_soft_state(self) -> None:
+        """Everyone gets a whole timeout in which to come back."""
+        state, now = self.state, self._clock()
+        for job_id, job in state.jobs.items():
+            plan = Plan.from_outline(self.get_dataset_def(job.request.dataset_id).outline)
+            workers = {task_id: state.workers[task.worker_id].info for task_id, task in job.tasks.items()}
+            closed = dict.fromkeys((job_id, address) for address in job.begun)
+            self._running[job_id] = _Running(Workforce(plan, workers), closed=closed)
+        self._worker_at.update({worker.info.address: worker_id for worker_id, worker in state.workers.items()})
+        self._deadlines["worker"] = dict.fromkeys(state.workers, now + self._worker_timeout)
+        self._deadlines["client"] = dict.fromkeys(state.clients, now + self._client_timeout)
+        self._deadlines["dataset"] = dict.fromkeys(state.datasets, now + _UNUSED_DATASET_SECONDS)
 
     # Datasets
 
     def register_dataset(self, request: pb.RegisterDatasetRequest) -> str:
         Plan.from_outline(request.dataset.outline)
         dataset_id = hashlib.sha256(request.dataset.SerializeToString(deterministic=True)).hexdigest()[:20]
-        added = Update.AddDataset(dataset_id=dataset_id, dataset=request.dataset, transient=request.transient)
-        self.state.apply(Update(add_dataset=added))
+        known = self.state.datasets.get(dataset_id)
+        if known is None or (known.transient and not request.transient):
+            added = Update.AddDataset(dataset_id=dataset_id, dataset=request.dataset, transient=request.transient)
+            self.state.apply(Update(add_dataset=added))
         self._deadlines["dataset"][dataset_id] = self._clock() + _UNUSED_DATASET_SECONDS
         return dataset_id
 
@@ -110,8 +132,10 @@ class Dispatcher:
         return client_id
 
     def _add_task(self, job_id: int, worker_id: int) -> None:
-        task_id = _new_id()
-        self.state.apply(Update(add_task=Update.AddTask(task_id=task_id, job_id=job_id, worker_id=worker_id)))
+        task_id, job = _new_id(), self.state.jobs[job_id]
+        copy = job.tasks_created if job.request.processing_mode == types_pb2.PARALLEL_EPOCHS else 0
+        added = Update.AddTask(task_id=task_id, job_id=job_id, worker_id=worker_id, copy=copy)
+        self.state.apply(Update(add_task=added))
         self._running[job_id].force.workers[task_id] = self.state.workers[worker_id].info
         self.changed.update((job_id, worker_id))
 
@@ -170,6 +194,9 @@ class Dispatcher:
         if key not in running.openings and key not in running.closed:
             shared = job.request.processing_mode == types_pb2.DISTRIBUTED_EPOCH
             running.openings[key] = Opening(running.force, address, request.first_split, request.budget_bytes, shared)
+            if not request.opening:
+                begun = Update.BeginStream(job_id=request.job_id, address=address_message(address))
+                self.state.apply(Update(begin_stream=begun))
         opening = self._opening(running, key)
         for count in request.counts:
             opening.count(request.task_id, count)
@@ -194,7 +221,9 @@ class Dispatcher:
     @staticmethod
     def _opening(running: _Running, key: OpeningKey) -> Opening:
         if key not in running.openings:
-            raise Unavailable("the stream was closed, since its reader left or one of its workers was lost")
+            raise Unavailable(
+                "the stream was closed, since its reader left, one of its workers was lost, or the dispatcher restarted"
+            )
         return running.openings[key]
 
     def _close_opening(self, running: _Running, key: OpeningKey) -> None:

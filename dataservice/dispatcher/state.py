@@ -1,10 +1,15 @@
 """The dispatcher's lasting state. It changes only in `apply`, so a replay cannot differ from the live run."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.journal_pb2 import Update
+from dataservice.dataset.scope import Address
+from dataservice.wire.messages import address_message, address_of
+
+_BEGUN_STREAMS = 1024
 
 
 @dataclass
@@ -22,6 +27,8 @@ class Job:
     tasks_created: int = 0
     version: int = 1
     """Rises whenever its tasks change."""
+    begun: list[Address] = field(default_factory=list)
+    """The latest streams whose splits it hands out once each. After a restart, nobody knows which are left."""
 
 
 @dataclass
@@ -46,11 +53,26 @@ class State:
     """The job of each job client."""
     workers: dict[int, Worker] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
+    on_update: Callable[[Update], None] | None = field(default=None, compare=False, repr=False)
+    """Is told of each update once it has been applied."""
 
     def apply(self, update: Update) -> None:
         change = update.WhichOneof("change")
         assert change is not None
         getattr(self, f"_{change}")(getattr(update, change))
+        if self.on_update is not None:
+            self.on_update(update)
+
+    def snapshot(self) -> Iterator[Update]:
+        """The updates that turn an empty state into this one. Whatever they leave out is lost at a compaction."""
+        for dataset_id, dataset in self.datasets.items():
+            added = Update.AddDataset(dataset_id=dataset_id, dataset=dataset.definition, transient=dataset.transient)
+            yield Update(add_dataset=added)
+        for worker in self.workers.values():
+            yield Update(add_worker=worker.info)
+        for job_id, job in self.jobs.items():
+            yield Update(add_job=Update.AddJob(job_id=job_id, request=job.request))
+            yield from _job_snapshot(job_id, job)
 
     def _add_dataset(self, added: Update.AddDataset) -> None:
         dataset = self.datasets.setdefault(added.dataset_id, Dataset(added.dataset, added.transient))
@@ -91,18 +113,37 @@ class State:
 
     def _add_task(self, added: Update.AddTask) -> None:
         job = self.jobs[added.job_id]
-        copy = job.tasks_created if job.request.processing_mode == types_pb2.PARALLEL_EPOCHS else 0
-        task = Task(added.job_id, added.worker_id, copy)
+        task = Task(added.job_id, added.worker_id, added.copy)
         self.tasks[added.task_id] = job.tasks[added.task_id] = task
         self.workers[added.worker_id].tasks[added.task_id] = task
         job.tasks_created += 1
         job.version += 1
+
+    def _set_job_counters(self, counters: Update.SetJobCounters) -> None:
+        job = self.jobs[counters.job_id]
+        job.tasks_created, job.version = counters.tasks_created, counters.version
+
+    def _begin_stream(self, stream: Update.BeginStream) -> None:
+        begun = self.jobs[stream.job_id].begun
+        begun.append(address_of(stream.address))
+        del begun[:-_BEGUN_STREAMS]
 
     def _drop_tasks(self, task_ids: list[int]) -> None:
         for task_id in task_ids:
             task = self.tasks.pop(task_id)
             del self.jobs[task.job_id].tasks[task_id], self.workers[task.worker_id].tasks[task_id]
             self.jobs[task.job_id].version += 1
+
+
+def _job_snapshot(job_id: int, job: Job) -> Iterator[Update]:
+    for client_id in job.clients:
+        yield Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id))
+    for task_id, task in job.tasks.items():
+        yield Update(add_task=Update.AddTask(task_id=task_id, job_id=job_id, worker_id=task.worker_id, copy=task.copy))
+    for address in job.begun:
+        yield Update(begin_stream=Update.BeginStream(job_id=job_id, address=address_message(address)))
+    counters = Update.SetJobCounters(job_id=job_id, tasks_created=job.tasks_created, version=job.version)
+    yield Update(set_job_counters=counters)
 
 
 def key_of(request: pb.GetOrCreateJobRequest) -> tuple[str, int]:

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from dataservice import Dataset, errors
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice._protos.journal_pb2 import Update
 from dataservice.dataset.dataset import plan_of
 from dataservice.dispatcher.core import Dispatcher
 from dataservice.dispatcher.state import State
@@ -13,10 +12,11 @@ from dataservice.dispatcher.state import State
 
 class Harness:
     def __init__(self):
-        self.now, self.updates = 0.0, []
+        self.now = 0.0
         self.core = Dispatcher(lambda: self.now, worker_timeout=10, client_timeout=60)
-        apply = self.core.state.apply
-        self.core.state.apply = lambda update: (self.updates.append(update.SerializeToString()), apply(update))
+
+    def restart(self):
+        self.core = Dispatcher(lambda: self.now, worker_timeout=10, client_timeout=60, state=self.core.state)
 
     def job(self, dataset=None, transient=True, **options):
         definition = types_pb2.DatasetDef(outline=plan_of(dataset or Dataset.range(999)).outline)
@@ -30,8 +30,10 @@ class Harness:
     def tasks(self, client):
         return self.core.get_tasks(pb.GetTasksRequest(job_client_id=client)).tasks
 
-    def leases(self, task, max_splits, counts=()):
-        request = pb.GetSplitRequest(job_id=task.job_id, task_id=task.task_id, max_splits=max_splits, counts=counts)
+    def leases(self, task, max_splits, counts=(), epoch=0):
+        request = pb.GetSplitRequest(
+            job_id=task.job_id, task_id=task.task_id, max_splits=max_splits, counts=counts, epoch=epoch
+        )
         return self.core.get_split(request, self.core.open(request), True).leases
 
     def wait(self, seconds):
@@ -85,26 +87,30 @@ def test_a_later_split_is_leased_only_once_its_inputs_are_counted():
     assert stages([types_pb2.Count(first_split=0, splits=1, elements=5, bytes=9)]) == [(1, 0, 2)]
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(["worker", "job", "named", "release", "wait"]), st.integers(0, 3)), max_size=30)
-)
-def test_replaying_the_updates_gives_the_live_state(actions):
+def test_after_a_restart_everyone_has_a_whole_timeout_to_come_back():
     harness = Harness()
-    for action, number in actions:
-        if action == "worker":
-            harness.worker(f"w{number}")
-        elif action in ("job", "named"):
-            harness.job(job_key=pb.JobKey(name="n", index=number) if action == "named" else None)
-        elif action == "release" and number < len(harness.core.state.clients):
-            harness.core.release_job_client(list(harness.core.state.clients)[number])
-        elif action == "wait":
-            harness.wait(15 * number)
-        state = harness.core.state
-        assert len(state.tasks) == len(state.jobs) * len(state.workers)
-    replayed = State()
-    for update in harness.updates:
-        replayed.apply(Update.FromString(update))
-    assert replayed == harness.core.state
+    harness.worker("a")
+    client = harness.job()
+    (task,) = harness.tasks(client)
+    harness.now += 1000
+    harness.restart()
+    harness.wait(9)
+    assert list(harness.core.state.tasks) == [task.task_id]
+    harness.wait(2)
+    assert (harness.core.state.workers, list(harness.core.state.clients)) == ({}, [client])
+    harness.wait(50)
+    assert harness.core.state == State()
+
+
+def test_after_a_restart_an_epoch_that_was_begun_does_not_hand_out_its_splits_again():
+    harness = Harness()
+    harness.worker("a")
+    (task,) = harness.tasks(harness.job())
+    harness.leases(task, 1)
+    harness.restart()
+    with pytest.raises(errors.Unavailable, match="dispatcher restarted"):
+        harness.leases(task, 1)
+    assert harness.leases(task, 1, epoch=1)[0].first_split == 0
 
 
 def test_inputs_that_cannot_be_fetched_are_a_loss_only_while_their_reader_is_needed():
