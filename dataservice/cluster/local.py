@@ -9,12 +9,16 @@ import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 from dataservice import arguments, linux
-from dataservice.errors import FailedPrecondition, Unavailable
+from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
 from dataservice.rpc.addresses import split_address
 
 logger = logging.getLogger("dataservice")
+
+REFUSAL = "refused: "
+"""Begins the line that a server sends in place of its address, to say why it cannot start."""
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 0.8
@@ -51,10 +55,23 @@ class _Server:
 
     def address(self) -> str:
         self.lifeline.settimeout(_START_SECONDS)
-        with contextlib.suppress(OSError), self.lifeline.makefile() as lines:
-            if address := lines.readline().strip():
-                return address
-        raise Unavailable(f"the {self.role} did not start. Its own message is on standard error")
+        line = ""
+        with contextlib.suppress(OSError), self.lifeline.makefile(encoding="utf-8") as lines:
+            line = lines.readline().strip()
+        if line.startswith(REFUSAL):
+            raise FailedPrecondition(line.removeprefix(REFUSAL))
+        if not line:
+            raise Unavailable(f"the {self.role} did not start. Its own message is on standard error")
+        return line
+
+
+def _work_dir_flags(work_dir: str | os.PathLike[str] | None) -> list[str]:
+    if work_dir is None:
+        return []
+    path = os.fspath(work_dir) if isinstance(work_dir, os.PathLike) else work_dir
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise InvalidArgument(f"work_dir must be the path of a directory, or None, not {work_dir!r}")
+    return [f"--work-dir={Path(path).absolute()}", "--forget-workers"]
 
 
 def _stop(servers: list[_Server], owner: int) -> None:
@@ -76,9 +93,12 @@ class LocalCluster:
     """Real server processes on loopback. Pass it, or its `address`, to `distribute`.
 
     `executors` is for each worker. By default the first workers divide this process's cores among them.
+    With `work_dir`, the dispatcher keeps its journal there, and a later cluster finds the registered datasets again.
     """
 
-    def __init__(self, workers: int = 1, executors: int | None = None) -> None:
+    def __init__(
+        self, workers: int = 1, executors: int | None = None, work_dir: str | os.PathLike[str] | None = None
+    ) -> None:
         count = arguments.integer("workers", workers, 0, 4096)
         default = max(1, linux.usable_cores() // max(count, 1))
         self._executors = arguments.optional_integer("executors", executors, 1, 4096) or default
@@ -86,7 +106,7 @@ class LocalCluster:
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
         try:
-            dispatcher = self._start("dispatcher")
+            dispatcher = self._start("dispatcher", *_work_dir_flags(work_dir))
             starting = [self._start_worker() for _ in range(count)]
             self._address = dispatcher.address()
             self._await(starting)

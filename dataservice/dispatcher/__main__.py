@@ -3,10 +3,22 @@
 import argparse
 import asyncio
 import signal
+import sys
+from pathlib import Path
 
 from dataservice import serving
+from dataservice.cluster.local import REFUSAL
 from dataservice.dispatcher.core import CLIENT_TIMEOUT, WORKER_TIMEOUT
 from dataservice.dispatcher.server import DispatcherServer
+from dataservice.dispatcher.work_dir import WorkDir
+from dataservice.errors import DataServiceError
+from dataservice.wire.messages import valid_text
+
+
+def _directory(text: str) -> Path:
+    if not text:  # such as an unset shell variable
+        raise argparse.ArgumentTypeError("the name of the directory is empty")
+    return Path(text).absolute()
 
 
 def _parse() -> argparse.Namespace:
@@ -17,6 +29,14 @@ def _parse() -> argparse.Namespace:
         '`dataset.distribute("HOST:PORT")`.',
         port=5050,
     )
+    parser.add_argument(
+        "--work-dir",
+        type=_directory,
+        metavar="DIR",
+        help="keep datasets, jobs and workers in this directory, and restart from it (default: keep them in memory)",
+    )
+    # For a cluster whose workers always end with it.
+    parser.add_argument("--forget-workers", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
         "--worker-timeout",
         type=serving.seconds,
@@ -38,17 +58,25 @@ async def _serve(options: argparse.Namespace) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     shell = serving.Shell("dispatcher", options, lambda: loop.call_soon_threadsafe(stopped.set))
     loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
-    server = DispatcherServer(options.worker_timeout, options.client_timeout)
+    try:
+        work_dir = None if options.work_dir is None else WorkDir(options.work_dir)
+    except DataServiceError as error:
+        if options.lifeline is None:
+            sys.exit(f"dataservice dispatcher: {error}")
+        shell.announce(REFUSAL + valid_text(str(error)))
+        sys.exit(1)
+    server = DispatcherServer(options.worker_timeout, options.client_timeout, work_dir)
+    if options.forget_workers:
+        server.forget_workers()
     address = shell.bind(server.grpc)
     await server.grpc.start()
-    collector = asyncio.create_task(server.collect_forever())
-    collector.add_done_callback(lambda _: stopped.set())
+    running = asyncio.create_task(server.run())
+    running.add_done_callback(lambda _: stopped.set())
     shell.watch_lifeline()
     shell.announce(address)
     await stopped.wait()
     await server.stop()
-    if collector.done():
-        collector.result()
+    await running
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from typing import Any, TypeVar
@@ -14,7 +13,9 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.dispatcher.blob_store import BlobStore
 from dataservice.dispatcher.core import Dispatcher
-from dataservice.errors import DataServiceError, InvalidArgument
+from dataservice.dispatcher.journal import Journal
+from dataservice.dispatcher.work_dir import WorkDir
+from dataservice.errors import DataServiceError, InvalidArgument, NotFound
 from dataservice.rpc.channel import CODES, SERVER_OPTIONS, VERSION_KEY
 from dataservice.wire.blobs import BlobWriter
 from dataservice.wire.messages import check_version, valid_text
@@ -23,40 +24,60 @@ logger = logging.getLogger("dataservice.dispatcher")
 
 _COLLECT_SECONDS = 0.5
 _STOP_SECONDS = 0.3
-_CHUNK_BYTES = 1 << 20
 _SERVICE = "dataservice.v1.Dispatcher"
+# These wait for the journal themselves, and only when they must. Any other call waits for all of it.
+_SELDOM_LASTING = frozenset({"GetSplit", "GetTasks", "WorkerUpdate", "PutBlob", "GetBlob"})
 
 Response = TypeVar("Response")
 
 
 class DispatcherServer:
-    def __init__(self, worker_timeout: float, client_timeout: float) -> None:
-        self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout)
-        self._blobs = BlobStore(time.monotonic)
+    def __init__(self, worker_timeout: float, client_timeout: float, work_dir: WorkDir | None = None) -> None:
+        self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout, work_dir.state if work_dir else None)
+        self._journal = Journal(self._core.state, work_dir.journal if work_dir else None)
+        self._blobs = BlobStore(time.monotonic, work_dir.blobs if work_dir else None)
         # A call that waits is its caller's sign of life, so it must come back well before the timeout.
         self._longest_wait = min(worker_timeout, client_timeout) / 3
         self._events: dict[Hashable, tuple[asyncio.Event, list[object]]] = {}
         self._latest_request: dict[Hashable, pb.GetSplitRequest] = {}
-        self._stopping = False
+        self._beginning: set[Hashable] = set()
+        """The openings whose beginning may not be on disk yet."""
+        self._stopped = asyncio.Event()
         self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
 
-    async def collect_forever(self) -> None:
-        while True:
+    @property
+    def _stopping(self) -> bool:
+        return self._stopped.is_set()
+
+    def forget_workers(self) -> None:
+        for worker_id in list(self._core.state.workers):
+            self._core.drop_worker(worker_id)
+
+    async def run(self) -> None:
+        """Writes the journal and collects what is unused, until `stop`."""
+        await asyncio.gather(self._journal.write_until_closed(), self._collect_until_stopped())
+
+    async def _collect_until_stopped(self) -> None:
+        while not self._stopping:
             started = time.monotonic()
-            await asyncio.sleep(_COLLECT_SECONDS)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stopped.wait(), _COLLECT_SECONDS)
             # After a pause of our own, signs of life are still waiting to be read.
-            if time.monotonic() - started < 2 * _COLLECT_SECONDS:
+            if time.monotonic() - started < 2 * _COLLECT_SECONDS and not self._stopping:
+                datasets = (dataset.definition for dataset in self._core.state.datasets.values())
+                self._blobs.collect(datasets, self._journal.caught_up)
                 self._core.collect()
-                self._blobs.collect(dataset.definition for dataset in self._core.state.datasets.values())
                 self._wake()
 
     async def stop(self) -> None:
         """Answers the waiting calls first: cancelling them would make gRPC print a complaint in every peer."""
-        self._stopping = True
+        self._stopped.set()
         self._core.changed.update(self._events)
         self._wake()
         await self.grpc.stop(_STOP_SECONDS)
+        self._journal.close()
+        self._blobs.close()
 
     def _wake(self) -> None:
         while self._core.changed:
@@ -82,6 +103,8 @@ class DispatcherServer:
         return response
 
     async def RegisterDataset(self, request: pb.RegisterDatasetRequest) -> pb.RegisterDatasetResponse:
+        self._journal.check_writable()
+        await self._blobs.save([blob.digest for blob in request.dataset.blobs])
         missing = self._blobs.missing(request.dataset)
         if missing:
             return pb.RegisterDatasetResponse(missing_blobs=missing)
@@ -101,15 +124,15 @@ class DispatcherServer:
         if blob is None or writer is None:
             raise InvalidArgument("PutBlob needs at least one chunk")
         self._blobs.add(blob.digest, writer.finish())
+        await self._blobs.save([blob.digest])  # here, since this call has no deadline
         return pb.Empty()
 
     async def GetBlob(self, blob: types_pb2.Blob, context: Any) -> None:
-        file, offset = self._blobs.get(blob.digest), 0
-        while data := os.pread(file.descriptor, _CHUNK_BYTES, offset):
+        for data in self._blobs.get(blob.digest).chunks():
             await context.write(pb.BlobChunk(data=data))
-            offset += len(data)
 
     async def GetOrCreateJob(self, request: pb.GetOrCreateJobRequest) -> pb.GetOrCreateJobResponse:
+        self._journal.check_writable()  # or each try would leave a job behind
         return pb.GetOrCreateJobResponse(job_client_id=self._core.get_or_create_job(request))
 
     async def ReleaseJobClient(self, request: pb.ReleaseJobClientRequest) -> pb.Empty:
@@ -122,13 +145,19 @@ class DispatcherServer:
             return response if last_try or response.version != request.known_version else None
 
         try:
-            return await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
+            response = await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
+            if response.version != request.known_version:
+                await self._journal.durable(self._longest_wait)
+            return response
         except asyncio.CancelledError:
             self._core.client_hung_up(request.job_client_id)
             raise
 
     async def GetSplit(self, request: pb.GetSplitRequest) -> pb.GetSplitResponse:
+        recorded = self._journal.recorded
         key = self._core.open(request)
+        if self._journal.recorded != recorded:
+            self._beginning.add(key)
         asker = key, request.task_id
         self._latest_request[asker] = request
 
@@ -138,6 +167,9 @@ class DispatcherServer:
             return self._core.get_split(request, key, last_try)
 
         try:
+            if key in self._beginning:
+                await self._journal.durable()
+                self._beginning.discard(key)
             return await self._poll(key, request.wait_seconds, attempt)
         finally:
             if self._latest_request.get(asker) is request:
@@ -156,8 +188,9 @@ class DispatcherServer:
         try:
             return await self._poll(worker_id, request.wait_seconds, attempt)
         except asyncio.CancelledError:
-            logger.info("worker %s left", request.worker.address)
-            self._core.drop_worker(worker_id)
+            if not self._stopping:  # else it is we who hung up
+                logger.info("worker %s left", request.worker.address)
+                self._core.drop_worker(worker_id)
             raise
 
     async def WorkerUpdate(self, request: pb.WorkerUpdateRequest) -> pb.Empty:
@@ -180,20 +213,34 @@ class DispatcherServer:
             )
         return handlers
 
-    def _guarded(self, name: str) -> Callable[[Any, Any], Awaitable[Any]]:
-        method = getattr(self, name)
+    async def _answer(self, name: str, *arguments: Any) -> Any:
+        """Holds an answer back until the state that it tells of is on disk. An error tells of the state too."""
+        lasting = name not in _SELDOM_LASTING
+        patience = self._longest_wait if name in ("WorkerHeartbeat", "GetTasks") else None
+        try:
+            response = await getattr(self, name)(*arguments)
+        except (NotFound, InvalidArgument) as error:
+            if lasting or isinstance(error, NotFound):
+                await self._journal.durable(patience)
+            raise
+        finally:
+            self._wake()
+        if lasting:
+            await self._journal.durable(patience)
+        return response
 
+    def _guarded(self, name: str) -> Callable[[Any, Any], Awaitable[Any]]:
         async def handle(request: Any, context: Any) -> Any:
             try:
                 check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
-                return await (method(request, context) if name == "GetBlob" else method(request))
+                return await (
+                    self._answer(name, request, context) if name == "GetBlob" else self._answer(name, request)
+                )
             except DataServiceError as error:
                 code, message = CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
             except Exception as error:
                 logger.exception("%s failed", name)
                 code, message = grpc.StatusCode.INTERNAL, f"the dispatcher failed in {name}: {error!r}"
-            finally:
-                self._wake()
             await context.abort(code, valid_text(message))
 
         return handle

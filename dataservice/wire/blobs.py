@@ -3,10 +3,13 @@
 import hashlib
 import os
 import weakref
+from collections.abc import Iterator
 
 from dataservice import linux
 from dataservice._protos import types_pb2
 from dataservice.errors import DataLoss
+
+_CHUNK_BYTES = 1 << 20
 
 
 class BlobFile:
@@ -21,6 +24,12 @@ class BlobFile:
         """The dispatcher's own file, if it is on this host."""
         descriptor = linux.open_memory_file(blob.local_path, _name(blob))
         return None if descriptor is None else cls(descriptor)
+
+    def chunks(self) -> Iterator[bytes]:
+        offset = 0
+        while data := os.pread(self.descriptor, _CHUNK_BYTES, offset):
+            yield data
+            offset += len(data)
 
 
 class BlobWriter:
