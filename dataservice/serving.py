@@ -1,4 +1,4 @@
-"""What the dispatcher's and the worker's processes have in common: flags, the ready line, and how they end."""
+"""What the servers' processes have in common: flags, the ready line, and how they end."""
 
 import argparse
 import contextlib
@@ -43,13 +43,15 @@ def address(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def parser(role: str, description: str, port: int) -> argparse.ArgumentParser:
+def parser(
+    role: str, description: str, port: int, exposure: str = "run code on the workers"
+) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(f"python -m dataservice.{role}", description=description)
+    result.set_defaults(exposure=exposure)
     result.add_argument(
         "--host",
         default="127.0.0.1",
-        help="the address to listen on; 0.0.0.0 for all. Whoever can connect can run code on the workers "
-        "(default: %(default)s)",
+        help=f"the address to listen on; 0.0.0.0 for all. Whoever can connect can {exposure} (default: %(default)s)",
     )
     result.add_argument(
         "--port", type=whole_number(0, 65535), default=port, help="for gRPC; 0 picks a free one (default: %(default)s)"
@@ -84,7 +86,9 @@ class Shell:
         listening = ipaddress.ip_address(self.host)
         self.advertised: str = options.advertise or (socket.gethostname() if listening.is_unspecified else self.host)
         if not listening.is_loopback:
-            logger.warning("listening on %s without authentication: whoever connects can run code", self.host)
+            logger.warning(
+                "listening on %s without authentication: whoever connects can %s", self.host, options.exposure
+            )
 
     def listen(self, port: int) -> socket.socket:
         try:

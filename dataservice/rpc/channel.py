@@ -53,12 +53,13 @@ Response = TypeVar("Response")
 
 
 class Channel:
-    """Thread-safe. `service` is "Dispatcher" or "Worker"."""
+    """Thread-safe. `service` is its name in protos/, and `noun` its name in errors if that is another."""
 
-    def __init__(self, service: str, address: str, protocol: str = "grpc") -> None:
+    def __init__(self, service: str, address: str, protocol: str = "grpc", *, noun: str | None = None) -> None:
         arguments.one_of("protocol", protocol, PROTOCOLS)
         self.address = join_address(*split_address(address))
         self._service, self._lock = service, threading.RLock()
+        self._noun = noun or service.lower()
         self._channel: grpc.Channel | None = None
         self._methods: dict[str, Any] = {}
         self._closed = False
@@ -127,7 +128,7 @@ class Channel:
             raise
 
     def _translate(self, error: Any) -> errors.DataServiceError:
-        code, peer = error.code(), f"the {self._service.lower()} at {self.address}"
+        code, peer = error.code(), f"the {self._noun} at {self.address}"
         if self._closed:
             return self._cancelled()
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
@@ -135,11 +136,11 @@ class Channel:
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.DeadlineExceeded(f"{peer} did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return errors.FailedPrecondition(f"the server at {self.address} is not a {self._service.lower()}")
+            return errors.FailedPrecondition(f"the server at {self.address} is not a {self._noun}")
         return _KINDS.get(code, errors.Internal)(error.details())
 
     def _cancelled(self) -> errors.Cancelled:
-        return errors.Cancelled(f"the client of the {self._service.lower()} at {self.address} was cancelled")
+        return errors.Cancelled(f"the client of the {self._noun} at {self.address} was cancelled")
 
     def close(self) -> None:
         """Ends every call with Cancelled, and fails all later ones."""
