@@ -1,5 +1,6 @@
 """Checks a frame's header and index, and copies frames block by block. It never looks inside an element."""
 
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.stdint cimport uint32_t, uint64_t
@@ -146,6 +147,20 @@ cdef class Frame:
         if at >= self.header.split_count:
             raise IndexError(f"split {split} is not in this frame")
         return self.ends[at - 1] if at else 0, self.ends[at]
+
+    @property
+    def sizes(self):
+        """Two uint32 for each split: its number of elements, and the CRC32C of their source indices."""
+        cdef size_t split, element = 0
+        cdef bytes table = PyBytes_FromStringAndSize(NULL, 8 * self.header.split_count)
+        cdef uint32_t *row = <uint32_t *> <char *> table
+        for split in range(self.header.split_count):
+            row[0], row[1] = self.ends[split] - element, 0
+            while element < self.ends[split]:
+                row[1] = crc32c_extend(row[1], &self.entries[element].origin, 8)
+                element += 1
+            row += 2
+        return table
 
     def select(self, uint64_t split, list elements, bytes notes, allocate):
         """A new frame, addressed as one split, that holds the elements at these indices."""

@@ -120,7 +120,7 @@ cdef int receive_exactly(int descriptor, void *target, size_t size, int at_end=C
     return 0
 
 
-cdef int receive_payload(int descriptor, unsigned char *target, size_t size) noexcept nogil:
+cdef int receive_payload(int descriptor, unsigned char *target, size_t size, size_t *progress) noexcept nogil:
     cdef uint32_t checksum = 0, expected
     cdef size_t piece
     cdef int fault
@@ -129,6 +129,7 @@ cdef int receive_payload(int descriptor, unsigned char *target, size_t size) noe
         fault = receive_exactly(descriptor, target, piece)
         if fault:
             return fault
+        progress[0] += 1
         checksum = crc32c_extend(checksum, target, piece)
         target, size = target + piece, size - piece
     return receive_exactly(descriptor, &expected, 4) or (DAMAGED if expected != checksum else 0)
@@ -158,6 +159,7 @@ cdef class Link:
     cdef char *head
     cdef object spare
     cdef size_t last_size
+    cdef readonly size_t progress  # rises as bytes arrive, also within a long message
 
     def __cinit__(self):
         self.descriptor = -1
@@ -230,14 +232,15 @@ cdef class Link:
             with nogil:
                 fault = self.receive_head(&prefix, limit)
                 if not fault and capacity // 2 < prefix.payload_size <= capacity:
-                    fault, received = receive_payload(self.descriptor, room, prefix.payload_size), True
+                    fault = receive_payload(self.descriptor, room, prefix.payload_size, &self.progress)
+                    received = True
             check(fault)
             if prefix.payload_size and not received:
                 target = payload = allocate(prefix.payload_size)
                 if <size_t> target.shape[0] < prefix.payload_size:
                     raise ValueError("allocate() returned less than it was asked for")
                 with nogil:
-                    fault = receive_payload(self.descriptor, &target[0], prefix.payload_size)
+                    fault = receive_payload(self.descriptor, &target[0], prefix.payload_size, &self.progress)
                 check(fault)
         finally:
             self.leave()
@@ -259,6 +262,7 @@ cdef class Link:
         if head == NULL:
             return TOO_LARGE
         self.head = head
+        self.progress += 1
         fault = receive_exactly(self.descriptor, head, prefix.head_size)
         return fault or (DAMAGED if prefix.head_checksum != crc32c_extend(0, head, prefix.head_size) else 0)
 

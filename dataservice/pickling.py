@@ -14,6 +14,7 @@ import weakref
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 _tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 _classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
@@ -70,7 +71,13 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is types.CodeType and value.co_filename:  # cloudpickle drops it, and with it the traceback
             return _in_file, (value.replace(co_filename=""), value.co_filename)
+        if type(value) is np.ndarray and not value.dtype.isnative and not value.dtype.hasobject:
+            return _array, (bytearray(value.tobytes()), value.dtype, value.shape)  # NumPy would swap the bytes of some
         return super().reducer_override(value)
+
+
+def _array(data: bytearray, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, data)
 
 
 def _in_file(code: types.CodeType, file: str) -> types.CodeType:

@@ -74,8 +74,10 @@ class Shell:
         self._lifeline = None if options.lifeline is None else socket.socket(fileno=options.lifeline)
         level = logging.INFO if self._lifeline is None else logging.WARNING
         logging.basicConfig(level=level, format="%(asctime)s %(name)s %(levelname)s %(message)s")
+        self.terminated = False
+        """Whether it was SIGTERM, which leaves time for an orderly end."""
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: stop())
+            signal.signal(number, self._on_signal)
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         try:
@@ -89,6 +91,10 @@ class Shell:
             logger.warning(
                 "listening on %s without authentication: whoever connects can %s", self.host, options.exposure
             )
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.terminated = number == signal.SIGTERM
+        self._stop()
 
     def listen(self, port: int) -> socket.socket:
         try:

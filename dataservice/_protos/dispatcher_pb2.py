@@ -14,13 +14,17 @@ _sym_db = _symbol_database.Default()
 from dataservice._protos import types_pb2 as dataservice_dot___protos_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$dataservice/_protos/dispatcher.proto\x12\x0e\x64\x61taservice.v1\x1a\x1f\x64\x61taservice/_protos/types.proto\"\x07\n\x05\x45mpty\"X\n\x16RegisterDatasetRequest\x12+\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.DatasetDef\x12\x11\n\ttransient\x18\x02 \x01(\x08\"D\n\x17RegisterDatasetResponse\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x15\n\rmissing_blobs\x18\x02 \x03(\t\"*\n\x14GetDatasetDefRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"=\n\tBlobChunk\x12\"\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x14.dataservice.v1.Blob\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"%\n\x06JobKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x04\"\xa4\x01\n\x15GetOrCreateJobRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x37\n\x0fprocessing_mode\x18\x02 \x01(\x0e\x32\x1e.dataservice.v1.ProcessingMode\x12\'\n\x07job_key\x18\x03 \x01(\x0b\x32\x16.dataservice.v1.JobKey\x12\x15\n\rnum_consumers\x18\x04 \x01(\r\"/\n\x16GetOrCreateJobResponse\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"0\n\x17ReleaseJobClientRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"d\n\x0fGetTasksRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x15\n\rknown_version\x18\x03 \x01(\x04\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"\xc6\x01\n\x08TaskInfo\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x16\n\x0eworker_address\x18\x03 \x01(\t\x12,\n\tendpoints\x18\x04 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x0c\n\x04\x63opy\x18\x05 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x06 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x07 \x01(\x04\x12\x11\n\texecutors\x18\x08 \x01(\r\"r\n\x10GetTasksResponse\x12\'\n\x05tasks\x18\x01 \x03(\x0b\x32\x18.dataservice.v1.TaskInfo\x12\x14\n\x0cjob_finished\x18\x02 \x01(\x08\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\x04\"\xf8\x01\n\x0fGetSplitRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0f\n\x07task_id\x18\x04 \x01(\x04\x12\x0f\n\x07opening\x18\x05 \x01(\x04\x12\x13\n\x0b\x66irst_split\x18\x06 \x01(\x04\x12\x12\n\nmax_splits\x18\x07 \x01(\x04\x12\x14\n\x0c\x62udget_bytes\x18\x08 \x01(\x04\x12%\n\x06\x63ounts\x18\t \x03(\x0b\x32\x15.dataservice.v1.Count\x12\x14\n\x0cwait_seconds\x18\n \x01(\x01\"s\n\x05Lease\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x66irst_split\x18\x02 \x01(\x04\x12\x0e\n\x06splits\x18\x03 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x04\x12\x0e\n\x06inputs\x18\x05 \x01(\x0c\"X\n\x07Release\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x62\x65low_split\x18\x02 \x01(\x04\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"\xc8\x01\n\x10GetSplitResponse\x12%\n\x06leases\x18\x01 \x03(\x0b\x32\x15.dataservice.v1.Lease\x12\x15\n\rend_of_splits\x18\x02 \x01(\x08\x12\x13\n\x0bsplit_count\x18\x03 \x01(\x04\x12)\n\x08releases\x18\x04 \x03(\x0b\x32\x17.dataservice.v1.Release\x12\'\n\x05skips\x18\x05 \x03(\x0b\x32\x18.dataservice.v1.SkipNote\x12\r\n\x05\x61lone\x18\x06 \x01(\x08\"q\n\nWorkerInfo\x12\x11\n\tworker_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12,\n\tendpoints\x18\x03 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x11\n\texecutors\x18\x04 \x01(\r\"q\n\x16WorkerHeartbeatRequest\x12*\n\x06worker\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.WorkerInfo\x12\x15\n\rcurrent_tasks\x18\x02 \x03(\x04\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"c\n\x07TaskDef\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x12\n\ndataset_id\x18\x03 \x01(\t\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x04\x12\x15\n\rnum_consumers\x18\x05 \x01(\r\"^\n\x17WorkerHeartbeatResponse\x12*\n\tnew_tasks\x18\x01 \x03(\x0b\x32\x17.dataservice.v1.TaskDef\x12\x17\n\x0ftasks_to_delete\x18\x02 \x03(\x04\"\xda\x01\n\x0cTaskProgress\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x02 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x03 \x01(\x04\x12\x31\n\x05\x65nded\x18\x04 \x03(\x0b\x32\".dataservice.v1.TaskProgress.Ended\x1aR\n\x05\x45nded\x12\x0f\n\x07opening\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"B\n\x13WorkerUpdateRequest\x12+\n\x05tasks\x18\x01 \x03(\x0b\x32\x1c.dataservice.v1.TaskProgress\"A\n\x12GetWorkersResponse\x12+\n\x07workers\x18\x01 \x03(\x0b\x32\x1a.dataservice.v1.WorkerInfo2\x8c\x07\n\nDispatcher\x12\x62\n\x0fRegisterDataset\x12&.dataservice.v1.RegisterDatasetRequest\x1a\'.dataservice.v1.RegisterDatasetResponse\x12Q\n\rGetDatasetDef\x12$.dataservice.v1.GetDatasetDefRequest\x1a\x1a.dataservice.v1.DatasetDef\x12=\n\x07PutBlob\x12\x19.dataservice.v1.BlobChunk\x1a\x15.dataservice.v1.Empty(\x01\x12<\n\x07GetBlob\x12\x14.dataservice.v1.Blob\x1a\x19.dataservice.v1.BlobChunk0\x01\x12_\n\x0eGetOrCreateJob\x12%.dataservice.v1.GetOrCreateJobRequest\x1a&.dataservice.v1.GetOrCreateJobResponse\x12R\n\x10ReleaseJobClient\x12\'.dataservice.v1.ReleaseJobClientRequest\x1a\x15.dataservice.v1.Empty\x12M\n\x08GetTasks\x12\x1f.dataservice.v1.GetTasksRequest\x1a .dataservice.v1.GetTasksResponse\x12M\n\x08GetSplit\x12\x1f.dataservice.v1.GetSplitRequest\x1a .dataservice.v1.GetSplitResponse\x12\x62\n\x0fWorkerHeartbeat\x12&.dataservice.v1.WorkerHeartbeatRequest\x1a\'.dataservice.v1.WorkerHeartbeatResponse\x12J\n\x0cWorkerUpdate\x12#.dataservice.v1.WorkerUpdateRequest\x1a\x15.dataservice.v1.Empty\x12G\n\nGetWorkers\x12\x15.dataservice.v1.Empty\x1a\".dataservice.v1.GetWorkersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$dataservice/_protos/dispatcher.proto\x12\x0e\x64\x61taservice.v1\x1a\x1f\x64\x61taservice/_protos/types.proto\"\x07\n\x05\x45mpty\"X\n\x16RegisterDatasetRequest\x12+\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.DatasetDef\x12\x11\n\ttransient\x18\x02 \x01(\x08\"D\n\x17RegisterDatasetResponse\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x15\n\rmissing_blobs\x18\x02 \x03(\t\"*\n\x14GetDatasetDefRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"=\n\tBlobChunk\x12\"\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x14.dataservice.v1.Blob\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"9\n\x06JobKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x12\n\nof_dataset\x18\x03 \x01(\x08\"\xa4\x01\n\x15GetOrCreateJobRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x37\n\x0fprocessing_mode\x18\x02 \x01(\x0e\x32\x1e.dataservice.v1.ProcessingMode\x12\'\n\x07job_key\x18\x03 \x01(\x0b\x32\x16.dataservice.v1.JobKey\x12\x15\n\rnum_consumers\x18\x04 \x01(\r\"/\n\x16GetOrCreateJobResponse\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"0\n\x17ReleaseJobClientRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\"\xbb\x01\n\x0fGetTasksRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x15\n\rknown_version\x18\x03 \x01(\x04\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\x12*\n\x08\x63onsumer\x18\x05 \x01(\x0b\x32\x18.dataservice.v1.Consumer\x12)\n\x08\x63heck_in\x18\x06 \x01(\x0b\x32\x17.dataservice.v1.CheckIn\"R\n\x08\x43onsumer\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x17\n\x0f\x65pochs_finished\x18\x03 \x01(\x04\x12\x0f\n\x07reading\x18\x04 \x01(\x08\"\x8a\x03\n\x05\x42oard\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12:\n\x0bnext_splits\x18\x02 \x03(\x0b\x32%.dataservice.v1.Board.NextSplitsEntry\x12\x33\n\x07members\x18\x03 \x03(\x0b\x32\".dataservice.v1.Board.MembersEntry\x12\x17\n\x0f\x66orgotten_below\x18\x04 \x01(\x04\x1a\x65\n\x06Member\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x13\n\x0b\x66irst_split\x18\x04 \x01(\x04\x12\x0e\n\x06splits\x18\x05 \x01(\x04\x1a\x31\n\x0fNextSplitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aL\n\x0cMembersEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.dataservice.v1.Board.Member:\x02\x38\x01\"\xa9\x01\n\x07\x43heckIn\x12\r\n\x05token\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x12\n\x05\x65poch\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12$\n\x05\x62oard\x18\x04 \x01(\x0b\x32\x15.dataservice.v1.Board\x12\x13\n\x0b\x66irst_epoch\x18\x05 \x01(\x04\x12\x16\n\texhausted\x18\x06 \x01(\x04H\x01\x88\x01\x01\x42\x08\n\x06_epochB\x0c\n\n_exhausted\"\xc6\x01\n\x08TaskInfo\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x16\n\x0eworker_address\x18\x03 \x01(\t\x12,\n\tendpoints\x18\x04 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x0c\n\x04\x63opy\x18\x05 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x06 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x07 \x01(\x04\x12\x11\n\texecutors\x18\x08 \x01(\r\"\x86\x02\n\x10GetTasksResponse\x12\'\n\x05tasks\x18\x01 \x03(\x0b\x32\x18.dataservice.v1.TaskInfo\x12\x14\n\x0cjob_finished\x18\x02 \x01(\x08\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\x04\x12\x13\n\x0bincarnation\x18\x05 \x01(\x04\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\x01\x12+\n\tconsumers\x18\x07 \x03(\x0b\x32\x18.dataservice.v1.Consumer\x12$\n\x05\x62oard\x18\x08 \x01(\x0b\x32\x15.dataservice.v1.Board\x12\x11\n\tmay_merge\x18\t \x01(\x08\"\xcf\x01\n\x12JoinOpeningRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\r\n\x05split\x18\x03 \x01(\x04\x12$\n\x05start\x18\x04 \x01(\x0b\x32\x15.dataservice.v1.Start\x12\x0f\n\x07\x63urrent\x18\x05 \x01(\x04\x12\r\n\x05\x61void\x18\x06 \x03(\x04\x12\r\n\x05\x61lone\x18\x07 \x01(\x08\x12\x14\n\x0c\x62udget_bytes\x18\x08 \x01(\x04\"\x8b\x01\n\x13JoinOpeningResponse\x12\x0f\n\x07opening\x18\x01 \x01(\x04\x12\x13\n\x0b\x66irst_split\x18\x02 \x01(\x04\x12$\n\x05start\x18\x03 \x01(\x0b\x32\x15.dataservice.v1.Start\x12(\n\x07records\x18\x04 \x01(\x0b\x32\x17.dataservice.v1.Records\"\xcc\x01\n\x12\x43laimSplitsRequest\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12)\n\x08\x63heck_in\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.CheckIn\x12\x0e\n\x06splits\x18\x03 \x01(\x04\x12\x19\n\x0creading_from\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x62\x65gins\x18\x05 \x01(\x08\x12(\n\x07\x61\x64\x64ress\x18\x06 \x01(\x0b\x32\x17.dataservice.v1.AddressB\x0f\n\r_reading_from\"p\n\x13\x43laimSplitsResponse\x12\x13\n\x0b\x66irst_split\x18\x01 \x01(\x04\x12\x0e\n\x06splits\x18\x02 \x01(\x04\x12$\n\x05\x62oard\x18\x03 \x01(\x0b\x32\x15.dataservice.v1.Board\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\"\xb6\x03\n\x0fGetSplitRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0f\n\x07task_id\x18\x04 \x01(\x04\x12\x0f\n\x07opening\x18\x05 \x01(\x04\x12\x13\n\x0b\x66irst_split\x18\x06 \x01(\x04\x12\x12\n\nmax_splits\x18\x07 \x01(\x04\x12\x14\n\x0c\x62udget_bytes\x18\x08 \x01(\x04\x12%\n\x06\x63ounts\x18\t \x03(\x0b\x32\x15.dataservice.v1.Count\x12\x14\n\x0cwait_seconds\x18\n \x01(\x01\x12$\n\x05start\x18\x0b \x01(\x0b\x32\x15.dataservice.v1.Start\x12(\n\x07\x61waited\x18\x0c \x01(\x0b\x32\x17.dataservice.v1.Awaited\x12\x15\n\rsplit_seconds\x18\r \x01(\x01\x12\x11\n\tovertaken\x18\x0e \x01(\x08\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x11\n\tknows_end\x18\x10 \x01(\x08\x12\x0e\n\x06passed\x18\x11 \x01(\x04\x12\r\n\x05\x66loor\x18\x12 \x01(\x04\"\x94\x01\n\x05Lease\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x66irst_split\x18\x02 \x01(\x04\x12\x0e\n\x06splits\x18\x03 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x04\x12\x0e\n\x06inputs\x18\x05 \x01(\x0c\x12\x0e\n\x06\x62\x61\x63kup\x18\x06 \x01(\x08\x12\x0f\n\x07records\x18\x07 \x01(\x0c\"i\n\x07Release\x12(\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x13\n\x0b\x62\x65low_split\x18\x02 \x01(\x04\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\x12\x0f\n\x07\x63ounted\x18\x04 \x01(\x04\"Q\n\tPlacement\x12\x13\n\x0b\x66irst_split\x18\x01 \x01(\x04\x12\x12\n\nfrom_split\x18\x02 \x01(\x04\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x0c\n\x04lost\x18\x04 \x01(\x08\"\xe1\x02\n\x10GetSplitResponse\x12%\n\x06leases\x18\x01 \x03(\x0b\x32\x15.dataservice.v1.Lease\x12\x15\n\rend_of_splits\x18\x02 \x01(\x08\x12\x13\n\x0bsplit_count\x18\x03 \x01(\x04\x12)\n\x08releases\x18\x04 \x03(\x0b\x32\x17.dataservice.v1.Release\x12\'\n\x05skips\x18\x05 \x03(\x0b\x32\x18.dataservice.v1.SkipNote\x12\r\n\x05\x61lone\x18\x06 \x01(\x08\x12\x0f\n\x07records\x18\x07 \x01(\x0c\x12-\n\nplacements\x18\x08 \x03(\x0b\x32\x19.dataservice.v1.Placement\x12\x0f\n\x07readers\x18\t \x01(\r\x12\x0e\n\x06placed\x18\n \x01(\x08\x12\x10\n\x08\x63omplete\x18\x0b \x01(\x08\x12$\n\x05\x65rror\x18\x0c \x01(\x0b\x32\x15.dataservice.v1.Error\"q\n\nWorkerInfo\x12\x11\n\tworker_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12,\n\tendpoints\x18\x03 \x01(\x0b\x32\x19.dataservice.v1.Endpoints\x12\x11\n\texecutors\x18\x04 \x01(\r\"q\n\x16WorkerHeartbeatRequest\x12*\n\x06worker\x18\x01 \x01(\x0b\x32\x1a.dataservice.v1.WorkerInfo\x12\x15\n\rcurrent_tasks\x18\x02 \x03(\x04\x12\x14\n\x0cwait_seconds\x18\x03 \x01(\x01\"w\n\x07TaskDef\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x12\n\ndataset_id\x18\x03 \x01(\t\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x04\x12\x15\n\rnum_consumers\x18\x05 \x01(\r\x12\x12\n\nregistered\x18\x06 \x01(\x08\"\x8c\x01\n\x17WorkerHeartbeatResponse\x12*\n\tnew_tasks\x18\x01 \x03(\x0b\x32\x17.dataservice.v1.TaskDef\x12\x17\n\x0ftasks_to_delete\x18\x02 \x03(\x04\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x13\n\x0bincarnation\x18\x04 \x01(\x04\"\xda\x01\n\x0cTaskProgress\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x17\n\x0fsplits_computed\x18\x02 \x01(\x04\x12\x19\n\x11\x65lements_computed\x18\x03 \x01(\x04\x12\x31\n\x05\x65nded\x18\x04 \x03(\x0b\x32\".dataservice.v1.TaskProgress.Ended\x1aR\n\x05\x45nded\x12\x0f\n\x07opening\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"B\n\x13WorkerUpdateRequest\x12+\n\x05tasks\x18\x01 \x03(\x0b\x32\x1c.dataservice.v1.TaskProgress\"A\n\x12GetWorkersResponse\x12+\n\x07workers\x18\x01 \x03(\x0b\x32\x1a.dataservice.v1.WorkerInfo2\xbc\x08\n\nDispatcher\x12\x62\n\x0fRegisterDataset\x12&.dataservice.v1.RegisterDatasetRequest\x1a\'.dataservice.v1.RegisterDatasetResponse\x12Q\n\rGetDatasetDef\x12$.dataservice.v1.GetDatasetDefRequest\x1a\x1a.dataservice.v1.DatasetDef\x12=\n\x07PutBlob\x12\x19.dataservice.v1.BlobChunk\x1a\x15.dataservice.v1.Empty(\x01\x12<\n\x07GetBlob\x12\x14.dataservice.v1.Blob\x1a\x19.dataservice.v1.BlobChunk0\x01\x12_\n\x0eGetOrCreateJob\x12%.dataservice.v1.GetOrCreateJobRequest\x1a&.dataservice.v1.GetOrCreateJobResponse\x12R\n\x10ReleaseJobClient\x12\'.dataservice.v1.ReleaseJobClientRequest\x1a\x15.dataservice.v1.Empty\x12M\n\x08GetTasks\x12\x1f.dataservice.v1.GetTasksRequest\x1a .dataservice.v1.GetTasksResponse\x12V\n\x0bJoinOpening\x12\".dataservice.v1.JoinOpeningRequest\x1a#.dataservice.v1.JoinOpeningResponse\x12V\n\x0b\x43laimSplits\x12\".dataservice.v1.ClaimSplitsRequest\x1a#.dataservice.v1.ClaimSplitsResponse\x12M\n\x08GetSplit\x12\x1f.dataservice.v1.GetSplitRequest\x1a .dataservice.v1.GetSplitResponse\x12\x62\n\x0fWorkerHeartbeat\x12&.dataservice.v1.WorkerHeartbeatRequest\x1a\'.dataservice.v1.WorkerHeartbeatResponse\x12J\n\x0cWorkerUpdate\x12#.dataservice.v1.WorkerUpdateRequest\x1a\x15.dataservice.v1.Empty\x12G\n\nGetWorkers\x12\x15.dataservice.v1.Empty\x1a\".dataservice.v1.GetWorkersResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dataservice._protos.dispatcher_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
+  _BOARD_NEXTSPLITSENTRY._options = None
+  _BOARD_NEXTSPLITSENTRY._serialized_options = b'8\001'
+  _BOARD_MEMBERSENTRY._options = None
+  _BOARD_MEMBERSENTRY._serialized_options = b'8\001'
   _EMPTY._serialized_start=89
   _EMPTY._serialized_end=96
   _REGISTERDATASETREQUEST._serialized_start=98
@@ -32,43 +36,65 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _BLOBCHUNK._serialized_start=302
   _BLOBCHUNK._serialized_end=363
   _JOBKEY._serialized_start=365
-  _JOBKEY._serialized_end=402
-  _GETORCREATEJOBREQUEST._serialized_start=405
-  _GETORCREATEJOBREQUEST._serialized_end=569
-  _GETORCREATEJOBRESPONSE._serialized_start=571
-  _GETORCREATEJOBRESPONSE._serialized_end=618
-  _RELEASEJOBCLIENTREQUEST._serialized_start=620
-  _RELEASEJOBCLIENTREQUEST._serialized_end=668
-  _GETTASKSREQUEST._serialized_start=670
-  _GETTASKSREQUEST._serialized_end=770
-  _TASKINFO._serialized_start=773
-  _TASKINFO._serialized_end=971
-  _GETTASKSRESPONSE._serialized_start=973
-  _GETTASKSRESPONSE._serialized_end=1087
-  _GETSPLITREQUEST._serialized_start=1090
-  _GETSPLITREQUEST._serialized_end=1338
-  _LEASE._serialized_start=1340
-  _LEASE._serialized_end=1455
-  _RELEASE._serialized_start=1457
-  _RELEASE._serialized_end=1545
-  _GETSPLITRESPONSE._serialized_start=1548
-  _GETSPLITRESPONSE._serialized_end=1748
-  _WORKERINFO._serialized_start=1750
-  _WORKERINFO._serialized_end=1863
-  _WORKERHEARTBEATREQUEST._serialized_start=1865
-  _WORKERHEARTBEATREQUEST._serialized_end=1978
-  _TASKDEF._serialized_start=1980
-  _TASKDEF._serialized_end=2079
-  _WORKERHEARTBEATRESPONSE._serialized_start=2081
-  _WORKERHEARTBEATRESPONSE._serialized_end=2175
-  _TASKPROGRESS._serialized_start=2178
-  _TASKPROGRESS._serialized_end=2396
-  _TASKPROGRESS_ENDED._serialized_start=2314
-  _TASKPROGRESS_ENDED._serialized_end=2396
-  _WORKERUPDATEREQUEST._serialized_start=2398
-  _WORKERUPDATEREQUEST._serialized_end=2464
-  _GETWORKERSRESPONSE._serialized_start=2466
-  _GETWORKERSRESPONSE._serialized_end=2531
-  _DISPATCHER._serialized_start=2534
-  _DISPATCHER._serialized_end=3442
+  _JOBKEY._serialized_end=422
+  _GETORCREATEJOBREQUEST._serialized_start=425
+  _GETORCREATEJOBREQUEST._serialized_end=589
+  _GETORCREATEJOBRESPONSE._serialized_start=591
+  _GETORCREATEJOBRESPONSE._serialized_end=638
+  _RELEASEJOBCLIENTREQUEST._serialized_start=640
+  _RELEASEJOBCLIENTREQUEST._serialized_end=688
+  _GETTASKSREQUEST._serialized_start=691
+  _GETTASKSREQUEST._serialized_end=878
+  _CONSUMER._serialized_start=880
+  _CONSUMER._serialized_end=962
+  _BOARD._serialized_start=965
+  _BOARD._serialized_end=1359
+  _BOARD_MEMBER._serialized_start=1129
+  _BOARD_MEMBER._serialized_end=1230
+  _BOARD_NEXTSPLITSENTRY._serialized_start=1232
+  _BOARD_NEXTSPLITSENTRY._serialized_end=1281
+  _BOARD_MEMBERSENTRY._serialized_start=1283
+  _BOARD_MEMBERSENTRY._serialized_end=1359
+  _CHECKIN._serialized_start=1362
+  _CHECKIN._serialized_end=1531
+  _TASKINFO._serialized_start=1534
+  _TASKINFO._serialized_end=1732
+  _GETTASKSRESPONSE._serialized_start=1735
+  _GETTASKSRESPONSE._serialized_end=1997
+  _JOINOPENINGREQUEST._serialized_start=2000
+  _JOINOPENINGREQUEST._serialized_end=2207
+  _JOINOPENINGRESPONSE._serialized_start=2210
+  _JOINOPENINGRESPONSE._serialized_end=2349
+  _CLAIMSPLITSREQUEST._serialized_start=2352
+  _CLAIMSPLITSREQUEST._serialized_end=2556
+  _CLAIMSPLITSRESPONSE._serialized_start=2558
+  _CLAIMSPLITSRESPONSE._serialized_end=2670
+  _GETSPLITREQUEST._serialized_start=2673
+  _GETSPLITREQUEST._serialized_end=3111
+  _LEASE._serialized_start=3114
+  _LEASE._serialized_end=3262
+  _RELEASE._serialized_start=3264
+  _RELEASE._serialized_end=3369
+  _PLACEMENT._serialized_start=3371
+  _PLACEMENT._serialized_end=3452
+  _GETSPLITRESPONSE._serialized_start=3455
+  _GETSPLITRESPONSE._serialized_end=3808
+  _WORKERINFO._serialized_start=3810
+  _WORKERINFO._serialized_end=3923
+  _WORKERHEARTBEATREQUEST._serialized_start=3925
+  _WORKERHEARTBEATREQUEST._serialized_end=4038
+  _TASKDEF._serialized_start=4040
+  _TASKDEF._serialized_end=4159
+  _WORKERHEARTBEATRESPONSE._serialized_start=4162
+  _WORKERHEARTBEATRESPONSE._serialized_end=4302
+  _TASKPROGRESS._serialized_start=4305
+  _TASKPROGRESS._serialized_end=4523
+  _TASKPROGRESS_ENDED._serialized_start=4441
+  _TASKPROGRESS_ENDED._serialized_end=4523
+  _WORKERUPDATEREQUEST._serialized_start=4525
+  _WORKERUPDATEREQUEST._serialized_end=4591
+  _GETWORKERSRESPONSE._serialized_start=4593
+  _GETWORKERSRESPONSE._serialized_end=4658
+  _DISPATCHER._serialized_start=4661
+  _DISPATCHER._serialized_end=5745
 # @@protoc_insertion_point(module_scope)

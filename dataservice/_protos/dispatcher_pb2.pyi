@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import sys
+import typing
 
 if sys.version_info >= (3, 8):
     import typing as typing_extensions
@@ -111,15 +112,19 @@ class JobKey(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     INDEX_FIELD_NUMBER: builtins.int
+    OF_DATASET_FIELD_NUMBER: builtins.int
     name: builtins.str
     index: builtins.int
+    of_dataset: builtins.bool
+    """the name is a dataset's id, and the clients are independent trainers"""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         index: builtins.int = ...,
+        of_dataset: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["index", b"index", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["index", b"index", "name", b"name", "of_dataset", b"of_dataset"]) -> None: ...
 
 global___JobKey = JobKey
 
@@ -191,12 +196,20 @@ class GetTasksRequest(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     KNOWN_VERSION_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    CONSUMER_FIELD_NUMBER: builtins.int
+    CHECK_IN_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     epoch: builtins.int
     """for job_finished"""
     known_version: builtins.int
     """The answer waits this long for the tasks to differ from this version."""
     wait_seconds: builtins.float
+    @property
+    def consumer(self) -> global___Consumer:
+        """in round robin"""
+    @property
+    def check_in(self) -> global___CheckIn:
+        """where clients claim splits"""
     def __init__(
         self,
         *,
@@ -204,10 +217,173 @@ class GetTasksRequest(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         known_version: builtins.int = ...,
         wait_seconds: builtins.float = ...,
+        consumer: global___Consumer | None = ...,
+        check_in: global___CheckIn | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetTasksRequest = GetTasksRequest
+
+@typing_extensions.final
+class Consumer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    EPOCHS_FINISHED_FIELD_NUMBER: builtins.int
+    READING_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    epoch: builtins.int
+    epochs_finished: builtins.int
+    reading: builtins.bool
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        epoch: builtins.int = ...,
+        epochs_finished: builtins.int = ...,
+        reading: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["epoch", b"epoch", "epochs_finished", b"epochs_finished", "index", b"index", "reading", b"reading"]) -> None: ...
+
+global___Consumer = Consumer
+
+@typing_extensions.final
+class Board(google.protobuf.message.Message):
+    """Who has claimed what of a named job. Every member holds a copy, from which a new dispatcher rebuilds it.
+    Its epochs are turns: the epoch times 2**20, plus the copy.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class Member(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+        EPOCH_FIELD_NUMBER: builtins.int
+        SEQUENCE_FIELD_NUMBER: builtins.int
+        FIRST_SPLIT_FIELD_NUMBER: builtins.int
+        SPLITS_FIELD_NUMBER: builtins.int
+        job_client_id: builtins.int
+        epoch: builtins.int
+        """that it is in, or will be next"""
+        sequence: builtins.int
+        """of its latest request"""
+        first_split: builtins.int
+        splits: builtins.int
+        """what that request was given"""
+        def __init__(
+            self,
+            *,
+            job_client_id: builtins.int = ...,
+            epoch: builtins.int = ...,
+            sequence: builtins.int = ...,
+            first_split: builtins.int = ...,
+            splits: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["epoch", b"epoch", "first_split", b"first_split", "job_client_id", b"job_client_id", "sequence", b"sequence", "splits", b"splits"]) -> None: ...
+
+    @typing_extensions.final
+    class NextSplitsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing_extensions.final
+    class MembersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Board.Member: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Board.Member | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    VERSION_FIELD_NUMBER: builtins.int
+    NEXT_SPLITS_FIELD_NUMBER: builtins.int
+    MEMBERS_FIELD_NUMBER: builtins.int
+    FORGOTTEN_BELOW_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    @property
+    def next_splits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """by epoch"""
+    @property
+    def members(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Board.Member]:
+        """by token"""
+    forgotten_below: builtins.int
+    """epochs that are over"""
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        next_splits: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        members: collections.abc.Mapping[builtins.int, global___Board.Member] | None = ...,
+        forgotten_below: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["forgotten_below", b"forgotten_below", "members", b"members", "next_splits", b"next_splits", "version", b"version"]) -> None: ...
+
+global___Board = Board
+
+@typing_extensions.final
+class CheckIn(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    BOARD_FIELD_NUMBER: builtins.int
+    FIRST_EPOCH_FIELD_NUMBER: builtins.int
+    EXHAUSTED_FIELD_NUMBER: builtins.int
+    token: builtins.int
+    """outlasts the job client"""
+    sequence: builtins.int
+    """a repeated request gets the same answer"""
+    epoch: builtins.int
+    """a newcomer is given the open one"""
+    @property
+    def board(self) -> global___Board: ...
+    first_epoch: builtins.int
+    """if there is none"""
+    exhausted: builtins.int
+    """an epoch that it has found to have no more splits"""
+    def __init__(
+        self,
+        *,
+        token: builtins.int = ...,
+        sequence: builtins.int = ...,
+        epoch: builtins.int | None = ...,
+        board: global___Board | None = ...,
+        first_epoch: builtins.int = ...,
+        exhausted: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted", "first_epoch", b"first_epoch", "sequence", b"sequence", "token", b"token"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_epoch", b"_epoch"]) -> typing_extensions.Literal["epoch"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_exhausted", b"_exhausted"]) -> typing_extensions.Literal["exhausted"] | None: ...
+
+global___CheckIn = CheckIn
 
 @typing_extensions.final
 class TaskInfo(google.protobuf.message.Message):
@@ -255,12 +431,26 @@ class GetTasksResponse(google.protobuf.message.Message):
     JOB_FINISHED_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    CONSUMERS_FIELD_NUMBER: builtins.int
+    BOARD_FIELD_NUMBER: builtins.int
+    MAY_MERGE_FIELD_NUMBER: builtins.int
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskInfo]: ...
     job_finished: builtins.bool
     """the epoch has been read to its end"""
     version: builtins.int
     job_id: builtins.int
+    incarnation: builtins.int
+    timeout_seconds: builtins.float
+    """after which a silent peer counts as gone"""
+    @property
+    def consumers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Consumer]: ...
+    @property
+    def board(self) -> global___Board: ...
+    may_merge: builtins.bool
+    """this client's stream has another opening"""
     def __init__(
         self,
         *,
@@ -268,10 +458,154 @@ class GetTasksResponse(google.protobuf.message.Message):
         job_finished: builtins.bool = ...,
         version: builtins.int = ...,
         job_id: builtins.int = ...,
+        incarnation: builtins.int = ...,
+        timeout_seconds: builtins.float = ...,
+        consumers: collections.abc.Iterable[global___Consumer] | None = ...,
+        board: global___Board | None = ...,
+        may_merge: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["job_finished", b"job_finished", "job_id", b"job_id", "tasks", b"tasks", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "consumers", b"consumers", "incarnation", b"incarnation", "job_finished", b"job_finished", "job_id", b"job_id", "may_merge", b"may_merge", "tasks", b"tasks", "timeout_seconds", b"timeout_seconds", "version", b"version"]) -> None: ...
 
 global___GetTasksResponse = GetTasksResponse
+
+@typing_extensions.final
+class JoinOpeningRequest(google.protobuf.message.Message):
+    """Finds an opening that several clients can follow from a split on, or makes one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    CURRENT_FIELD_NUMBER: builtins.int
+    AVOID_FIELD_NUMBER: builtins.int
+    ALONE_FIELD_NUMBER: builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: builtins.int
+    job_client_id: builtins.int
+    @property
+    def address(self) -> dataservice._protos.types_pb2.Address: ...
+    split: builtins.int
+    @property
+    def start(self) -> dataservice._protos.types_pb2.Start:
+        """for a new one, at that split or before it"""
+    current: builtins.int
+    """only a better one than this is wanted"""
+    @property
+    def avoid(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    alone: builtins.bool
+    """a new one, which nobody else will join"""
+    budget_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        job_client_id: builtins.int = ...,
+        address: dataservice._protos.types_pb2.Address | None = ...,
+        split: builtins.int = ...,
+        start: dataservice._protos.types_pb2.Start | None = ...,
+        current: builtins.int = ...,
+        avoid: collections.abc.Iterable[builtins.int] | None = ...,
+        alone: builtins.bool = ...,
+        budget_bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "alone", b"alone", "avoid", b"avoid", "budget_bytes", b"budget_bytes", "current", b"current", "job_client_id", b"job_client_id", "split", b"split", "start", b"start"]) -> None: ...
+
+global___JoinOpeningRequest = JoinOpeningRequest
+
+@typing_extensions.final
+class JoinOpeningResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPENING_FIELD_NUMBER: builtins.int
+    FIRST_SPLIT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
+    opening: builtins.int
+    first_split: builtins.int
+    """the leases from here on bring their own records"""
+    @property
+    def start(self) -> dataservice._protos.types_pb2.Start: ...
+    @property
+    def records(self) -> dataservice._protos.types_pb2.Records:
+        """of the leases so far"""
+    def __init__(
+        self,
+        *,
+        opening: builtins.int = ...,
+        first_split: builtins.int = ...,
+        start: dataservice._protos.types_pb2.Start | None = ...,
+        records: dataservice._protos.types_pb2.Records | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["records", b"records", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["first_split", b"first_split", "opening", b"opening", "records", b"records", "start", b"start"]) -> None: ...
+
+global___JoinOpeningResponse = JoinOpeningResponse
+
+@typing_extensions.final
+class ClaimSplitsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+    CHECK_IN_FIELD_NUMBER: builtins.int
+    SPLITS_FIELD_NUMBER: builtins.int
+    READING_FROM_FIELD_NUMBER: builtins.int
+    BEGINS_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    job_client_id: builtins.int
+    @property
+    def check_in(self) -> global___CheckIn: ...
+    splits: builtins.int
+    reading_from: builtins.int
+    """the lowest split of its earlier claims that it has yet to get"""
+    begins: builtins.bool
+    """the first claim of an iterator"""
+    @property
+    def address(self) -> dataservice._protos.types_pb2.Address: ...
+    def __init__(
+        self,
+        *,
+        job_client_id: builtins.int = ...,
+        check_in: global___CheckIn | None = ...,
+        splits: builtins.int = ...,
+        reading_from: builtins.int | None = ...,
+        begins: builtins.bool = ...,
+        address: dataservice._protos.types_pb2.Address | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "check_in", b"check_in", "reading_from", b"reading_from"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "begins", b"begins", "check_in", b"check_in", "job_client_id", b"job_client_id", "reading_from", b"reading_from", "splits", b"splits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_reading_from", b"_reading_from"]) -> typing_extensions.Literal["reading_from"] | None: ...
+
+global___ClaimSplitsRequest = ClaimSplitsRequest
+
+@typing_extensions.final
+class ClaimSplitsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_SPLIT_FIELD_NUMBER: builtins.int
+    SPLITS_FIELD_NUMBER: builtins.int
+    BOARD_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    first_split: builtins.int
+    splits: builtins.int
+    """0: ask again, since the members are still coming back after a restart"""
+    @property
+    def board(self) -> global___Board: ...
+    cursor: builtins.str
+    """from which a new opening can reach every unfinished claim"""
+    def __init__(
+        self,
+        *,
+        first_split: builtins.int = ...,
+        splits: builtins.int = ...,
+        board: global___Board | None = ...,
+        cursor: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "cursor", b"cursor", "first_split", b"first_split", "splits", b"splits"]) -> None: ...
+
+global___ClaimSplitsResponse = ClaimSplitsResponse
 
 @typing_extensions.final
 class GetSplitRequest(google.protobuf.message.Message):
@@ -291,6 +625,14 @@ class GetSplitRequest(google.protobuf.message.Message):
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
+    SPLIT_SECONDS_FIELD_NUMBER: builtins.int
+    OVERTAKEN_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    KNOWS_END_FIELD_NUMBER: builtins.int
+    PASSED_FIELD_NUMBER: builtins.int
+    FLOOR_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     epoch: builtins.int
     @property
@@ -307,6 +649,21 @@ class GetSplitRequest(google.protobuf.message.Message):
     def counts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[dataservice._protos.types_pb2.Count]: ...
     wait_seconds: builtins.float
     """a later request of the task for this opening ends the wait"""
+    @property
+    def start(self) -> dataservice._protos.types_pb2.Start: ...
+    @property
+    def awaited(self) -> dataservice._protos.types_pb2.Awaited:
+        """and this task has an idle executor"""
+    split_seconds: builtins.float
+    """what one of the stream's splits takes this task"""
+    overtaken: builtins.bool
+    """another task's second run of its splits came first"""
+    draining: builtins.bool
+    knows_end: builtins.bool
+    passed: builtins.int
+    """in a shared opening: a reader has taken the splits below this"""
+    floor: builtins.int
+    """and some below this are gone"""
     def __init__(
         self,
         *,
@@ -320,9 +677,17 @@ class GetSplitRequest(google.protobuf.message.Message):
         budget_bytes: builtins.int = ...,
         counts: collections.abc.Iterable[dataservice._protos.types_pb2.Count] | None = ...,
         wait_seconds: builtins.float = ...,
+        start: dataservice._protos.types_pb2.Start | None = ...,
+        awaited: dataservice._protos.types_pb2.Awaited | None = ...,
+        split_seconds: builtins.float = ...,
+        overtaken: builtins.bool = ...,
+        draining: builtins.bool = ...,
+        knows_end: builtins.bool = ...,
+        passed: builtins.int = ...,
+        floor: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "counts", b"counts", "epoch", b"epoch", "first_split", b"first_split", "job_id", b"job_id", "max_splits", b"max_splits", "opening", b"opening", "task_id", b"task_id", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "budget_bytes", b"budget_bytes", "counts", b"counts", "draining", b"draining", "epoch", b"epoch", "first_split", b"first_split", "floor", b"floor", "job_id", b"job_id", "knows_end", b"knows_end", "max_splits", b"max_splits", "opening", b"opening", "overtaken", b"overtaken", "passed", b"passed", "split_seconds", b"split_seconds", "start", b"start", "task_id", b"task_id", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetSplitRequest = GetSplitRequest
 
@@ -335,6 +700,8 @@ class Lease(google.protobuf.message.Message):
     SPLITS_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
+    BACKUP_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
     @property
     def address(self) -> dataservice._protos.types_pb2.Address: ...
     first_split: builtins.int
@@ -343,6 +710,10 @@ class Lease(google.protobuf.message.Message):
     """the position at which the last split ends"""
     inputs: builtins.bytes
     """a LeaseInputs, which only the executor reads"""
+    backup: builtins.bool
+    """another task has it too, and is late"""
+    records: builtins.bytes
+    """Records of the earlier streams, which only the client reads"""
     def __init__(
         self,
         *,
@@ -351,9 +722,11 @@ class Lease(google.protobuf.message.Message):
         splits: builtins.int = ...,
         end: builtins.int = ...,
         inputs: builtins.bytes = ...,
+        backup: builtins.bool = ...,
+        records: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "end", b"end", "first_split", b"first_split", "inputs", b"inputs", "splits", b"splits"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "backup", b"backup", "end", b"end", "first_split", b"first_split", "inputs", b"inputs", "records", b"records", "splits", b"splits"]) -> None: ...
 
 global___Lease = Lease
 
@@ -364,21 +737,54 @@ class Release(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     BELOW_SPLIT_FIELD_NUMBER: builtins.int
     CLOSED_FIELD_NUMBER: builtins.int
+    COUNTED_FIELD_NUMBER: builtins.int
     @property
     def address(self) -> dataservice._protos.types_pb2.Address: ...
     below_split: builtins.int
     closed: builtins.bool
+    counted: builtins.int
+    """the splits below this need no computing any more"""
     def __init__(
         self,
         *,
         address: dataservice._protos.types_pb2.Address | None = ...,
         below_split: builtins.int = ...,
         closed: builtins.bool = ...,
+        counted: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "below_split", b"below_split", "closed", b"closed"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "below_split", b"below_split", "closed", b"closed", "counted", b"counted"]) -> None: ...
 
 global___Release = Release
+
+@typing_extensions.final
+class Placement(google.protobuf.message.Message):
+    """In round robin: where a frame stands in the sequence."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_SPLIT_FIELD_NUMBER: builtins.int
+    FROM_SPLIT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    first_split: builtins.int
+    from_split: builtins.int
+    """another frame has given those before"""
+    start: builtins.int
+    """the position of that split"""
+    lost: builtins.bool
+    """other frames have given all of it"""
+    def __init__(
+        self,
+        *,
+        first_split: builtins.int = ...,
+        from_split: builtins.int = ...,
+        start: builtins.int = ...,
+        lost: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["first_split", b"first_split", "from_split", b"from_split", "lost", b"lost", "start", b"start"]) -> None: ...
+
+global___Placement = Placement
 
 @typing_extensions.final
 class GetSplitResponse(google.protobuf.message.Message):
@@ -390,6 +796,12 @@ class GetSplitResponse(google.protobuf.message.Message):
     RELEASES_FIELD_NUMBER: builtins.int
     SKIPS_FIELD_NUMBER: builtins.int
     ALONE_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
+    PLACEMENTS_FIELD_NUMBER: builtins.int
+    READERS_FIELD_NUMBER: builtins.int
+    PLACED_FIELD_NUMBER: builtins.int
+    COMPLETE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
     @property
     def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]: ...
     end_of_splits: builtins.bool
@@ -402,6 +814,18 @@ class GetSplitResponse(google.protobuf.message.Message):
     def skips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[dataservice._protos.types_pb2.SkipNote]: ...
     alone: builtins.bool
     """no other task takes leases, so long ones hold nobody up"""
+    records: builtins.bytes
+    """with end_of_splits: those that no lease has carried"""
+    @property
+    def placements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placement]: ...
+    readers: builtins.int
+    """how many clients may want each frame"""
+    placed: builtins.bool
+    """frames wait for their placement"""
+    complete: builtins.bool
+    """every split is counted"""
+    @property
+    def error(self) -> dataservice._protos.types_pb2.Error: ...
     def __init__(
         self,
         *,
@@ -411,8 +835,15 @@ class GetSplitResponse(google.protobuf.message.Message):
         releases: collections.abc.Iterable[global___Release] | None = ...,
         skips: collections.abc.Iterable[dataservice._protos.types_pb2.SkipNote] | None = ...,
         alone: builtins.bool = ...,
+        records: builtins.bytes = ...,
+        placements: collections.abc.Iterable[global___Placement] | None = ...,
+        readers: builtins.int = ...,
+        placed: builtins.bool = ...,
+        complete: builtins.bool = ...,
+        error: dataservice._protos.types_pb2.Error | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["alone", b"alone", "end_of_splits", b"end_of_splits", "leases", b"leases", "releases", b"releases", "skips", b"skips", "split_count", b"split_count"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["alone", b"alone", "complete", b"complete", "end_of_splits", b"end_of_splits", "error", b"error", "leases", b"leases", "placed", b"placed", "placements", b"placements", "readers", b"readers", "records", b"records", "releases", b"releases", "skips", b"skips", "split_count", b"split_count"]) -> None: ...
 
 global___GetSplitResponse = GetSplitResponse
 
@@ -476,11 +907,14 @@ class TaskDef(google.protobuf.message.Message):
     DATASET_ID_FIELD_NUMBER: builtins.int
     COPY_FIELD_NUMBER: builtins.int
     NUM_CONSUMERS_FIELD_NUMBER: builtins.int
+    REGISTERED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     job_id: builtins.int
     dataset_id: builtins.str
     copy: builtins.int
     num_consumers: builtins.int
+    registered: builtins.bool
+    """its clients may have only the dataset's id"""
     def __init__(
         self,
         *,
@@ -489,8 +923,9 @@ class TaskDef(google.protobuf.message.Message):
         dataset_id: builtins.str = ...,
         copy: builtins.int = ...,
         num_consumers: builtins.int = ...,
+        registered: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["copy", b"copy", "dataset_id", b"dataset_id", "job_id", b"job_id", "num_consumers", b"num_consumers", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["copy", b"copy", "dataset_id", b"dataset_id", "job_id", b"job_id", "num_consumers", b"num_consumers", "registered", b"registered", "task_id", b"task_id"]) -> None: ...
 
 global___TaskDef = TaskDef
 
@@ -500,17 +935,23 @@ class WorkerHeartbeatResponse(google.protobuf.message.Message):
 
     NEW_TASKS_FIELD_NUMBER: builtins.int
     TASKS_TO_DELETE_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     @property
     def new_tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskDef]: ...
     @property
     def tasks_to_delete(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    timeout_seconds: builtins.float
+    incarnation: builtins.int
     def __init__(
         self,
         *,
         new_tasks: collections.abc.Iterable[global___TaskDef] | None = ...,
         tasks_to_delete: collections.abc.Iterable[builtins.int] | None = ...,
+        timeout_seconds: builtins.float = ...,
+        incarnation: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["new_tasks", b"new_tasks", "tasks_to_delete", b"tasks_to_delete"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["incarnation", b"incarnation", "new_tasks", b"new_tasks", "tasks_to_delete", b"tasks_to_delete", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
 global___WorkerHeartbeatResponse = WorkerHeartbeatResponse
 

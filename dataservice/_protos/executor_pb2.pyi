@@ -53,6 +53,9 @@ class Command(google.protobuf.message.Message):
         ENOUGH_BYTES_FIELD_NUMBER: builtins.int
         TRANSPORT_FIELD_NUMBER: builtins.int
         COMPRESSION_FIELD_NUMBER: builtins.int
+        CHANGES_FIELD_NUMBER: builtins.int
+        ONE_BY_ONE_FIELD_NUMBER: builtins.int
+        TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
         opening: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
@@ -65,6 +68,10 @@ class Command(google.protobuf.message.Message):
         """no further split starts once the frame is this large"""
         transport: builtins.str
         compression: builtins.str
+        changes: builtins.str
+        one_by_one: builtins.bool
+        timeout_seconds: builtins.float
+        """for a silent worker that holds inputs"""
         def __init__(
             self,
             *,
@@ -78,9 +85,12 @@ class Command(google.protobuf.message.Message):
             enough_bytes: builtins.int = ...,
             transport: builtins.str = ...,
             compression: builtins.str = ...,
+            changes: builtins.str = ...,
+            one_by_one: builtins.bool = ...,
+            timeout_seconds: builtins.float = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "compression", b"compression", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "opening", b"opening", "slot", b"slot", "splits", b"splits", "transport", b"transport"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "opening", b"opening", "slot", b"slot", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
 
     @typing_extensions.final
     class CloseShard(google.protobuf.message.Message):

@@ -248,6 +248,7 @@ class Skip(google.protobuf.message.Message):
     LIMIT_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
     offset: builtins.int
     """the elements of its frame that come before it"""
     step: builtins.int
@@ -255,6 +256,7 @@ class Skip(google.protobuf.message.Message):
     summary: builtins.str
     failure: builtins.bytes
     """pickled, and only with a limit"""
+    split: builtins.int
     def __init__(
         self,
         *,
@@ -263,9 +265,10 @@ class Skip(google.protobuf.message.Message):
         limit: builtins.int | None = ...,
         summary: builtins.str = ...,
         failure: builtins.bytes = ...,
+        split: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_limit", b"_limit", "limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_limit", b"_limit", "failure", b"failure", "limit", b"limit", "offset", b"offset", "step", b"step", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_limit", b"_limit", "failure", b"failure", "limit", b"limit", "offset", b"offset", "split", b"split", "step", b"step", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_limit", b"_limit"]) -> typing_extensions.Literal["limit"] | None: ...
 
 global___Skip = Skip
@@ -335,6 +338,7 @@ class Count(google.protobuf.message.Message):
     SHARD_ENDED_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     UNFETCHED_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
     @property
     def address(self) -> global___Address: ...
     first_split: builtins.int
@@ -348,6 +352,8 @@ class Count(google.protobuf.message.Message):
     @property
     def unfetched(self) -> global___Error:
         """nothing was computed, since the inputs could not be fetched"""
+    sizes: builtins.bytes
+    """for each split, as uint32: its elements, and the CRC32C of their source indices"""
     def __init__(
         self,
         *,
@@ -360,11 +366,127 @@ class Count(google.protobuf.message.Message):
         shard_ended: builtins.bool = ...,
         notes: global___Notes | None = ...,
         unfetched: global___Error | None = ...,
+        sizes: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["address", b"address", "notes", b"notes", "unfetched", b"unfetched"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "splits", b"splits", "unfetched", b"unfetched"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "sizes", b"sizes", "splits", b"splits", "unfetched", b"unfetched"]) -> None: ...
 
 global___Count = Count
+
+@typing_extensions.final
+class Records(google.protobuf.message.Message):
+    """What consecutive splits of a stream gave. From these, a reader can find its way back to any recent position."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class Record(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ADDRESS_FIELD_NUMBER: builtins.int
+        READER_FIELD_NUMBER: builtins.int
+        PASSES_FIELD_NUMBER: builtins.int
+        FIRST_SPLIT_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        SIZES_FIELD_NUMBER: builtins.int
+        SKIPS_FIELD_NUMBER: builtins.int
+        ENDED_FIELD_NUMBER: builtins.int
+        FAILED_FIELD_NUMBER: builtins.int
+        @property
+        def address(self) -> global___Address: ...
+        @property
+        def reader(self) -> global___Address: ...
+        @property
+        def passes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        first_split: builtins.int
+        start: builtins.int
+        sizes: builtins.bytes
+        @property
+        def skips(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """the split and the step of each"""
+        ended: builtins.bool
+        failed: builtins.bool
+        def __init__(
+            self,
+            *,
+            address: global___Address | None = ...,
+            reader: global___Address | None = ...,
+            passes: collections.abc.Iterable[builtins.int] | None = ...,
+            first_split: builtins.int = ...,
+            start: builtins.int = ...,
+            sizes: builtins.bytes = ...,
+            skips: collections.abc.Iterable[builtins.int] | None = ...,
+            ended: builtins.bool = ...,
+            failed: builtins.bool = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["address", b"address", "reader", b"reader"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "ended", b"ended", "failed", b"failed", "first_split", b"first_split", "passes", b"passes", "reader", b"reader", "sizes", b"sizes", "skips", b"skips", "start", b"start"]) -> None: ...
+
+    RECORDS_FIELD_NUMBER: builtins.int
+    @property
+    def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Records.Record]: ...
+    def __init__(
+        self,
+        *,
+        records: collections.abc.Iterable[global___Records.Record] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["records", b"records"]) -> None: ...
+
+global___Records = Records
+
+@typing_extensions.final
+class Start(google.protobuf.message.Message):
+    """How an opening begins."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
+    cursor: builtins.str
+    """JSON: where the earlier stages start. Empty: at their beginning"""
+    changes: builtins.str
+    """JSON: how a resume has changed the plan"""
+    incarnation: builtins.int
+    """of the dispatcher. No other one knows the opening's leases"""
+    shared: builtins.bool
+    """JoinOpening made it"""
+    def __init__(
+        self,
+        *,
+        cursor: builtins.str = ...,
+        changes: builtins.str = ...,
+        incarnation: builtins.int = ...,
+        shared: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["changes", b"changes", "cursor", b"cursor", "incarnation", b"incarnation", "shared", b"shared"]) -> None: ...
+
+global___Start = Start
+
+@typing_extensions.final
+class Awaited(google.protobuf.message.Message):
+    """A reader has been waiting for a split."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPLIT_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
+    split: builtins.int
+    seconds: builtins.float
+    report: builtins.bool
+    """asks where the executors are stuck"""
+    def __init__(
+        self,
+        *,
+        split: builtins.int = ...,
+        seconds: builtins.float = ...,
+        report: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["report", b"report", "seconds", b"seconds", "split", b"split"]) -> None: ...
+
+global___Awaited = Awaited
 
 @typing_extensions.final
 class LeaseInputs(google.protobuf.message.Message):
@@ -400,6 +522,7 @@ class LeaseInputs(google.protobuf.message.Message):
         STARTS_FIELD_NUMBER: builtins.int
         FIRST_SPLITS_FIELD_NUMBER: builtins.int
         TASK_IDS_FIELD_NUMBER: builtins.int
+        OFFSETS_FIELD_NUMBER: builtins.int
         @property
         def address(self) -> global___Address: ...
         known: builtins.int
@@ -411,6 +534,9 @@ class LeaseInputs(google.protobuf.message.Message):
         def first_splits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
         @property
         def task_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        @property
+        def offsets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """the elements at its start that another frame has given"""
         def __init__(
             self,
             *,
@@ -420,9 +546,10 @@ class LeaseInputs(google.protobuf.message.Message):
             starts: collections.abc.Iterable[builtins.int] | None = ...,
             first_splits: collections.abc.Iterable[builtins.int] | None = ...,
             task_ids: collections.abc.Iterable[builtins.int] | None = ...,
+            offsets: collections.abc.Iterable[builtins.int] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "failure", b"failure", "first_splits", b"first_splits", "known", b"known", "starts", b"starts", "task_ids", b"task_ids"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "failure", b"failure", "first_splits", b"first_splits", "known", b"known", "offsets", b"offsets", "starts", b"starts", "task_ids", b"task_ids"]) -> None: ...
 
     NOTES_FIELD_NUMBER: builtins.int
     STREAMS_FIELD_NUMBER: builtins.int

@@ -52,6 +52,12 @@ class GetElementRequest(google.protobuf.message.Message):
         BUDGET_BYTES_FIELD_NUMBER: builtins.int
         INPUTS_BUDGET_BYTES_FIELD_NUMBER: builtins.int
         TRANSPORT_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        SHARED_OPENING_FIELD_NUMBER: builtins.int
+        JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+        STRIDE_FIELD_NUMBER: builtins.int
+        PHASE_FIELD_NUMBER: builtins.int
+        CLAIMS_FIELD_NUMBER: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
         first_split: builtins.int
@@ -60,6 +66,17 @@ class GetElementRequest(google.protobuf.message.Message):
         inputs_budget_bytes: builtins.int
         transport: builtins.str
         """between executors and the stages before"""
+        @property
+        def start(self) -> dataservice._protos.types_pb2.Start: ...
+        shared_opening: builtins.int
+        """With a shared opening, the request's own `opening` only names this follower."""
+        job_client_id: builtins.int
+        stride: builtins.int
+        """it wants the positions that leave `phase` when divided by this"""
+        phase: builtins.int
+        @property
+        def claims(self) -> global___GetElementRequest.Claims:
+            """or only these splits"""
         def __init__(
             self,
             *,
@@ -68,9 +85,30 @@ class GetElementRequest(google.protobuf.message.Message):
             budget_bytes: builtins.int = ...,
             inputs_budget_bytes: builtins.int = ...,
             transport: builtins.str = ...,
+            start: dataservice._protos.types_pb2.Start | None = ...,
+            shared_opening: builtins.int = ...,
+            job_client_id: builtins.int = ...,
+            stride: builtins.int = ...,
+            phase: builtins.int = ...,
+            claims: global___GetElementRequest.Claims | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "transport", b"transport"]) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["address", b"address", "claims", b"claims", "start", b"start"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "phase", b"phase", "shared_opening", b"shared_opening", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
+
+    @typing_extensions.final
+    class Claims(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        EDGES_FIELD_NUMBER: builtins.int
+        @property
+        def edges(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """the first split and the end of each, ascending"""
+        def __init__(
+            self,
+            *,
+            edges: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["edges", b"edges"]) -> None: ...
 
     @typing_extensions.final
     class Fetch(google.protobuf.message.Message):
@@ -172,6 +210,10 @@ class GetElementRequest(google.protobuf.message.Message):
     CLOSE_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     READ_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
+    PASSED_FIELD_NUMBER: builtins.int
+    CLAIMS_FIELD_NUMBER: builtins.int
+    PING_FIELD_NUMBER: builtins.int
     RETURNED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     opening: builtins.int
@@ -189,6 +231,14 @@ class GetElementRequest(google.protobuf.message.Message):
     @property
     def read(self) -> global___GetElementRequest.Read: ...
     @property
+    def awaited(self) -> dataservice._protos.types_pb2.Awaited: ...
+    passed: builtins.int
+    """the reader has all splits below this, from whichever task"""
+    @property
+    def claims(self) -> global___GetElementRequest.Claims: ...
+    ping: builtins.bool
+    """answered by an empty response"""
+    @property
     def returned(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetElementRequest.Slot]:
         """shared memory that the reader no longer refers to"""
     def __init__(
@@ -203,11 +253,15 @@ class GetElementRequest(google.protobuf.message.Message):
         close: builtins.bool = ...,
         fetch: global___GetElementRequest.Fetch | None = ...,
         read: global___GetElementRequest.Read | None = ...,
+        awaited: dataservice._protos.types_pb2.Awaited | None = ...,
+        passed: builtins.int = ...,
+        claims: global___GetElementRequest.Claims | None = ...,
+        ping: builtins.bool = ...,
         returned: collections.abc.Iterable[global___GetElementRequest.Slot] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "read", b"read", "taken_split", b"taken_split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "read", b"read", "request_id", b"request_id", "returned", b"returned", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "taken_split", b"taken_split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping"] | None: ...
 
 global___GetElementRequest = GetElementRequest
 
@@ -216,6 +270,46 @@ class GetElementResponse(google.protobuf.message.Message):
     """A frame follows as the message's payload, or lies in a slot of the task's shared file."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class Part(google.protobuf.message.Message):
+        """The splits of a shared frame that are meant. The frame, if any, holds only the picked elements, unless it is lent."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        FIRST_SPLIT_FIELD_NUMBER: builtins.int
+        SIZES_FIELD_NUMBER: builtins.int
+        FIRST_ELEMENT_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        FIRST_PICKED_FIELD_NUMBER: builtins.int
+        STRIDE_FIELD_NUMBER: builtins.int
+        PICKED_FIELD_NUMBER: builtins.int
+        ENDS_FRAME_FIELD_NUMBER: builtins.int
+        first_split: builtins.int
+        sizes: builtins.bytes
+        first_element: builtins.int
+        """of that split, in the whole frame"""
+        start: builtins.int
+        """its position in the sequence"""
+        first_picked: builtins.int
+        stride: builtins.int
+        picked: builtins.int
+        ends_frame: builtins.bool
+        def __init__(
+            self,
+            *,
+            first_split: builtins.int = ...,
+            sizes: builtins.bytes = ...,
+            first_element: builtins.int = ...,
+            start: builtins.int | None = ...,
+            first_picked: builtins.int = ...,
+            stride: builtins.int = ...,
+            picked: builtins.int = ...,
+            ends_frame: builtins.bool = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["_start", b"_start", "start", b"start"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["_start", b"_start", "ends_frame", b"ends_frame", "first_element", b"first_element", "first_picked", b"first_picked", "first_split", b"first_split", "picked", b"picked", "sizes", b"sizes", "start", b"start", "stride", b"stride"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing_extensions.Literal["_start", b"_start"]) -> typing_extensions.Literal["start"] | None: ...
 
     TASK_ID_FIELD_NUMBER: builtins.int
     OPENING_FIELD_NUMBER: builtins.int
@@ -229,6 +323,12 @@ class GetElementResponse(google.protobuf.message.Message):
     READ_ONLY_FIELD_NUMBER: builtins.int
     FILE_FOLLOWS_FIELD_NUMBER: builtins.int
     TASK_ENDED_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
+    RETIRED_FIELD_NUMBER: builtins.int
+    GOODBYE_FIELD_NUMBER: builtins.int
+    STUCK_FIELD_NUMBER: builtins.int
+    IN_SETUP_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     opening: builtins.int
     request_id: builtins.int
@@ -248,6 +348,17 @@ class GetElementResponse(google.protobuf.message.Message):
     """the descriptor of the task's shared file comes next on the socket"""
     task_ended: builtins.bool
     """so the reader may close that file"""
+    @property
+    def part(self) -> global___GetElementResponse.Part: ...
+    records: builtins.bytes
+    """Records, which must be entered before the frame is used"""
+    retired: builtins.bool
+    """the task has nothing more for this follower"""
+    goodbye: builtins.bool
+    """the worker is leaving, and the reader should close the connection"""
+    stuck: builtins.str
+    """where an executor has been for long"""
+    in_setup: builtins.bool
     def __init__(
         self,
         *,
@@ -263,9 +374,15 @@ class GetElementResponse(google.protobuf.message.Message):
         read_only: builtins.bool = ...,
         file_follows: builtins.bool = ...,
         task_ended: builtins.bool = ...,
+        part: global___GetElementResponse.Part | None = ...,
+        records: builtins.bytes = ...,
+        retired: builtins.bool = ...,
+        goodbye: builtins.bool = ...,
+        stuck: builtins.str = ...,
+        in_setup: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "opening", b"opening", "read_only", b"read_only", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["error", b"error", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "retired", b"retired", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
 
 global___GetElementResponse = GetElementResponse
 
@@ -344,6 +461,7 @@ class WorkerStatus(google.protobuf.message.Message):
     EXECUTORS_FIELD_NUMBER: builtins.int
     EXECUTOR_PIDS_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
+    CACHED_BYTES_FIELD_NUMBER: builtins.int
     address: builtins.str
     @property
     def endpoints(self) -> dataservice._protos.types_pb2.Endpoints: ...
@@ -352,6 +470,8 @@ class WorkerStatus(google.protobuf.message.Message):
     def executor_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskStatus]: ...
+    cached_bytes: builtins.int
+    """frames that one client of a job has taken, and another may want"""
     def __init__(
         self,
         *,
@@ -360,8 +480,9 @@ class WorkerStatus(google.protobuf.message.Message):
         executors: builtins.int = ...,
         executor_pids: collections.abc.Iterable[builtins.int] | None = ...,
         tasks: collections.abc.Iterable[global___TaskStatus] | None = ...,
+        cached_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["endpoints", b"endpoints"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "endpoints", b"endpoints", "executor_pids", b"executor_pids", "executors", b"executors", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "cached_bytes", b"cached_bytes", "endpoints", b"endpoints", "executor_pids", b"executor_pids", "executors", b"executors", "tasks", b"tasks"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

@@ -10,12 +10,13 @@ from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
+from dataservice.client.ranks import RankWatch
 from dataservice.dataset.plan import Plan
-from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, NotFound, Unavailable
+from dataservice.errors import Cancelled, DataLoss, DataServiceError, DeadlineExceeded, Internal, NotFound, Unavailable
+from dataservice.reader.errands import COPY_BITS, JobClient, Member
 from dataservice.reader.links import Links
-from dataservice.rpc.channel import Channel
+from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import register
-from dataservice.rpc.modes import ProcessingMode
 from dataservice.wire.definition import PackedDataset
 
 logger = logging.getLogger("dataservice")
@@ -28,6 +29,7 @@ _POLL_SECONDS = 1.0
 _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 0.3
+_RESTORE_SECONDS = 60.0  # for a worker, or the user, to register a lost dataset again
 
 
 class Job:
@@ -41,17 +43,21 @@ class Job:
         address: str,
         dataset: str | PackedDataset,
         plan: Plan | None,
-        mode: ProcessingMode,
+        creation: pb.GetOrCreateJobRequest,
         links: Links,
         tend: Callable[[], None] | None,
+        ranks: RankWatch | None,
     ) -> None:
-        self._channel, self._dataset, self._mode = Channel("Dispatcher", address), dataset, mode
+        self._channel, self._dataset, self._creation = Channel("Dispatcher", address, renews=True), dataset, creation
+        self.client, self.ranks = JobClient(self._channel), ranks
+        self._lost_at: float | None = None
+        """Since when a dispatcher that once had the job has not known it."""
         self.plan, self.links, self._tend = plan, links, tend
-        self._client_id = self._version = 0
+        self._version = 0
         self._unreachable: tuple[float, str] | None = None
         self._staffed_at = time.monotonic()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._closing = False
+        self._closing, self._failures = False, 0
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
 
     def start(self, timeout: float | None) -> None:
@@ -59,7 +65,7 @@ class Job:
         began = time.monotonic()
         try:
             self._create(min(timeout or _FIRST_TRY_SECONDS, _FIRST_TRY_SECONDS))
-        except (Unavailable, DeadlineExceeded) as error:
+        except (Unavailable, DeadlineExceeded, DataLoss, Internal) as error:
             self._unreachable = began, str(error)
         except BaseException:
             self._channel.close()
@@ -79,30 +85,42 @@ class Job:
         return (troubles[0][0], str(troubles[0][1])) if troubles else None
 
     def _create(self, timeout: float) -> None:
-        if isinstance(self._dataset, str):
-            dataset_id, request = self._dataset, pb.GetDatasetDefRequest(dataset_id=self._dataset)
-            self.plan = Plan.from_outline(
-                self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, timeout).outline
-            )
-        else:
-            dataset_id = register(self._channel, self._dataset, True, timeout)
-        mode = types_pb2.ProcessingMode.ValueType(self._mode.value)
-        creation = pb.GetOrCreateJobRequest(dataset_id=dataset_id, processing_mode=mode)
+        dataset_id = (
+            self._dataset if isinstance(self._dataset, str) else register(self._channel, self._dataset, True, timeout)
+        )
         try:
-            self._client_id = self._channel.call(
-                "GetOrCreateJob", creation, pb.GetOrCreateJobResponse, timeout
+            if self.plan is None:
+                request = pb.GetDatasetDefRequest(dataset_id=dataset_id)
+                self.plan = Plan.from_outline(
+                    self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, timeout).outline
+                )
+            self._creation.dataset_id = dataset_id
+            client_id = self._channel.call(
+                "GetOrCreateJob", self._creation, pb.GetOrCreateJobResponse, timeout
             ).job_client_id
-        except NotFound as error:  # it went with another loader's job
-            raise Unavailable(str(error)) from None
-        self._version, self._staffed_at = 0, time.monotonic()
-        self.links.changed()
+        except NotFound as error:
+            if isinstance(self._dataset, PackedDataset):  # it went with another loader's job
+                raise Unavailable(str(error)) from None
+            if self._lost_at is None:
+                raise
+            text = f"{error}, since it has restarted without --work-dir. Register the dataset again"
+            raise (Unavailable if time.monotonic() - self._lost_at < _RESTORE_SECONDS else NotFound)(text) from None
+        self.client.id, self._version, self._staffed_at = client_id, 0, time.monotonic()
+        if self._claims and self.client.member is None:
+            self.client.member = Member((self.plan.options.epoch or 0) << COPY_BITS)
+        self._hear(self._channel.call("GetTasks", self._request(0), pb.GetTasksResponse, timeout))
+
+    @property
+    def _claims(self) -> bool:
+        key = self._creation.job_key
+        return bool(key.name) and not key.of_dataset and not self._creation.num_consumers
 
     def _run(self) -> None:
         reported_at = None
         try:
             while not self._closing:
                 self._step()
-                self.links.return_slots()
+                self.links.tend()
                 trouble, now = self.trouble, time.monotonic()
                 if trouble is not None and self._tend is not None and not self._closing:
                     self._tend()
@@ -121,36 +139,57 @@ class Job:
     def _step(self) -> None:
         began = time.monotonic()
         try:
-            if not self._client_id:
+            if not self.client.id:
                 self._create(_CALL_SECONDS)
             self._poll()
-            self._unreachable = None
-        except (Unavailable, DeadlineExceeded) as error:
+            self._unreachable, self._failures = None, 0
+        except DataServiceError as error:
+            self._failures += not isinstance(error, (Unavailable, DeadlineExceeded))
+            if self._failures >= TRIES or self._closing:
+                raise
             self._unreachable = (self._unreachable[0] if self._unreachable else began), str(error)
             with contextlib.suppress(queue.Empty):
                 self._events.get(timeout=_RETRY_SECONDS)
 
-    def _poll(self) -> None:
-        request = pb.GetTasksRequest(
-            job_client_id=self._client_id, known_version=self._version, wait_seconds=_POLL_SECONDS
+    def _request(self, wait: float) -> pb.GetTasksRequest:
+        return pb.GetTasksRequest(
+            job_client_id=self.client.id,
+            known_version=self._version,
+            wait_seconds=wait,
+            consumer=self.ranks.consumer if self.ranks else None,
+            check_in=self.client.member.check_in() if self.client.member else None,
         )
-        self._channel.begin("GetTasks", request, pb.GetTasksResponse, _CALL_SECONDS, self._events.put)
+
+    def _poll(self) -> None:
+        deadline = min(_CALL_SECONDS, max(self.links.timeout, 2 * _POLL_SECONDS))
+        self._channel.begin("GetTasks", self._request(_POLL_SECONDS), pb.GetTasksResponse, deadline, self._events.put)
         answer = self._events.get()
         if self.links.by_task:
             self._staffed_at = time.monotonic()
         if isinstance(answer, NotFound):  # the dispatcher has restarted, or this process was paused for long
-            self._client_id = 0
+            self.client.id, self._lost_at = 0, time.monotonic()
         elif isinstance(answer, DataServiceError):
+            self._version = 0  # so that a dispatcher that is back answers at once
             raise answer
-        elif answer is not None and answer.version != self._version:
+        elif answer is not None:
+            self._hear(answer)
+
+    def _hear(self, answer: pb.GetTasksResponse) -> None:
+        self.links.timeout, self.client.may_merge = answer.timeout_seconds, answer.may_merge
+        self.links.incarnation = answer.incarnation
+        if self.client.member is not None:
+            self.client.member.learn(answer.board)
+        if self.ranks is not None:
+            self.ranks.observe(answer.consumers)
+        if answer.version != self._version:
             self._version = answer.version
             self.links.update(list(answer.tasks))
 
     def _finish(self) -> None:
         self.links.close(_CLOSE_SECONDS)
-        if self._client_id:
+        if self.client.id:
             with contextlib.suppress(DataServiceError):
-                request = pb.ReleaseJobClientRequest(job_client_id=self._client_id)
+                request = pb.ReleaseJobClientRequest(job_client_id=self.client.id)
                 self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)
         self._channel.close()
         self._dataset, self._tend = "", None

@@ -20,13 +20,17 @@ from dataservice.dataset.step import Step
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Batch(Step):
-    """`code` is the user's `collate`, if `name` is not empty."""
+    """`code` is the user's `collate`, if `name` is not empty.
+
+    `carried` is the first batch of this size, and the position of its first member.
+    """
 
     size: int
     drop_remainder: bool
     name: str = ""
 
     def __post_init__(self) -> None:
+        self._lead: int = self.carried[1] - self.carried[0] * self.size if self.carried else 0
         super().__post_init__()
         self.weight *= self.size
 
@@ -40,7 +44,10 @@ class Batch(Step):
         return bool(self.name)
 
     def _length_from(self, length: int) -> int:
-        return length // self.size if self.drop_remainder else divide_up(length, self.size)
+        return self._whole(length) if self.drop_remainder else max(0, divide_up(length - self._lead, self.size))
+
+    def _whole(self, length: int) -> int:
+        return max(0, (length - self._lead) // self.size)
 
     def _input_length(self, scope: Scope) -> int:
         length = self.input.length if self.indexed else scope.inputs.recall(self, scope, ENDLESS)
@@ -49,17 +56,17 @@ class Batch(Step):
 
     def locate(self, positions: Positions, scope: Scope) -> Positions:
         length = self._input_length(scope)
-        members: Positions = (positions[:, None] * self.size + np.arange(min(self.size, length))).ravel()
+        members: Positions = ((positions * self.size + self._lead)[:, None] + np.arange(min(self.size, length))).ravel()
         return members[members < length]
 
     def origins(self, positions: Positions, scope: Scope) -> Positions:
-        return self.input.origins(positions * self.size, scope)
+        return self.input.origins(positions * self.size + self._lead, scope)
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
-        ready, ended = self.input.reach(upto * self.size, scope)
+        ready, ended = self.input.reach(self._lowest_needed(upto), scope)
         if ended:
             scope.inputs.note(self, scope, ready)
-        return Reach(self._length_from(ready) if ended else ready // self.size, ended)
+        return Reach(self._length_from(ready) if ended else min(self._whole(ready), upto), ended)
 
     def _release(self, position: int, scope: Scope) -> None:
         super()._release(position, scope)
@@ -67,13 +74,17 @@ class Batch(Step):
             scope.inputs.forget(self, scope)
 
     def _lowest_needed(self, position: int) -> int:
-        return position * self.size
+        return max(0, position * self.size + self._lead)
+
+    def span(self, low: int, high: int) -> tuple[int, int]:
+        return self._lowest_needed(low), self._lowest_needed(high)
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         length, collate = self._input_length(scope), self._collate()
         elements = self.input.read(self.locate(positions, scope), scope)
         for position in positions.tolist():
-            members = range(position * self.size, min((position + 1) * self.size, length))
+            first = position * self.size + self._lead
+            members = range(first, min(first + self.size, length))
             if collate is None:
                 yield self._stack(elements, members, scope)
             else:

@@ -41,7 +41,7 @@ class Boundary(Step):
         return scope.inputs.streams[self.address(scope)].origins(positions)
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
-        return scope.inputs.reach(self.address(scope), upto)
+        return scope.inputs.reach(self.address(scope), upto, scope.passes)
 
     def _release(self, position: int, scope: Scope) -> None:
         scope.inputs.release(self.address(scope), position)

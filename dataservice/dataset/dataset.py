@@ -16,12 +16,13 @@ from dataservice.dataset.failure import MAX_SHARDS
 from dataservice.dataset.index import DeclareLength, Enumerate, Stride, Take, Zip
 from dataservice.dataset.indexed import FromArrays, FromSequence, Range
 from dataservice.dataset.mapping import Filter, FlatMap, IgnoreErrors, Map
-from dataservice.dataset.merge import Concatenate, Mix, Repeat
+from dataservice.dataset.merge import Concatenate, Repeat
+from dataservice.dataset.mix import Mix
 from dataservice.dataset.packing import Pack
 from dataservice.dataset.plan import Options, Plan
 from dataservice.dataset.regroup import BucketByLength, MapSplit
 from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.shards import Interleave, ReadShards
+from dataservice.dataset.shards import Interleave, ReadShards, listing_of
 from dataservice.dataset.step import Step, name_of
 from dataservice.errors import InvalidArgument
 
@@ -85,7 +86,7 @@ class Dataset:
         listed = list(itertools.islice(shards, MAX_SHARDS + 1))
         count = arguments.integer("the number of shards", len(listed), 0, MAX_SHARDS)
         lanes = arguments.optional_integer("interleave", interleave, 1, _MAX_LANES)
-        reader = ReadShards(code=(listed, read), name=name_of(read), shards=count)
+        reader = ReadShards(code=(listed, read), name=name_of(read), shards=count, listing=listing_of(listed))
         return Dataset(Interleave(inputs=(positional(reader),), shards=count, lanes=lanes), Options())
 
     @staticmethod
@@ -114,7 +115,8 @@ class Dataset:
         whole = building.integer_weights([f"dataset {name}" for name in names], shares)
         inputs, options = _joined(list(itertools.compress(named.values(), whole)))
         names, whole = list(itertools.compress(names, whole)), list(filter(None, whole))
-        return Dataset(Mix(inputs=inputs, names=names, weights=whole, until_last=stop == "all"), options)
+        by_name = isinstance(datasets, Mapping) and len(set(names)) == len(names)
+        return Dataset(Mix(inputs=inputs, names=names, weights=whole, until_last=stop == "all", named=by_name), options)
 
     # Steps that call user code
 
@@ -337,6 +339,10 @@ class Dataset:
         service: "str | LocalCluster | None" = None,
         *,
         processing_mode: "str | ProcessingMode" = "distributed_epoch",
+        job_name: str | None = None,
+        num_consumers: int | None = None,
+        consumer_index: int | None = None,
+        remainder: str = "drop",
         ordered: bool = True,
         compression: str | None = "auto",
         transport: str = "auto",
@@ -349,7 +355,8 @@ class Dataset:
 
         `service` is a dispatcher's "host:port", a LocalCluster, or None to start workers on this machine, with
         `executors` processes (0 runs in this one). `prefetch_bytes` bounds what is computed ahead, and `timeout`
-        the seconds that one `next()` may wait. docs/loader.md describes every option.
+        the seconds that one `next()` may wait. With `num_consumers`, it yields only this rank's share.
+        docs/loader.md describes every option.
         """
         from dataservice.client.distribute import distribute
 
@@ -358,6 +365,10 @@ class Dataset:
             service,
             executors,
             processing_mode=processing_mode,
+            job_name=job_name,
+            num_consumers=num_consumers,
+            consumer_index=consumer_index,
+            remainder=remainder,
             ordered=ordered,
             compression=compression,
             transport=transport,

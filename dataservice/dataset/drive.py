@@ -6,10 +6,12 @@ empty piece where they are busy but have nothing yet, so that their caller can k
 
 import logging
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from dataservice.dataset.inputs import Inputs, Piece, SkipNote, Stream
-from dataservice.dataset.scope import Address, Scope
+from dataservice.dataset.inputs import BEGINNING, Inputs, Piece, SkipNote, Start, Stream
+from dataservice.dataset.ledger import Ledger, Recorder
+from dataservice.dataset.scope import Address, Passes, Scope
 from dataservice.dataset.stage import Stage
 
 logger = logging.getLogger("dataservice")
@@ -22,13 +24,14 @@ Pieces: TypeAlias = Generator[Piece | None, None, None]
 class SkipLog:
     """Logs and counts the skips of one epoch. A note that comes twice counts once."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._counts: dict[tuple[Address, int], int] = {}
         self._logged: set[tuple[Address, int, int]] = set()
         self.total = 0
 
     def record(self, notes: list[SkipNote]) -> None:
-        for address, step, ordinal, summary in notes:
+        for address, step, ordinal, summary in () if self._quiet else notes:
             before, known = self.total, self._counts.get((address, step), 0)
             self._counts[address, step] = max(known, ordinal)
             self.total += max(0, ordinal - known)
@@ -39,31 +42,40 @@ class SkipLog:
             logger.warning("ignore_errors has skipped %d in epoch %d: %s", self.total, address.epoch, summary)
 
 
+@dataclass(frozen=True)
+class Supply:
+    """What the stages that one thread runs have in common."""
+
+    pieces: Callable[[Recorder], Pieces]
+    """Gives a stream from the recorder's start on, and records it."""
+    ledger: Ledger | None
+    skips: SkipLog
+    splits_ahead: Callable[[], int] = int
+
+    def recorder(self, address: Address, reader: Address | None = None, passes: Passes = ()) -> Recorder:
+        if self.ledger is None:
+            return Recorder(lambda _: None, address, reader, passes, BEGINNING)
+        return self.ledger.recorder(address, reader, passes)
+
+
 class _FedStream(Stream):
-    def __init__(self, address: Address, supply: Pieces) -> None:
-        super().__init__(address)
-        self.supply = supply
+    def __init__(self, recorder: Recorder, supply: Pieces) -> None:
+        super().__init__(recorder.address, recorder.start)
+        self.recorder, self.supply = recorder, supply
 
     def close(self) -> None:
         self.supply.close()
 
 
 class Feeder(Inputs):
-    def __init__(
-        self,
-        stage: Stage,
-        address: Address,
-        supply: Callable[[Address], Pieces],
-        skips: SkipLog,
-        splits_ahead: Callable[[], int],
-    ) -> None:
-        super().__init__()
-        self._head, self._supply, self._skips = stage.head, supply, skips
-        self._splits_ahead = splits_ahead
+    def __init__(self, stage: Stage, address: Address, start: Start, supply: Supply) -> None:
+        super().__init__(start)
+        self._head, self._supply = stage.head, supply
         self.scope = Scope(address, self)
 
-    def open(self, address: Address) -> Stream:
-        return _FedStream(address, self._supply(address))
+    def open(self, address: Address, passes: Passes) -> Stream:
+        recorder = self._supply.recorder(address, self.scope.address, passes)
+        return _FedStream(recorder, self._supply.pieces(recorder))
 
     def close(self) -> None:
         super().close()
@@ -72,7 +84,7 @@ class Feeder(Inputs):
     def wait_for(self, start: int, stop: int) -> Generator[Piece | None, None, int]:
         """Makes the positions from `start` to `stop` readable. Returns `stop`, or the stage's earlier end."""
         while True:
-            self.splits_ahead = self._splits_ahead()
+            self.splits_ahead = self._supply.splits_ahead()
             ready, ended = self._head.reach(stop, self.scope)
             self._head.release(start, self.scope)
             if ready == stop or ended:
@@ -89,5 +101,7 @@ class Feeder(Inputs):
             stream.ended = True
             return True
         if piece is not None:
-            self._skips.record(stream.add(piece))
+            self._supply.skips.record(stream.add(piece))
+            if stream.skips.cut_in is not None:
+                stream.recorder.cut_in(stream.skips.cut_in)
         return piece is not None

@@ -65,6 +65,9 @@ class Stride(IndexStep):
     def _lowest_needed(self, position: int) -> int:
         return position * self.stride + self.start
 
+    def span(self, low: int, high: int) -> tuple[int, int]:
+        return low and self._lowest_needed(low - 1) + 1, high and self._lowest_needed(high - 1) + 1
+
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Shuffle(IndexStep):
@@ -74,7 +77,7 @@ class Shuffle(IndexStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._rank = self._take_rank("shuffle")
+        self._take_rank("shuffle")
 
     @property
     def label(self) -> str:
@@ -83,7 +86,7 @@ class Shuffle(IndexStep):
     def locate(self, positions: Positions, scope: Scope) -> Positions:
         length = self.length if self.indexed else scope.inputs.recall(self, scope, ENDLESS)
         assert length is not None
-        key = order_key(seeding.SHUFFLE, self._rank, self.seed, self.reshuffle, scope.address)
+        key = order_key(seeding.SHUFFLE, self.rank, self.seed, self.reshuffle, scope.address)
         return permute(positions, length, self.window or max(length, 1), key)
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
@@ -102,6 +105,10 @@ class Shuffle(IndexStep):
     def _lowest_needed(self, position: int) -> int:
         assert self.window is not None
         return position - position % self.window
+
+    def span(self, low: int, high: int) -> tuple[int, int]:
+        window = self.window or self.length or 1
+        return low - low % window, divide_up(high, window) * window
 
 
 class Enumerate(IndexStep):
@@ -148,17 +155,17 @@ class Reseed(IndexStep):
     def label(self) -> str:
         return "with_options(seed=...)"
 
-    def _inner(self, scope: Scope) -> Scope:
+    def inner(self, scope: Scope) -> Scope:
         return scope.at(scope.address._replace(seed=scope.address.seed ^ self.difference))
 
     def needs(self, positions: Positions, scope: Scope) -> list[Need]:
-        return [Need(self.input, positions, self._inner(scope))]
+        return [Need(self.input, positions, self.inner(scope))]
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
-        return self.input.reach(upto, self._inner(scope))
+        return self.input.reach(upto, self.inner(scope))
 
     def _release(self, position: int, scope: Scope) -> None:
-        self.input.release(position, self._inner(scope))
+        self.input.release(position, self.inner(scope))
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

@@ -1,9 +1,11 @@
 """The sources that can give any element by its index."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from dataservice.dataset import breadcrumb
 from dataservice.dataset.columns import Table
 from dataservice.dataset.failure import USER_ERRORS
 from dataservice.dataset.scope import Positions, Scope
@@ -53,7 +55,10 @@ class FromSequence(Source):
         return self.in_bulk
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        return self._read_in_bulk(positions.tolist(), scope) if self.in_bulk else self._read(positions, scope)
+        if not self.in_bulk:
+            return self._read(positions, scope)
+        groups = [[index] for index in positions.tolist()] if breadcrumb.one_by_one else [positions.tolist()]
+        return itertools.chain.from_iterable(self._read_in_bulk(indices, scope) for indices in groups)
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         sequence = self.code

@@ -1,5 +1,6 @@
 """Runs a plan in the calling process. What it yields defines the sequence."""
 
+import collections
 import contextlib
 import itertools
 import sys
@@ -11,12 +12,14 @@ import numpy as np
 from dataservice import nest, tensors
 from dataservice.dataset import seeding
 from dataservice.dataset.batching import Batch
-from dataservice.dataset.drive import Feeder, Pieces, SkipLog
+from dataservice.dataset.drive import Feeder, Pieces, SkipLog, Supply
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.inputs import Inputs, Piece, SkipCounter
+from dataservice.dataset.ledger import Ledger, Recorder
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Address, Scope
 from dataservice.dataset.stage import OpenShard, Outcome, Stage
+from dataservice.dataset.trace import size_row
 
 
 def _copy_leaf(leaf: Any) -> Any:
@@ -34,18 +37,18 @@ def _as_sent(stage: Stage) -> Callable[[Any], Any]:
 
 class _ListSink(list[Any]):
     def __init__(self, stage: Stage) -> None:
-        self._origins: list[int] = []
+        self.origins: list[int] = []
         self._as_sent = _as_sent(stage)
 
     def add(self, element: Any, origin: int) -> None:
         self.append(self._as_sent(element))
-        self._origins.append(origin)
+        self.origins.append(origin)
 
     def end_split(self) -> None:
         pass
 
     def origin(self, index: int) -> int:
-        return self._origins[index]
+        return self.origins[index]
 
 
 def _never() -> bool:
@@ -57,46 +60,55 @@ def _guard(stage: Stage) -> contextlib.AbstractContextManager[None]:
 
 
 def _piece(sink: _ListSink, outcome: Outcome) -> Piece:
-    return Piece(len(sink), sink, outcome.failure, outcome.skips)
+    return Piece(len(sink), sink, outcome.failure, outcome.skips, size_row(sink.origins))
 
 
-def stage_pieces(
-    stage: Stage, address: Address, supply: Callable[[Address], Pieces], skips: SkipLog, splits_ahead: Callable[[], int]
-) -> Pieces:
+def stage_pieces(stage: Stage, recorder: Recorder, supply: Supply) -> Pieces:
     """Computes a stage split by split, from the streams that `supply` gives."""
-    with contextlib.closing(Feeder(stage, address, supply, skips, splits_ahead)) as feeder:
-        for split in itertools.count():
-            start = split * stage.split_length
-            end = yield from feeder.wait_for(start, start + stage.split_length)
+    recorded = supply.ledger is not None and supply.ledger.needs_counts(recorder.address)
+    with contextlib.closing(Feeder(stage, recorder.address, recorder.start, supply)) as feeder:
+        for split in itertools.count(recorder.start.split):
+            start = stage.start_of(split)
+            end = yield from feeder.wait_for(start, (split + 1) * stage.split_length)
             if end <= start:
-                return
+                break
             sink = _ListSink(stage)
             with _guard(stage):
                 outcome = stage.run(range(split, split + 1), end, feeder.scope, sink, _never)
-            yield _piece(sink, outcome)
+            piece = _piece(sink, outcome)
+            if recorded:
+                recorder.piece(piece)
+            yield piece
+    if recorded:
+        recorder.end()
 
 
-def _shard_pieces(stage: Stage, address: Address) -> Pieces:
-    with contextlib.closing(OpenShard(stage, address)) as shard:
-        for split in itertools.count():
+def _shard_pieces(stage: Stage, recorder: Recorder) -> Pieces:
+    with contextlib.closing(OpenShard(stage, recorder.address)) as shard:
+        for split in itertools.count(recorder.start.split):
             sink = _ListSink(stage)
             with _guard(stage):
                 outcome = shard.run(range(split, split + 1), sink, _never)
-            yield _piece(sink, outcome)
+            piece = _piece(sink, outcome)
+            recorder.piece(piece)
+            yield piece
             if outcome.shard_ended:
+                recorder.end()
                 return
 
 
-def inline_pieces(plan: Plan, address: Address, skips: SkipLog) -> Pieces:
-    stage = plan.stages[address.stage]
-    if stage.reads_shards:
-        return _shard_pieces(stage, address)
-    return stage_pieces(stage, address, lambda source: inline_pieces(plan, source, skips), skips, lambda: 0)
+def inline_pieces(plan: Plan, address: Address, ledger: Ledger | None, skips: SkipLog) -> Pieces:
+    def pieces(recorder: Recorder) -> Pieces:
+        stage, supply = plan.stages[recorder.address.stage], Supply(pieces, ledger, skips)
+        return _shard_pieces(stage, recorder) if stage.reads_shards else stage_pieces(stage, recorder, supply)
+
+    recorder = Supply(pieces, ledger, skips).recorder(address)
+    return checked(pieces(recorder), recorder, skips)
 
 
-def checked(pieces: Pieces, address: Address, skips: SkipLog) -> Pieces:
+def checked(pieces: Pieces, recorder: Recorder, skips: SkipLog) -> Pieces:
     """The last stream's pieces, with their skips counted. Raises a failure after the elements before it."""
-    counter = SkipCounter(address)
+    counter = SkipCounter(recorder.address, collections.Counter(recorder.start.skips))
     with contextlib.closing(pieces):
         for piece in pieces:
             if piece is not None and piece.skips:
@@ -109,8 +121,7 @@ def checked(pieces: Pieces, address: Address, skips: SkipLog) -> Pieces:
 
 
 def iterate(plan: Plan, epoch: int) -> Generator[Any, None, None]:
-    address, skips = plan.address(epoch), SkipLog()
-    with contextlib.closing(checked(inline_pieces(plan, address, skips), address, skips)) as pieces:
+    with contextlib.closing(inline_pieces(plan, plan.address(epoch), None, SkipLog())) as pieces:
         for piece in pieces:
             assert piece is not None
             yield from piece.content[: piece.count]

@@ -3,13 +3,13 @@
 import bisect
 import collections
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
+from dataservice.dataset.scope import ENDLESS, Address, Passes, Positions, Reach, Scope
 from dataservice.dataset.step import Step, static_reach
 
 _FEW = 24  # positions, below which NumPy's calls cost more than a loop
@@ -24,6 +24,23 @@ class Skip(NamedTuple):
     limit: int | None
     summary: str
     failure: Any
+    split: int = 0
+
+
+class Start(NamedTuple):
+    """Where a stream is taken up again."""
+
+    split: int = 0
+    position: int = 0
+    skips: Mapping[int, int] = {}
+    """By step, how many the earlier splits had."""
+    notes: Mapping[str, list[Any]] = {}
+    """What its stage's merges knew there."""
+    cursor: Any = None
+    """All of that, with its inputs' starts, as plain JSON values."""
+
+
+BEGINNING = Start()
 
 
 @dataclass(eq=False)
@@ -36,6 +53,8 @@ class Piece:
     failure: Any = None
     """What follows the elements, if the last split did not reach its end."""
     skips: Sequence[Skip] = ()
+    sizes: bytes = b""
+    """As in `Frame.sizes`. Empty if it is not needed, or the piece stands for no split."""
     start: int = 0
 
 
@@ -52,13 +71,15 @@ class SkipCounter:
 
     address: Address
     counts: collections.Counter[int] = field(default_factory=collections.Counter)
+    cut_in: int | None = None
+    """The split that passed a limit."""
 
     def admit(self, piece: Piece) -> list[SkipNote]:
         """Cuts the piece short at a skip that passes its limit."""
         notes = []
         for skip in piece.skips:
             if self.counts[skip.step] == skip.limit:
-                piece.count, piece.failure = skip.offset, skip.failure
+                piece.count, piece.failure, self.cut_in = skip.offset, skip.failure, skip.split
                 break
             self.counts[skip.step] += 1
             notes.append(SkipNote(self.address, skip.step, self.counts[skip.step], skip.summary))
@@ -72,15 +93,17 @@ class Stream:
     fails too, and whatever stops short of it does not.
     """
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, start: Start = BEGINNING) -> None:
         self.address = address
-        self.known = self.floor = 0
+        self.known, self.floor = start.position, 0
+        self.resuming = start.cursor is not None
+        """Until its first split is in. Waiting for that lets a resume be checked before anything is delivered."""
         self.wanted = self.looked = 0
         """How far its reader needs it now, and how far that has asked at all."""
         self.ended = False
         self.failure: Any = None
         self.pieces: list[Piece] = []
-        self._skips = SkipCounter(address)
+        self.skips = SkipCounter(address, collections.Counter(start.skips))
 
     @property
     def complete(self) -> bool:
@@ -88,12 +111,13 @@ class Stream:
 
     @property
     def starved(self) -> bool:
-        return self.known < self.wanted and not self.complete
+        return (self.known < self.wanted or self.resuming) and not self.complete
 
     def add(self, piece: Piece) -> list[SkipNote]:
-        notes = self._skips.admit(piece)
+        notes = self.skips.admit(piece)
         piece.start, self.failure = self.known, piece.failure
         self.known += piece.count
+        self.resuming &= not piece.sizes
         if piece.count:
             self.pieces.append(piece)
             self.release(self.floor)
@@ -164,9 +188,9 @@ class _Failed:
 class Inputs:
     """The streams that one stream of a stage reads, and what its steps have learnt of their lengths."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Start = BEGINNING) -> None:
         self.streams: dict[Address, Stream] = {}
-        self.notes: dict[str, Any] = {}
+        self.notes: dict[str, Any] = {key: list(segments) for key, segments in start.notes.items()}
         """Plain JSON values: they travel with a lease."""
         self.routes: dict[int, Any] = {}
         """By step, the last answer of a merge."""
@@ -175,22 +199,24 @@ class Inputs:
         self.demanding = True
         """While False, `reach` only looks."""
 
-    def open(self, address: Address) -> Stream:
+    def open(self, address: Address, passes: Passes) -> Stream:
         return Stream(address)
 
     def shards_ahead(self, boundary: Step) -> int:
         """How many shards to open before their turn."""
         return 0
 
-    def reach(self, address: Address, upto: int) -> Reach:
+    def reach(self, address: Address, upto: int, passes: Passes) -> Reach:
         stream = self.streams.get(address)
         if stream is None:
-            stream = self.streams[address] = self.open(address)
+            stream = self.streams[address] = self.open(address, passes)
         if upto > stream.wanted:
             stream.looked = max(stream.looked, upto)
             stream.wanted = upto if self.demanding else stream.wanted
         if stream.failure is not None:
             return Reach(upto, False)
+        if stream.resuming and not stream.ended:
+            return Reach(0, False)
         return static_reach(stream.known, upto) if stream.ended else Reach(min(stream.known, upto), False)
 
     def release(self, address: Address, position: int) -> None:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataservice._native.keys import derive
-from dataservice.dataset import seeding
+from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
 from dataservice.dataset.step import Items, Step
 from dataservice.dataset.threads import Call, Threads
 
 _CALLS_AHEAD_PER_THREAD = 4
+_SLOW_CALL_SECONDS = 0.1
 
 _prepared: "weakref.WeakKeyDictionary[Callable[[], Any], Any]" = weakref.WeakKeyDictionary()
 _preparing = threading.RLock()
@@ -57,7 +58,8 @@ class Map(CallStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._rank = self._take_rank("random_map") if self.random else 0
+        if self.random:
+            self._take_rank("random_map")
         self._extra: tuple[Any, ...] | None = None
         self._pools: dict[int, Threads] = {}
 
@@ -79,7 +81,7 @@ class Map(CallStep):
         return map(operator.itemgetter(1), self.transform(items, scope))
 
     def transform(self, items: Items, scope: Scope) -> Items:
-        if self.threads > 1:
+        if self.threads > 1 and not breadcrumb.one_by_one:
             return self._call_in_threads(items, scope)
         return self._call(items, scope, self._arguments(scope) if self.random else None)
 
@@ -89,7 +91,7 @@ class Map(CallStep):
         if not self.random:
             return lambda position: extra
         _, _, *draw = scope.address
-        key = derive(seeding.ELEMENT, self._rank, *draw)
+        key = derive(seeding.ELEMENT, self.rank, *draw)
         # After flat_map, several elements come from one position.
         seen: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
         return lambda position: (seeding.element_generator(derive(key, position, next(seen[position]))), *extra)
@@ -120,7 +122,9 @@ class Map(CallStep):
                 if isinstance(call, Failure):
                     yield position, call
                 else:
-                    call.wait()
+                    if not call.wait(_SLOW_CALL_SECONDS):  # the samples read since then are not the cause
+                        breadcrumb.leave(self.samples_behind([position], scope)[0])
+                        call.wait()
                     yield position, call.result if call.error is None else self.fail(call.error, [position], scope)
         finally:
             for _, call in calls:

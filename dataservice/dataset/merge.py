@@ -1,11 +1,10 @@
-"""The steps that fill their positions from several lanes: `concatenate`, `repeat` and `mix`.
+"""The steps that fill their positions from several lanes: `concatenate`, `repeat`, and the base of `mix`.
 
 Between two moments at which a lane runs out, the same lanes take turns in a fixed pattern. Such a stretch is a
 segment. Where the lanes' lengths are known, so are all segments; otherwise they are found as the work goes.
 """
 
 import bisect
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ class RoundRobin(NamedTuple):
 
 
 class Merge(IndexStep):
-    def _lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
+    def lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
         return self.inputs[lane], scope
 
     def _first(self, address: Address) -> Segment:
@@ -61,8 +60,20 @@ class Merge(IndexStep):
         """The next segment, given the state at the position where the lane in `slot` ran out."""
         raise NotImplementedError
 
-    def _pattern(self, lanes: list[int]) -> RoundRobin | Schedule:
+    def _pattern(self, start: int, lanes: list[int]) -> RoundRobin | Schedule:
         return RoundRobin(len(lanes))
+
+    def _next_change(self, start: int) -> int:
+        """Where a segment ends even if no lane runs out."""
+        return ENDLESS
+
+    def _changed(self, ended: Segment) -> Segment:
+        raise NotImplementedError
+
+    def offsets_at(self, segment: Segment, position: int) -> list[int]:
+        start, lanes, offsets, _ = segment
+        counts = self._pattern(start, lanes).counts(position - start) if lanes else []
+        return [offset + count for offset, count in zip(offsets, counts, strict=True)]
 
     def _measure(self) -> int | None:
         lengths = [step.length for step in self.inputs if step.length is not None]
@@ -72,7 +83,7 @@ class Merge(IndexStep):
         ready, ended = self._advance(self._known, ENDLESS, Address(), lambda n, upto: static_reach(lengths[n], upto))
         return ready if ended or ENDLESS in lengths else finite(ready)
 
-    def _segments(self, scope: Scope) -> list[Segment]:
+    def segments(self, scope: Scope) -> list[Segment]:
         if self.indexed:
             return self._known
         segments: list[Segment] | None = scope.inputs.recall(self, scope, None)
@@ -89,60 +100,68 @@ class Merge(IndexStep):
             start, lanes, offsets, opened = segments[-1]
             if not lanes:
                 return static_reach(start, upto)
-            if upto <= start:
+            if upto < start or (upto == start and not any(offsets)):
                 return Reach(upto, False)
-            pattern, gaps = self._pattern(lanes), []
-            for slot, count in enumerate(pattern.counts(upto - start)):
+            pattern, goal, gaps = self._pattern(start, lanes), min(upto, self._next_change(start)), []
+            for slot, count in enumerate(pattern.counts(goal - start)):
                 ready, ended = found = lengths.get(lanes[slot]) or reach(lanes[slot], offsets[slot] + count)
                 if ended:
                     lengths[lanes[slot]] = found
-                if ready < offsets[slot] + count:
+                if ready < offsets[slot]:  # after a resume, it has yet to come back to where it was
+                    gaps.append((0 if ended else -start, slot, ended))
+                elif ready < offsets[slot] + count:
                     gaps.append((pattern.position_of(slot, ready - offsets[slot]), slot, ended))
-            if not gaps:
+            if not gaps and goal == upto:
                 return Reach(upto, False)
+            if not gaps:
+                segments.append(self._changed(Segment(goal, lanes, self.offsets_at(segments[-1], goal), opened)))
+                continue
             taken, slot, ended = min(gaps)
             if not ended:
                 return Reach(start + taken, False)
-            moved = [offset + count for offset, count in zip(offsets, pattern.counts(taken), strict=True)]
+            moved = self.offsets_at(segments[-1], start + taken)
             segments.append(self._after(Segment(start + taken, lanes, moved, opened), slot, address))
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
         def reach(lane: int, upto: int) -> Reach:
-            step, inner = self._lane(lane, scope)
+            step, inner = self.lane(lane, scope)
             return step.reach(upto, inner)
 
-        return self._advance(self._segments(scope), upto, scope.address, reach)
+        return self._advance(self.segments(scope), upto, scope.address, reach)
 
     def _release(self, position: int, scope: Scope) -> None:
         def release(lane: int, position: int) -> None:
-            step, inner = self._lane(lane, scope)
+            step, inner = self.lane(lane, scope)
             step.release(position, inner)
 
-        segments = self._segments(scope)
+        segments = self.segments(scope)
         if position == ENDLESS:
             scope.inputs.forget(self, scope)
             passed, kept = segments, []
         else:
             current = bisect.bisect_right(segments, position, key=lambda segment: segment[0]) - 1
+            if current < 0:
+                return
             passed, kept = segments[:current], segments[current][1]
             del segments[:current]
         for lane in {lane for segment in passed for lane in segment[1]}.difference(kept):
             release(lane, ENDLESS)
         if kept:
             start, lanes, offsets, _ = segments[0]
+            position = min(position, self._next_change(start))
             # Each lane that runs out before `position` can shift the others' turns by one.
             margin = len(lanes) - 1 if len(segments) == 1 else 0
-            for slot, count in enumerate(self._pattern(lanes).counts(position - start)):
+            for slot, count in enumerate(self._pattern(start, lanes).counts(position - start)):
                 release(lanes[slot], offsets[slot] + max(0, count - margin))
 
     def _route(self, positions: Positions, scope: Scope) -> tuple[Positions, Positions]:
         """Each position's lane, and its position there."""
-        segments = self._segments(scope)
+        segments = self.segments(scope)
         chosen, inner = np.empty_like(positions), np.empty_like(positions)
         which = np.array([segment[0] for segment in segments]).searchsorted(positions, "right") - 1
         for number, places in _groups(which):
             start, lanes, offsets, _ = segments[number]
-            slots, ranks = self._pattern(lanes).choose(positions[places] - start)
+            slots, ranks = self._pattern(start, lanes).choose(positions[places] - start)
             chosen[places], inner[places] = np.array(lanes)[slots], np.array(offsets)[slots] + ranks
         return chosen, inner
 
@@ -157,7 +176,7 @@ class Merge(IndexStep):
             scope.inputs.routes[self.number] = question, lanes, parts
         needs = []
         for lane, places, inner in parts:
-            step, lane_scope = self._lane(lane, scope)
+            step, lane_scope = self.lane(lane, scope)
             needs.append((lane, places, Need(step, inner, lane_scope)))
         return lanes, needs
 
@@ -207,12 +226,12 @@ class Succession(Merge):
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
         reach, room = super()._reach(upto, scope), scope.inputs.splits_ahead
-        _, lanes, _, upcoming = self._segments(scope)[-1]
+        _, lanes, _, upcoming = self.segments(scope)[-1]
         while lanes and upcoming != self._lanes and upcoming - lanes[0] < _MAX_LANES_AHEAD:
-            room -= self._lane(upcoming - 1, scope)[0].splits_read or scope.inputs.splits_ahead // 2 + 1
+            room -= self.lane(upcoming - 1, scope)[0].splits_read or scope.inputs.splits_ahead // 2 + 1
             if room <= 0:
                 break
-            step, inner = self._lane(upcoming, scope)
+            step, inner = self.lane(upcoming, scope)
             step.reach(1, inner)
             upcoming += 1
             scope.inputs.note(self, scope, max(upcoming, scope.inputs.recall(self, scope, 0, AHEAD)), AHEAD)
@@ -220,8 +239,8 @@ class Succession(Merge):
 
     def _release(self, position: int, scope: Scope) -> None:
         if position == ENDLESS:
-            for lane in range(self._segments(scope)[-1][3], scope.inputs.recall(self, scope, 0, AHEAD)):
-                step, inner = self._lane(lane, scope)
+            for lane in range(self.segments(scope)[-1][3], scope.inputs.recall(self, scope, 0, AHEAD)):
+                step, inner = self.lane(lane, scope)
                 step.release(ENDLESS, inner)
             scope.inputs.forget(self, scope, AHEAD)
         super()._release(position, scope)
@@ -246,7 +265,7 @@ class Repeat(Succession):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._rank = self._take_rank("repeat")
+        self._take_rank("repeat")
 
     @property
     def label(self) -> str:
@@ -260,11 +279,11 @@ class Repeat(Succession):
             return ENDLESS
         return None if length is None else finite(length * self.count)
 
-    def _lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
-        if lane == 0:
-            return self.input, scope
-        pass_key = derive(seeding.PASS, scope.address.pass_key, self._rank, lane)
-        return self.input, scope.at(scope.address._replace(pass_key=pass_key))
+    def lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
+        address = scope.address
+        if lane:
+            address = address._replace(pass_key=derive(seeding.PASS, address.pass_key, self.rank, lane))
+        return self.input, Scope(address, scope.inputs, scope.arena, (*scope.passes, self.number, lane))
 
     @property
     def _lanes(self) -> int | None:
@@ -275,38 +294,3 @@ class Repeat(Succession):
             return super()._route(positions, scope)
         lanes, inner = np.divmod(positions, self.input.length or 1)
         return lanes, inner
-
-
-@dataclass(eq=False, kw_only=True, repr=False)
-class Mix(Merge):
-    names: list[str]
-    weights: list[int]
-    until_last: bool
-
-    def __post_init__(self) -> None:
-        self._schedule = functools.lru_cache(maxsize=8)(Schedule)
-        super().__post_init__()
-
-    @property
-    def label(self) -> str:
-        total = sum(self.weights)
-        shares = (f"{name}: {weight / total:.3g}" for name, weight in zip(self.names, self.weights, strict=True))
-        return f"mix({', '.join(shares)})"
-
-    def _pattern(self, lanes: list[int]) -> Schedule:
-        return self._schedule(tuple(self.weights[lane] for lane in lanes))
-
-    def _measure(self) -> int | None:
-        if self.until_last and not self.indexed and any(step.length == ENDLESS for step in self.inputs):
-            return ENDLESS
-        return super()._measure()
-
-    def _first(self, address: Address) -> Segment:
-        count = len(self.inputs)
-        return Segment(0, list(range(count)), [0] * count, count)
-
-    def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
-        start, lanes, offsets, opened = ended
-        if not self.until_last:
-            return Segment(start, [], [], opened)
-        return Segment(start, lanes[:slot] + lanes[slot + 1 :], offsets[:slot] + offsets[slot + 1 :], opened)

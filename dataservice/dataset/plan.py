@@ -1,11 +1,15 @@
 """Cuts a pipeline into stages, and describes it without the user's code."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.index import DeclareLength, Shuffle
+from dataservice.dataset.merge import Repeat
+from dataservice.dataset.mix import Mix
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.dataset.shards import Interleave
 from dataservice.dataset.stage import Stage
@@ -14,6 +18,8 @@ from dataservice.errors import FailedPrecondition, InvalidArgument
 
 SEQUENCE_VERSION = 1
 MAX_STEPS = 100_000
+
+_KEPT_VARIANTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +32,22 @@ class Options:
 class Plan:
     """Its steps are its own copies, one for each place where the pipeline uses one."""
 
-    def __init__(self, description: list[dict[str, Any]], options: Options, code: Sequence[Any] | None) -> None:
+    def __init__(
+        self,
+        description: list[dict[str, Any]],
+        options: Options,
+        code: Sequence[Any] | None,
+        carried: Mapping[int, Any] = {},
+    ) -> None:
         self._description, self.options = description, options
+        self.changes = ""
+        self._variants: dict[str, Plan] = {}
         self.steps: list[Step] = []
         self.stages: list[Stage] = []
         for number, entry in enumerate(description):
             inputs = tuple(self.steps[source] for source in entry["inputs"])
-            step = KINDS[entry["kind"]](inputs=inputs, code=code[number] if code else None, **entry["arguments"])
+            own = code[number] if code else None
+            step = KINDS[entry["kind"]](inputs=inputs, code=own, carried=carried.get(number), **entry["arguments"])
             step.number = number
             self.steps.append(step)
             if isinstance(step, Boundary):
@@ -48,6 +63,14 @@ class Plan:
         # Shards are too many for a client to follow one by one, so workers interleave them.
         needs_worker = any(step.has_code or isinstance(step, Interleave) for step in self.last.steps)
         self.ends_in_client = bool(self.last.boundaries) and not needs_worker
+        self.indexed = self.steps[-1].indexed
+        """Whether every position is known by arithmetic alone."""
+        self.over_named_mix: set[int] = set()
+        """The named mixes, and the steps that read them other than by `repeat`."""
+        for step in self.steps:
+            reads_one = not isinstance(step, Repeat) and any(one.number in self.over_named_mix for one in step.inputs)
+            if reads_one or (isinstance(step, Mix) and step.named):
+                self.over_named_mix.add(step.number)
 
     def _add_stage(self, last: Step) -> int:
         self.stages.append(Stage(len(self.stages), last, self.options.split_size))
@@ -62,9 +85,7 @@ class Plan:
             inputs = [describe(source) for source in step.inputs]
             if len(description) == MAX_STEPS:
                 raise InvalidArgument(f"a pipeline may have at most {MAX_STEPS:,} steps")
-            names = (field.name for field in dataclasses.fields(step) if field.name not in ("inputs", "code"))
-            arguments = {name: getattr(step, name) for name in names}
-            description.append({"kind": type(step).__name__, "inputs": inputs, "arguments": arguments})
+            description.append({"kind": type(step).__name__, "inputs": inputs, "arguments": step.arguments})
             code.append(step.code)
             return len(description) - 1
 
@@ -90,6 +111,63 @@ class Plan:
             return cls(parts["steps"], Options(**parts["options"]), code)
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise InvalidArgument(f"the dataset's outline is damaged: {error!r}") from error
+
+    @functools.cached_property
+    def paths(self) -> dict[int, str]:
+        """By number, a name for each step that stays the same when a mix gains or loses members."""
+        found, pending = {}, [(self.steps[-1], "", 0)]
+        while pending:
+            step, branch, depth = pending.pop()
+            found[step.number] = path = f"{branch}{depth}"
+            if isinstance(step, Mix) or len(step.inputs) > 1:
+                names = step.names if isinstance(step, Mix) and step.named else map(str, range(len(step.inputs)))
+                pending += [(one, f"{path}{name!r}", 0) for one, name in zip(step.inputs, names, strict=True)]
+            elif isinstance(step, DeclareLength):
+                found[step.number] += "="
+                pending.append((step.input, branch, depth))
+            elif step.inputs:
+                pending.append((step.input, branch, depth + 1))
+        return found
+
+    def variant(self, changes: str) -> "Plan":
+        """The plan for the rest of an epoch that was resumed with a change, which `resume.py` describes as JSON."""
+        if not changes:
+            return self
+        if changes not in self._variants:
+            try:
+                varied = self._vary(**json.loads(changes))
+            except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+                raise InvalidArgument(f"the changes of a resumed epoch are damaged: {error!r}") from error
+            varied.changes = changes
+            self._variants = {**dict(list(self._variants.items())[-_KEPT_VARIANTS:]), changes: varied}
+        return self._variants[changes]
+
+    def _vary(self, floor: int, carried: dict[str, Any], draws: dict[str, int]) -> "Plan":
+        own = {number: carried[path] for number, path in self.paths.items() if path in carried}
+        plan = Plan(self._description, self.options, [step.code for step in self.steps], own)
+        plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.number)
+        for step in plan.steps:
+            if isinstance(step, Boundary):
+                plan.stages[step.stage].seed_number = draws.get(self.paths[step.number], step.stage)
+            else:
+                step.rank = draws.get(self.paths[step.number], step.rank)
+        return plan
+
+    @property
+    def reshuffles(self) -> bool:
+        shuffles = (step for step in self.steps if isinstance(step, Shuffle) or getattr(step, "shuffled", False))
+        return any(step.arguments["reshuffle"] for step in shuffles)
+
+    @property
+    def draws(self) -> dict[str, int]:
+        """By path, the numbers that go into seeds and that depend on the rest of the pipeline."""
+        found = {"": self.last.seed_number}
+        for step in self.steps:
+            if isinstance(step, Boundary):
+                found[self.paths[step.number]] = self.stages[step.stage].seed_number
+            elif step.rank:
+                found[self.paths[step.number]] = step.rank
+        return found
 
     def address(self, epoch: int, copy: int = 0) -> Address:
         """The stream that holds the dataset's elements."""

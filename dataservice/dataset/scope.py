@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 Positions: TypeAlias = NDArray[np.int64]
 
+Passes: TypeAlias = tuple[int, ...]
+"""The number and the pass of each `repeat` that follows within the stage, the last one first."""
+
 ENDLESS = 1 << 62
 """The length of a dataset without an end, and the position past every element."""
 
@@ -31,9 +34,10 @@ class Scope(NamedTuple):
     address: Address
     inputs: "Inputs"
     arena: Arena | None = None
+    passes: Passes = ()
 
     def at(self, address: Address) -> "Scope":
-        return Scope(address, self.inputs, self.arena)
+        return Scope(address, self.inputs, self.arena, self.passes)
 
 
 class Reach(NamedTuple):

@@ -1,5 +1,7 @@
 """The streamed source: one stage reads each shard in blocks, and the next interleaves them."""
 
+import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,27 @@ from dataservice.dataset.step import Step
 
 SHUFFLED_LANES = 16
 
+_LISTED_DEPTH = 4
+
+
+def listing_of(shards: list[Any]) -> str:
+    """Of a shard that is not a path, a number or a nest of them, only the type counts."""
+
+    def plain(value: Any, depth: int) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if value is None or isinstance(value, (str, bytes, int, float, range)):
+            return value
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, (list, tuple, dict)) and depth:
+            return [plain(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
+        return type(value).__name__
+
+    digest = hashlib.sha256()
+    for shard in shards:
+        digest.update(ascii([plain(shard, _LISTED_DEPTH)]).encode())
+    return digest.hexdigest()[:10]
+
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class ReadShards(Step):
@@ -23,6 +46,8 @@ class ReadShards(Step):
 
     name: str
     shards: int
+    listing: str = ""
+    """A digest of the shards, by which a saved state knows them."""
 
     keeps_count = False
 
@@ -79,7 +104,7 @@ class Interleave(Merge):
             order = permute(order, self.shards, self.shards, key)
         return list(order.tolist())
 
-    def _lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
+    def lane(self, lane: int, scope: Scope) -> tuple[Step, Scope]:
         stage, _, *rest = scope.address
         return self.input, scope.at(Address(stage, lane, *rest))
 
@@ -95,10 +120,10 @@ class Interleave(Merge):
     def _reach(self, upto: int, scope: Scope) -> Reach:
         reach = super()._reach(upto, scope)
         if count := scope.inputs.shards_ahead(self.input):
-            opened = self._segments(scope)[-1][3]
+            opened = self.segments(scope)[-1][3]
             start = max(opened, scope.inputs.recall(self, scope, 0, AHEAD))
             for shard in self._shards(start, opened + count - start, scope.address):
-                self.input.reach(0, self._lane(shard, scope)[1])
+                self.input.reach(0, self.lane(shard, scope)[1])
             scope.inputs.note(self, scope, max(start, opened + count), AHEAD)
         return reach
 

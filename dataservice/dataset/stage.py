@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dataservice.dataset import seeding
+from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
 from dataservice.dataset.index import divide_up
@@ -53,6 +53,7 @@ class Stage:
         self.has_code = any(step.has_code for step in self.steps)
         self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
+        self.skipping = [step.number for step in self.tail if isinstance(step, IgnoreErrors)]
         self._limits = {step.number: step.limit for step in self.tail if isinstance(step, IgnoreErrors)}
         resplits = [step.split_size for step in self.boundaries if step.split_size is not None]
         usual = LONG_SPLIT_SIZE if any(step.wants_long_splits for step in self.tail) else SPLIT_SIZE
@@ -60,11 +61,20 @@ class Stage:
         """How many positions of `head` make a split."""
         known = self.head.indexed and self.head.length != ENDLESS
         self.split_count = divide_up(self.head.length or 0, self.split_length) if known else None
+        self.seed_number = number
+        self.floor = 0
+        """Both differ only after a resume with a change: the number that it had, and its first position since."""
         _mark_writers(last)
+
+    def start_of(self, split: int) -> int:
+        return max(split * self.split_length, self.floor)
+
+    def seed(self, address: Address, split: int) -> None:
+        seeding.seed_split(Address(self.seed_number, *address[1:]), split)
 
     def positions(self, splits: range, end: int) -> Positions:
         """The positions of these splits, given that `head` has none from `end` on."""
-        return np.arange(splits.start * self.split_length, min(splits.stop * self.split_length, end), dtype=np.int64)
+        return np.arange(self.start_of(splits.start), min(splits.stop * self.split_length, end), dtype=np.int64)
 
     def prepare(self) -> Failure | None:
         for step in self.steps:
@@ -81,12 +91,13 @@ class Stage:
     def _items(self, splits: range, end: int, scope: Scope) -> Iterator[Items]:
         """Each split's elements with their source indices. Nothing runs until they are taken."""
         positions = self.positions(splits, end)
-        first = splits.start * self.split_length
+        first = self.start_of(splits.start)
         origins = self.head.origins(positions, scope).tolist()
         # One read for all splits saves their arithmetic, unless user code would run under the wrong seed.
         shared = None if self._reads_ahead else self.head.read(positions, scope)
-        for start in range(0, len(positions), self.split_length):
-            stop = min(start + self.split_length, len(positions))
+        start = stop = 0
+        for split in splits:
+            start, stop = stop, min((split + 1) * self.split_length - first, len(positions))
             elements = self.head.read(positions[start:stop], scope) if shared is None else shared
             if not self.tail:
                 yield zip(origins[start:stop], elements, strict=False)
@@ -109,20 +120,20 @@ class Stage:
         with seeding.entered(address):
             for split, items in zip(splits, outputs, strict=False):
                 if self.has_code:
-                    seeding.seed_split(address, split)
-                outcome.failure = self._write_split(items, sink, outcome.skips)
+                    self.seed(address, split)
+                outcome.failure = self._write_split(split, items, sink, outcome.skips)
                 sink.end_split()
                 outcome.splits += 1
                 if outcome.failure is not None or enough():
                     break
         return outcome
 
-    def _write_split(self, items: Items, sink: Sink, skips: list[Skip]) -> Failure | None:
+    def _write_split(self, split: int, items: Items, sink: Sink, skips: list[Skip]) -> Failure | None:
         add = sink.add
         for origin, element in itertools.islice(items, MAX_SPLIT_ELEMENTS):
             if type(element) is Failure:
                 if element.skipped_by is not None:
-                    skips.append(self._skip(element, element.skipped_by, len(sink)))
+                    skips.append(self._skip(element, element.skipped_by, len(sink))._replace(split=split))
                     continue
                 if element.final or not self.last.tolerant:
                     return element
@@ -165,9 +176,11 @@ class OpenShard:
 
         def block(split: int) -> Items:
             nonlocal ended
-            for record in itertools.islice(self._records, length):
+            first = record_origin(self._address.shard, self._taken)
+            origins = range(first, first - length, -1)
+            for item in zip(origins, breadcrumb.along(origins, self._records), strict=False):
                 self._taken += 1
-                yield record_origin(self._address.shard, self._taken - 1), record
+                yield item
             ended = self._taken < (split + 1) * length
 
         outcome = self._stage.write(map(block, splits), splits, self._address, sink, lambda: ended or enough())
@@ -182,7 +195,8 @@ class OpenShard:
             self._records, self._taken = self._source.records(self._address.shard), 0
         with seeding.entered(self._address):
             for earlier in range(self._taken // length, split):
-                seeding.seed_split(self._address, earlier)
+                self._stage.seed(self._address, earlier)
+                breadcrumb.leave(record_origin(self._address.shard, self._taken))
                 self._taken += sum(1 for _ in itertools.islice(self._records, length))
                 if self._taken < (earlier + 1) * length:
                     error = FailedPrecondition(f"it had at least {split * length} records, and now has {self._taken}")

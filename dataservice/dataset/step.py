@@ -5,7 +5,7 @@ Any other step transforms a split's elements in order, and how many come out is 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,11 +30,16 @@ class Need(NamedTuple):
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Step:
-    """Fields are plain JSON values, except `inputs` and `code`. The dispatcher plans with `code` left out."""
+    """Fields are plain JSON values, except `inputs` and `code`. The dispatcher plans with `code` left out.
+
+    Saved states hold the names of the class and of its fields. A field that is added later needs a default.
+    """
 
     inputs: tuple["Step", ...] = ()
     code: Any = None
     """The user's functions or data."""
+    carried: Any = None
+    """What the step takes over from its former self, for the rest of an epoch that was resumed with a change."""
 
     keeps_count: ClassVar[bool] = True
     passes_elements: ClassVar[bool] = False
@@ -60,6 +65,7 @@ class Step:
         for step in self.inputs:
             for family, rank in step._ranks.items():
                 self._ranks[family] = max(rank, self._ranks.get(family, 0))
+        self.rank = 0
         self.length: int | None = self._measure()
         """Exact if `indexed`. Otherwise only what `len()` reports."""
         # The plan sets these on its own copy of the step.
@@ -71,10 +77,14 @@ class Step:
         self.writes_output = False
         """Whether its elements leave the stage untouched."""
 
-    def _take_rank(self, family: str) -> int:
+    def _take_rank(self, family: str) -> None:
         """Tells this step's keys from those of earlier steps of its family. Later steps never change it."""
-        self._ranks[family] = self._ranks.get(family, 0) + 1
-        return self._ranks[family]
+        self.rank = self._ranks[family] = self._ranks.get(family, 0) + 1
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        names = (field.name for field in fields(self) if field.name not in ("inputs", "code", "carried"))
+        return {name: getattr(self, name) for name in names}
 
     @property
     def input(self) -> "Step":
@@ -157,17 +167,28 @@ class Step:
     def _lowest_needed(self, position: int) -> int:
         return position
 
+    def span(self, low: int, high: int) -> tuple[int, int]:
+        """In its inputs: where reading starts again at `low`, and how far the positions below `high` reach."""
+        return low, high
+
+    def inner(self, scope: Scope) -> Scope:
+        """The scope of its inputs."""
+        return scope
+
     # Steps after the count is lost.
 
     def transform(self, items: Items, scope: Scope) -> Items:
         raise NotImplementedError
 
-    def fail(self, error: BaseException, positions: list[int], scope: Scope) -> Failure:
-        """Blames the samples behind these positions of the last counted step before this one."""
+    def samples_behind(self, positions: list[int], scope: Scope) -> list[int]:
+        """The source indices behind these positions of the last counted step before this one."""
         anchor = self.input if self.inputs else self
         while not anchor.counted:
             anchor = anchor.input
-        samples = anchor.samples(np.array(positions, np.int64), scope)
+        return anchor.samples(np.array(positions, np.int64), scope)
+
+    def fail(self, error: BaseException, positions: list[int], scope: Scope) -> Failure:
+        samples = self.samples_behind(positions, scope)
         return Failure(error, f"in {self.label}, at {name_samples(samples)}" if samples else f"in {self.label}")
 
 

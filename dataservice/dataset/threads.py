@@ -28,8 +28,8 @@ class Call:
         self._arguments = ()
         self._done.release()
 
-    def wait(self) -> None:
-        self._done.acquire()
+    def wait(self, seconds: float = -1) -> bool:
+        return self._done.acquire(timeout=seconds)
 
 
 def _serve(calls: "queue.SimpleQueue[Call | None]") -> None:

@@ -4,16 +4,17 @@ import collections
 import hashlib
 import secrets
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.journal_pb2 import Update
 from dataservice.dataset.plan import Plan
-from dataservice.dataset.scope import Address
-from dataservice.dispatcher.opening import Opening, Workforce
-from dataservice.dispatcher.state import Job, State, key_of
+from dataservice.dataset.signature import difference, signature_of
+from dataservice.dispatcher.claims import GATHER_SECONDS, Claims
+from dataservice.dispatcher.running import OpeningKey, Running
+from dataservice.dispatcher.state import State, key_of
+from dataservice.dispatcher.workforce import Workforce
 from dataservice.errors import InvalidArgument, NotFound, Unavailable
 from dataservice.rpc.modes import ProcessingMode
 from dataservice.wire.messages import address_message, address_of
@@ -23,24 +24,9 @@ CLIENT_TIMEOUT = 60.0
 
 _HUNG_UP_GRACE = 2.0
 _UNUSED_DATASET_SECONDS = 60.0
-_REMEMBERED = 1024
-_MAX_LEASE = 1 << 20
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-OpeningKey = tuple[int, Address]
-
-
-@dataclass
-class _Running:
-    """A job's soft state, which its readers and workers can rebuild."""
-
-    force: Workforce
-    openings: dict[OpeningKey, Opening] = field(default_factory=dict)
-    closed: dict[OpeningKey, None] = field(default_factory=dict)
-    finished: dict[tuple[int, int], None] = field(default_factory=dict)
-    """(epoch, copy)"""
-    progress: dict[int, pb.TaskProgress] = field(default_factory=dict)
 
 
 def _new_id() -> int:
@@ -54,12 +40,6 @@ def _find(table: dict[Key, Value], key: Key, kind: str) -> Value:
     return table[key]
 
 
-def _remember(recent: dict[Key, None], key: Key) -> None:
-    recent[key] = None
-    if len(recent) > _REMEMBERED:
-        del recent[next(iter(recent))]
-
-
 class Dispatcher:
     """`state` is what an earlier process left."""
 
@@ -71,10 +51,11 @@ class Dispatcher:
         state: State | None = None,
     ) -> None:
         self._clock, self._worker_timeout, self._client_timeout = clock, worker_timeout, client_timeout
-        self.state = state or State()
+        self.state, self._incarnation = state or State(), _new_id()
+        self._claims_open_at = clock() + GATHER_SECONDS * (state is None)
         self.changed: set[Hashable] = set()
         """The job ids, worker ids and openings whose waiting calls may now have an answer."""
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, Running] = {}
         self._deadlines: dict[str, dict[Hashable, float]] = collections.defaultdict(dict)
         self._worker_at: dict[str, int] = {}
         self._rebuild_soft_state()
@@ -82,15 +63,22 @@ class Dispatcher:
     def _rebuild_soft_state(self) -> None:
         """Everyone gets a whole timeout in which to come back."""
         state, now = self.state, self._clock()
-        for job_id, job in state.jobs.items():
-            plan = Plan.from_outline(self.get_dataset_def(job.request.dataset_id).outline)
-            workers = {task_id: state.workers[task.worker_id].info for task_id, task in job.tasks.items()}
-            closed = dict.fromkeys((job_id, address) for address in job.begun)
-            self._running[job_id] = _Running(Workforce(plan, workers), closed=closed)
+        for job_id in state.jobs:
+            self._run(job_id)
         self._worker_at.update({worker.info.address: worker_id for worker_id, worker in state.workers.items()})
         self._deadlines["worker"] = dict.fromkeys(state.workers, now + self._worker_timeout)
         self._deadlines["client"] = dict.fromkeys(state.clients, now + self._client_timeout)
         self._deadlines["dataset"] = dict.fromkeys(state.datasets, now + _UNUSED_DATASET_SECONDS)
+
+    def _run(self, job_id: int) -> None:
+        def store(board: pb.Board) -> None:
+            self.state.apply(Update(set_board=Update.SetBoard(job_id=job_id, board=board)))
+
+        job = self.state.jobs[job_id]
+        plan = Plan.from_outline(self.get_dataset_def(job.request.dataset_id).outline)
+        workers = {task_id: self.state.workers[task.worker_id].info for task_id, task in job.tasks.items()}
+        claims = Claims(job.board, store, self._clock, self._claims_open_at, self._worker_timeout)
+        self._running[job_id] = Running(job_id, job, Workforce(plan, self._clock, workers), claims, self.changed.add)
 
     # Datasets
 
@@ -120,12 +108,12 @@ class Dispatcher:
         job_id = self.state.jobs_by_key.get(key_of(request)) if request.HasField("job_key") else None
         if job_id is None:
             job_id = _new_id()
-            self._running[job_id] = _Running(Workforce(Plan.from_outline(outline)))
             self.state.apply(Update(add_job=Update.AddJob(job_id=job_id, request=request)))
+            self._run(job_id)
             for worker_id in self.state.workers:
                 self._add_task(job_id, worker_id)
         else:
-            _check_same(self.state.jobs[job_id].request, request)
+            _check_same(self.state.jobs[job_id].request, self._running[job_id].force.plan, request, outline)
         client_id = _new_id()
         self.state.apply(Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id)))
         self._deadlines["client"][client_id] = self._clock() + self._client_timeout
@@ -142,16 +130,25 @@ class Dispatcher:
     def release_job_client(self, client_id: int) -> None:
         job_id = self.job_of(client_id)
         job = self.state.jobs[job_id]
+        self._running[job_id].drop_client(client_id)
         self.state.apply(Update(drop_client=client_id))
+        self.changed.add(job_id)
         self._deadlines["client"].pop(client_id, None)
         if not job.clients:
             self.changed.update(task.worker_id for task in job.tasks.values())
-            self.changed.update([job_id, *self._running.pop(job_id).openings])
+            self.changed.update(self._running.pop(job_id).openings)
             self.state.apply(Update(drop_job=job_id))
             self._drop_dataset_if_unused(job.request.dataset_id)
 
     def job_of(self, client_id: int) -> int:
         return _find(self.state.clients, client_id, "job client")
+
+    def check_in(self, request: pb.GetTasksRequest) -> None:
+        running = self._running[self.job_of(request.job_client_id)]
+        if request.HasField("consumer"):
+            running.consumers[request.job_client_id] = request.consumer
+        if request.HasField("check_in"):
+            running.claims.check_in(request.job_client_id, request.check_in)
 
     def get_tasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
         job_id = self.job_of(request.job_client_id)
@@ -159,7 +156,16 @@ class Dispatcher:
         self._deadlines["client"][request.job_client_id] = self._clock() + self._client_timeout
         copies = {task.copy for task in job.tasks.values()} or {0}
         finished = all((request.epoch, copy) in running.finished for copy in copies)
-        response = pb.GetTasksResponse(job_id=job_id, version=job.version, job_finished=finished)
+        response = pb.GetTasksResponse(
+            job_id=job_id,
+            version=job.version,
+            job_finished=finished,
+            incarnation=self._incarnation,
+            timeout_seconds=self._worker_timeout,
+            consumers=running.consumers.values() if request.consumer.reading else (),
+            board=job.board if request.HasField("check_in") else None,
+            may_merge=running.sharing.may_merge(request.job_client_id),
+        )
         for task_id, task in job.tasks.items() if job.version != request.known_version else ():
             worker, progress = (
                 self.state.workers[task.worker_id].info,
@@ -181,55 +187,46 @@ class Dispatcher:
         if client_id in self.state.clients:
             self._deadlines["client"][client_id] = self._clock() + min(_HUNG_UP_GRACE, self._client_timeout)
 
-    # Leases
+    # Reading
+
+    def join_opening(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
+        request.start.incarnation, request.start.shared = self._incarnation, True
+        return self._running[self.job_of(request.job_client_id)].join(request)
+
+    def claim_splits(self, request: pb.ClaimSplitsRequest) -> pb.ClaimSplitsResponse:
+        running, epoch = self._running[self.job_of(request.job_client_id)], request.check_in.epoch
+        first_split, splits = running.claims.claim(request) or (0, 0)
+        response = pb.ClaimSplitsResponse(first_split=first_split, splits=splits, board=running.claims.board)
+        lowest = running.claims.lowest_wanted(epoch)
+        for opening in running.sharing.of_stream(address_of(request.address)).values() if splits else ():
+            opening.raise_floor(lowest)
+            response.cursor = opening.cursor if opening.cursor_split <= lowest else response.cursor
+        return response
 
     def open(self, request: pb.GetSplitRequest) -> OpeningKey:
-        """Finds or starts the request's opening, and takes its counts."""
-        job, running = self._job(request)
+        """Finds or starts the request's opening, and takes its news."""
+        running = self._running_of(request)
         plan = running.force.plan
         address = address_of(request.address) if request.HasField("address") else plan.address(request.epoch)
         key = request.opening or request.job_id, address
-        if address.stage >= len(plan.stages) or plan.stages[address.stage].reads_shards:
-            raise InvalidArgument(f"stage {address.stage} of this dataset cannot be read")
-        if key not in running.openings and key not in running.closed:
-            shared = job.request.processing_mode == types_pb2.DISTRIBUTED_EPOCH
-            running.openings[key] = Opening(running.force, address, request.first_split, request.budget_bytes, shared)
-            if not request.opening:
-                begun = Update.BeginStream(job_id=request.job_id, address=address_message(address))
-                self.state.apply(Update(begin_stream=begun))
-        opening = self._opening(running, key)
-        for count in request.counts:
-            opening.count(request.task_id, count)
+        running.check_readable(address)
+        if request.start.incarnation not in (0, self._incarnation):
+            raise Unavailable("the dispatcher has restarted")
+        if running.begin(key, request) and not request.opening:
+            begun = Update.BeginStream(job_id=request.job_id, address=address_message(address))
+            self.state.apply(Update(begin_stream=begun))
         self.changed.add(key)
+        running.opening(key).hear(request)
         return key
 
     def get_split(self, request: pb.GetSplitRequest, key: OpeningKey, last_try: bool) -> pb.GetSplitResponse | None:
-        """None while there is nothing new to tell."""
-        opening = self._opening(self._job(request)[1], key)
-        response = opening.offer(request.task_id, min(request.max_splits, _MAX_LEASE))
-        if not (response.leases or response.end_of_splits or last_try):
-            return None
-        opening.add_releases(request.task_id, response)
-        return response
+        return self._running_of(request).offer(request, key, last_try)
 
-    def _job(self, request: pb.GetSplitRequest) -> tuple[Job, _Running]:
+    def _running_of(self, request: pb.GetSplitRequest) -> Running:
         job = _find(self.state.jobs, request.job_id, "job")
         if request.task_id:
             _find(job.tasks, request.task_id, "task")
-        return job, self._running[request.job_id]
-
-    @staticmethod
-    def _opening(running: _Running, key: OpeningKey) -> Opening:
-        if key not in running.openings:
-            raise Unavailable(
-                "the stream was closed, since its reader left, one of its workers was lost, or the dispatcher restarted"
-            )
-        return running.openings[key]
-
-    def _close_opening(self, running: _Running, key: OpeningKey) -> None:
-        running.openings.pop(key, None)
-        _remember(running.closed, key)
-        self.changed.add(key)
+        return self._running[request.job_id]
 
     # Workers
 
@@ -251,7 +248,11 @@ class Dispatcher:
 
     def worker_news(self, worker_id: int, current_tasks: set[int]) -> pb.WorkerHeartbeatResponse:
         tasks = _find(self.state.workers, worker_id, "worker").tasks
-        response = pb.WorkerHeartbeatResponse(tasks_to_delete=current_tasks - tasks.keys())
+        response = pb.WorkerHeartbeatResponse(
+            tasks_to_delete=current_tasks - tasks.keys(),
+            timeout_seconds=self._worker_timeout,
+            incarnation=self._incarnation,
+        )
         for task_id in tasks.keys() - current_tasks:
             task = tasks[task_id]
             job = self.state.jobs[task.job_id].request
@@ -261,6 +262,7 @@ class Dispatcher:
                 dataset_id=job.dataset_id,
                 copy=task.copy,
                 num_consumers=job.num_consumers,
+                registered=not self.state.datasets[job.dataset_id].transient,
             )
         return response
 
@@ -268,23 +270,13 @@ class Dispatcher:
         """Takes the progress of the tasks that it knows, before it reports one that it does not."""
         for progress in request.tasks:
             if progress.task_id in self.state.tasks:
-                running = self._running[self.state.tasks[progress.task_id].job_id]
-                running.progress[progress.task_id] = progress
+                job_id = self.state.tasks[progress.task_id].job_id
+                self._running[job_id].progress[progress.task_id] = progress
                 for ended in progress.ended:
-                    self._end(running, progress.task_id, ended)
+                    key = ended.opening or job_id, address_of(ended.address)
+                    self._running[job_id].end(progress.task_id, key, ended.closed)
         for progress in request.tasks:
             _find(self.state.tasks, progress.task_id, "task")
-
-    def _end(self, running: _Running, task_id: int, ended: pb.TaskProgress.Ended) -> None:
-        address = address_of(ended.address)
-        key = ended.opening or self.state.tasks[task_id].job_id, address
-        opening = running.openings.get(key)
-        if ended.closed:
-            self._close_opening(running, key)
-        elif opening is not None:
-            opening.drained.add(task_id)
-            if opening.drained.issuperset(opening.root.outstanding):
-                _remember(running.finished, (address.epoch, address.copy))
 
     def get_workers(self) -> list[pb.WorkerInfo]:
         return [worker.info for worker in self.state.workers.values()]
@@ -294,12 +286,7 @@ class Dispatcher:
         if worker is None:
             return
         for task_id, task in worker.tasks.items():
-            running = self._running[task.job_id]
-            del running.force.workers[task_id]
-            running.progress.pop(task_id, None)
-            for key, opening in list(running.openings.items()):
-                if task_id not in opening.drained and any(task_id in s.outstanding for s in opening.streams.values()):
-                    self._close_opening(running, key)
+            self._running[task.job_id].drop_task(task_id)
             self.changed.add(task.job_id)
         del self._worker_at[worker.info.address]
         self._deadlines["worker"].pop(worker_id, None)
@@ -317,13 +304,22 @@ class Dispatcher:
             for name in [name for name, deadline in deadlines.items() if deadline <= now]:
                 del deadlines[name]
                 drops[kind](name)
+        for running in self._running.values():
+            running.collect()
 
 
-def _check_same(live: pb.GetOrCreateJobRequest, asked: pb.GetOrCreateJobRequest) -> None:
+def _check_same(live: pb.GetOrCreateJobRequest, plan: Plan, asked: pb.GetOrCreateJobRequest, outline: str) -> None:
+    """Each process pickles a pipeline in its own way, so their ids say nothing."""
+    job, advice = f"the job {live.job_key.name!r}", "Use another job_name, or wait until its clients have left"
+    if live.dataset_id != asked.dataset_id:
+        differs = difference(signature_of(plan), Plan.from_outline(outline), strict=True)
+        if differs is not None:
+            raise InvalidArgument(
+                f"{job} is running with dataset {live.dataset_id}, another pipeline: {differs}. {advice}"
+            )
     for what, theirs, ours in (
-        ("dataset", live.dataset_id, asked.dataset_id),
         ("processing mode", ProcessingMode.parse(live.processing_mode), ProcessingMode.parse(asked.processing_mode)),
         ("number of consumers", live.num_consumers or "unset", asked.num_consumers or "unset"),
     ):
         if theirs != ours:
-            raise InvalidArgument(f"the job {live.job_key.name!r} is running with {what} {theirs}, not {ours}")
+            raise InvalidArgument(f"{job} is running with {what} {theirs}, not {ours}. {advice}")

@@ -7,35 +7,38 @@ executor ever waits for another.
 
 import collections
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
+from dataservice.dataset.cursor import starts_of
 from dataservice.dataset.drive import LOGGED_SKIPS
 from dataservice.dataset.index import divide_up
-from dataservice.dataset.inputs import SkipNote
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.inputs import SkipNote, Start
 from dataservice.dataset.scope import Address
+from dataservice.dataset.trace import Record
+from dataservice.dispatcher import stragglers
 from dataservice.dispatcher.streams import PlannedStream
-from dataservice.wire.messages import address_message, address_of, error_of, skip_messages
-from dataservice.wire.pace import RUNS_PER_EXECUTOR, Pace
+from dataservice.dispatcher.workforce import Workforce
+from dataservice.errors import DataServiceError, Unavailable
+from dataservice.wire.messages import (
+    address_message,
+    address_of,
+    cursor_of,
+    error_message,
+    error_of,
+    records_message,
+    skip_messages,
+)
+from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 _QUEUED_SECONDS = 0.06  # of earlier stages' work, for each executor of a task
 _MAX_SHARDS_AHEAD = 256
 _MIN_SHARD_WINDOW = 4
 _MAX_ROUNDS = 100
-
-
-@dataclass
-class Workforce:
-    """What the openings of one job share."""
-
-    plan: Plan
-    workers: dict[int, pb.WorkerInfo] = field(default_factory=dict)
-    """By task id."""
-    paces: dict[int, Pace] = field(default_factory=lambda: collections.defaultdict(Pace))
-    shard_splits: dict[int, float] = field(default_factory=dict)
-    """By stage, about how many splits a shard has."""
+_MAX_LEASE = 1 << 20
+_GIVE_UP_SECONDS = 1.0
 
 
 @dataclass
@@ -48,13 +51,34 @@ class _Load:
 
 
 class Opening:
-    def __init__(self, force: Workforce, address: Address, first_split: int, budget: int, shared: bool) -> None:
-        self._force, self.plan, self._budget, self._shared = force, force.plan, budget, shared
+    """`together` is False where each worker reads a copy of its own. Without `start`, no client keeps a ledger."""
+
+    def __init__(
+        self,
+        force: Workforce,
+        address: Address,
+        first_split: int,
+        budget: int,
+        together: bool,
+        start: types_pb2.Start | None = None,
+    ) -> None:
+        self._force, self._budget, self._together, self.clock = force, budget, together, force.clock
+        self.plan = force.plan.variant(start.changes if start else "")
+        self.starts = starts_of(self.plan, address, cursor_of(start.cursor if start else ""))
+        self.followed = start is not None
         self.streams: dict[Address, PlannedStream] = {}
-        self.releases: dict[int, dict[Address, int | None]] = collections.defaultdict(dict)
-        """For each task, the split below which it may drop a stream's frames. None: drop the stream."""
-        self.root = PlannedStream(self, address, first_split)
+        self.releases: dict[int, dict[Address, tuple[int, int] | None]] = collections.defaultdict(dict)
+        """For each task, the splits below which it may drop a stream's frames and its work. None: drop the stream."""
+        self.placed = False
+        self.placements: dict[int, list[pb.Placement]] = collections.defaultdict(list)
+        self.root = PlannedStream(self, address, self.starts.get(address, Start(first_split)))
         self.drained: set[int] = set()
+        self.error: DataServiceError | None = None
+        self.lost_below = 0
+        """Frames of the stream below this split may have left with their worker."""
+        self._leased_to: dict[int, int] = {}
+        """For each task that has asked, the end of its latest lease of the stream."""
+        self._records: list[Record] = []
         self._limits: dict[Address, int] = {}
         self._windows: dict[int, int] = {}
         self._skips: list[SkipNote] = []
@@ -62,19 +86,55 @@ class Opening:
         self._executors = 1
         self._surveyed = False
 
-    def count(self, task_id: int, count: types_pb2.Count) -> None:
+    def record(self, record: Record) -> None:
+        if self.followed and record.reader is not None:
+            self._records.append(record)
+
+    def hear(self, request: pb.GetSplitRequest) -> None:
+        task_id, force = request.task_id, self._force
+        self._leased_to.setdefault(task_id, 0)
+        if request.split_seconds:
+            force.split_seconds[self.root.address.stage][task_id] = request.split_seconds
+        if request.overtaken:
+            force.rest(task_id)
+        if request.draining:
+            force.draining.add(task_id)
+        for count in request.counts:
+            self._count(task_id, count)
+        # The tasks that were to do its share may be frozen.
+        if request.awaited.seconds > _GIVE_UP_SECONDS + stragglers.patience(force, self.root.address.stage):
+            force.recall(task_id)
+
+    def _count(self, task_id: int, count: types_pb2.Count) -> None:
         stream = self.streams.get(address_of(count.address))
-        if stream is not None and not stream.complete and count.HasField("unfetched"):
-            raise error_of(count.unfetched)
-        if stream is None or not count.splits:
+        if stream is None:
+            return
+        if (
+            count.HasField("unfetched")
+            and not stream.complete
+            and not count.first_split < min(stream.counted, stream.backed_up_to)
+        ):
+            raise error_of(count.unfetched)  # else its inputs were released once another task had computed it
+        if not count.splits:
             return
         self._surveyed, stage = False, stream.address.stage
         self._force.paces[stage].observe(count.splits, count.seconds, count.bytes)
+        self._force.observe(stage, task_id, count.seconds / count.splits)
         if count.shard_ended:
             splits = count.first_split + count.splits
             self._force.shard_splits[stage] = (self._force.shard_splits.get(stage, splits) + splits) / 2
-        for note in stream.count(task_id, count, keep=stream is not self.root):
+        for note in stream.count(task_id, count):
             self._note_skip(note)
+
+    def lose(self, task_id: int) -> bool:
+        """A task has gone. Returns whether the opening cannot go on without it."""
+        self.lost_below = max(self.lost_below, self._leased_to.pop(task_id, 0))
+        self.releases.pop(task_id, None)
+        if not self.followed:
+            return task_id not in self.drained and any(task_id in one.outstanding for one in self.streams.values())
+        if task_id in self.root.outstanding and task_id not in self._force.draining and task_id not in self.drained:
+            return True
+        return any(task_id in stream.holders() for stream in self.streams.values() if stream is not self.root)
 
     def _note_skip(self, note: SkipNote) -> None:
         """Past the ones that are logged, only each step's latest is kept, for the total."""
@@ -85,29 +145,73 @@ class Opening:
                 break
         self._skips.append(note)
 
-    def offer(self, task_id: int, max_splits: int) -> pb.GetSplitResponse:
+    def offer(self, request: pb.GetSplitRequest) -> pb.GetSplitResponse:
+        task_id, root = request.task_id, self.root
+        if self.error is not None:
+            return pb.GetSplitResponse(error=error_message(self.error))
         self._survey()
-        response = pb.GetSplitResponse(alone=not self._shared or len(self._force.workers) <= 1)
-        self._lease_root(max_splits, task_id, response)
-        if task_id in self._force.workers and len(self.streams) > 1:
-            self._lease_earlier(task_id, response)
-        count = self.root.split_count
-        if count is not None and self.root.next_split >= count:
-            response.end_of_splits, response.split_count = True, count
+        staying = len(self._force.workers) - len(self._force.draining - {task_id})
+        response = pb.GetSplitResponse(alone=not self._together or staying <= 1, placed=self.placed)
+        if request.draining:
+            self._move_unopened_shards(task_id)
+        elif not self._force.rests(task_id) or not any(map(self._force.available, self._leased_to)):
+            if request.HasField("awaited"):
+                self._back_up(request.awaited, task_id, response)
+            self._lease_root(min(request.max_splits, _MAX_LEASE), task_id, response)
+            if task_id in self._force.workers and len(self.streams) > 1:
+                self._lease_earlier(task_id, response, self._limits)
+        elif task_id in self._force.workers:  # it keeps its shards, which are costly to move
+            own = [address for address, stream in self.streams.items() if stream.owner == task_id]
+            self._lease_earlier(task_id, response, [one for one in own if self.plan.stages[one.stage].reads_shards])
+        if root.split_count is not None and root.next_split >= root.split_count and not request.knows_end:
+            response.end_of_splits, response.split_count = True, root.split_count
+            response.records = records_message(self._records).SerializeToString()
         if response.end_of_splits or response.leases:
             # Every task passes on the end, and the client may stop at the first, so that has them all.
             response.skips.extend(skip_messages(self._skips[0 if response.end_of_splits else self._skips_sent :]))
             self._skips_sent = len(self._skips)
+        response.placements.extend(self.placements.pop(task_id, ()))
+        response.complete = root.complete
         return response
 
     def add_releases(self, task_id: int, response: pb.GetSplitResponse) -> None:
-        for address, below in self.releases.pop(task_id, {}).items():
-            response.releases.add(address=address_message(address), below_split=below or 0, closed=below is None)
+        for address, splits in self.releases.pop(task_id, {}).items():
+            below, counted = splits or (0, 0)
+            response.releases.add(
+                address=address_message(address), below_split=below, counted=counted, closed=not splits
+            )
+
+    def _back_up(self, awaited: types_pb2.Awaited, task_id: int, response: pb.GetSplitResponse) -> None:
+        root, split = self.root, awaited.split
+        gone = split < root.counted or split < root.backed_up_to or root.lease_of(split) is None
+        if gone and split < self.lost_below and awaited.seconds > _GIVE_UP_SECONDS:
+            raise Unavailable(f"split {split} has left with its worker")
+        earlier = [self.streams[address] for address in self._limits if address in self.streams]
+        for stream, lease, first in stragglers.late_leases(self._force, root, earlier, awaited, task_id):
+            stop = stream.next_split if stream.stage.reads_shards else lease.stop
+            ready, end = stream.ready(stop)
+            if ready >= stop:
+                message = self._add_lease(stream, first, stop - first, end, response)
+                message.backup, message.records = True, lease.records
+                stream.backed_up_to, stream.owner = stop, task_id
+                stream.outstanding[task_id] += 0
+                if stream is root:
+                    self._leased_to[task_id] = max(self._leased_to[task_id], stop)
+
+    def _move_unopened_shards(self, task_id: int) -> None:
+        """Their turn may be far off, and another task can read their first records again."""
+        for stream in list(self.streams.values()):
+            unopened = stream.stage.reads_shards and not stream.looked and not stream.under_way
+            if unopened and stream.reader is not None and task_id in stream.outstanding:
+                inputs = self.streams[stream.reader].inputs
+                stream.close()
+                inputs.streams[stream.address] = inputs.open(stream.address, stream.passes)
+                self._surveyed = False
 
     def _survey(self) -> None:
         """Passes demand from each stream to those before it, until no further stream is found to have ended."""
         executors = sum(worker.executors for worker in self._force.workers.values()) or 1
-        self._executors = executors if self._shared else divide_up(executors, len(self._force.workers) or 1)
+        self._executors = executors if self._together else divide_up(executors, len(self._force.workers) or 1)
         for _ in range(_MAX_ROUNDS):
             if self._surveyed:
                 return
@@ -159,13 +263,13 @@ class Opening:
         if root.split_count is None:
             root.ready(root.next_split + 1)
 
-    def _lease_earlier(self, task_id: int, response: pb.GetSplitResponse) -> None:
+    def _lease_earlier(self, task_id: int, response: pb.GetSplitResponse, among: Iterable[Address]) -> None:
         executors = self._force.workers[task_id].executors
-        streams = [self.streams[address] for address in self._limits if address in self.streams]
+        streams = [self.streams[address] for address in among if address in self.streams and address in self._limits]
         load = _Load()
         for stream in streams:
             self._charge(load, stream, stream.outstanding.get(task_id, 0))
-            load.shards += stream.stage.reads_shards and task_id in stream.outstanding
+            load.shards += stream.stage.reads_shards and task_id == stream.owner
         fair_shards = sum(stream.stage.reads_shards for stream in streams) * executors / self._executors
         for stream in sorted(streams, key=lambda stream: not stream.starved):
             splits = self._limits[stream.address] - stream.next_split
@@ -178,8 +282,8 @@ class Opening:
             room = max(2 * executors - load.parallel, int(in_time))
             if not stream.stage.reads_shards:
                 splits = min(splits, room)
-            elif stream.outstanding:  # it stays with the task that has it open
-                splits *= task_id in stream.outstanding
+            elif stream.owner in self._force.workers and (stream.owner not in self._force.draining or stream.under_way):
+                splits *= task_id == stream.owner  # it stays with the task that has it open
             elif (room > 0 and load.shards < fair_shards) or (stream.starved and not load.parallel):
                 load.shards += 1
             else:
@@ -208,13 +312,20 @@ class Opening:
         splits = min(ready, stop) - stream.next_split
         if splits <= 0 or self._worth_waiting(stream, splits, stop, task_id):
             return 0
-        lease = response.leases.add(first_split=stream.next_split, splits=splits, end=end)
-        lease.address.CopyFrom(address_message(stream.address))
+        lease = self._add_lease(stream, stream.next_split, splits, end, response)
+        if stream is self.root:
+            lease.records, self._records = records_message(self._records).SerializeToString(), []
+            self._leased_to[task_id] = stream.next_split + splits
+        stream.lease(task_id, splits, lease.records)
+        return splits
+
+    def _add_lease(
+        self, stream: PlannedStream, first: int, splits: int, end: int, response: pb.GetSplitResponse
+    ) -> pb.Lease:
+        lease = response.leases.add(address=address_message(stream.address), first_split=first, splits=splits, end=end)
         if stream.stage.boundaries:
             inputs = stream.inputs.describe()
             for holder in {task for source in inputs.streams for task in source.task_ids} & self._force.workers.keys():
                 inputs.holders.add(task_id=holder, endpoints=self._force.workers[holder].endpoints)
             lease.inputs = inputs.SerializeToString()
-        stream.next_split += splits
-        stream.outstanding[task_id] += splits
-        return splits
+        return lease

@@ -11,12 +11,14 @@ import grpc
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
+from dataservice.coordination.server import CoordinationService
 from dataservice.dispatcher.blob_store import BlobStore
 from dataservice.dispatcher.core import Dispatcher
 from dataservice.dispatcher.journal import Journal
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError, InvalidArgument, NotFound
 from dataservice.rpc.channel import CODES, SERVER_OPTIONS, VERSION_KEY
+from dataservice.rpc.seal import serialize, unsealed
 from dataservice.wire.blobs import BlobWriter
 from dataservice.wire.messages import check_version, valid_text
 
@@ -26,7 +28,7 @@ _COLLECT_SECONDS = 0.5
 _STOP_SECONDS = 0.3
 _SERVICE = "dataservice.v1.Dispatcher"
 # These wait for the journal themselves, and only when they must. Any other call waits for all of it.
-_SELDOM_LASTING = frozenset({"GetSplit", "GetTasks", "WorkerUpdate", "PutBlob", "GetBlob"})
+_SELDOM_LASTING = frozenset({"GetSplit", "GetTasks", "JoinOpening", "WorkerUpdate", "PutBlob", "GetBlob"})
 
 Response = TypeVar("Response")
 
@@ -45,6 +47,8 @@ class DispatcherServer:
         self._stopped = asyncio.Event()
         self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
+        self._coordination = CoordinationService()
+        self.grpc.add_generic_rpc_handlers(self._coordination.handlers)
 
     @property
     def _stopping(self) -> bool:
@@ -68,6 +72,7 @@ class DispatcherServer:
                 datasets = (dataset.definition for dataset in self._core.state.datasets.values())
                 self._blobs.collect(datasets, self._journal.caught_up)
                 self._core.collect()
+                self._coordination.collect()
                 self._wake()
 
     async def stop(self) -> None:
@@ -75,6 +80,7 @@ class DispatcherServer:
         self._stopped.set()
         self._core.changed.update(self._events)
         self._wake()
+        self._coordination.stop()
         await self.grpc.stop(_STOP_SECONDS)
         self._journal.close()
         self._blobs.close()
@@ -142,16 +148,27 @@ class DispatcherServer:
     async def GetTasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
         def attempt(last_try: bool) -> pb.GetTasksResponse | None:
             response = self._core.get_tasks(request)
-            return response if last_try or response.version != request.known_version else None
+            return response if last_try or response.version != request.known_version or members_left(response) else None
+
+        def members_left(response: pb.GetTasksResponse) -> bool:
+            """Their last claims must outlive this process, on the others' boards."""
+            return any(token not in response.board.members for token in request.check_in.board.members)
 
         try:
+            self._core.check_in(request)
             response = await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
-            if response.version != request.known_version:
+            if response.version != request.known_version or response.HasField("board"):
                 await self._journal.durable(self._longest_wait)
             return response
         except asyncio.CancelledError:
             self._core.client_hung_up(request.job_client_id)
             raise
+
+    async def JoinOpening(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
+        return self._core.join_opening(request)
+
+    async def ClaimSplits(self, request: pb.ClaimSplitsRequest) -> pb.ClaimSplitsResponse:
+        return self._core.claim_splits(request)
 
     async def GetSplit(self, request: pb.GetSplitRequest) -> pb.GetSplitResponse:
         recorded = self._journal.recorded
@@ -209,7 +226,7 @@ class DispatcherServer:
             }
             request = getattr(pb, method.input_type.name, None) or getattr(types_pb2, method.input_type.name)
             handlers[method.name] = shapes.get(method.name, grpc.unary_unary_rpc_method_handler)(
-                self._guarded(method.name), request.FromString, lambda response: response.SerializeToString()
+                self._guarded(method.name, request), request.FromString if method.name == "PutBlob" else None, serialize
             )
         return handlers
 
@@ -229,10 +246,13 @@ class DispatcherServer:
             await self._journal.durable(patience)
         return response
 
-    def _guarded(self, name: str) -> Callable[[Any, Any], Awaitable[Any]]:
+    def _guarded(self, name: str, kind: Any) -> Callable[[Any, Any], Awaitable[Any]]:
         async def handle(request: Any, context: Any) -> Any:
             try:
-                check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
+                version = dict(context.invocation_metadata()).get(VERSION_KEY)
+                check_version(version)
+                if isinstance(request, bytes):  # a blob has its own digest
+                    request = kind.FromString(unsealed(request, required=version != "1"))
                 return await (
                     self._answer(name, request, context) if name == "GetBlob" else self._answer(name, request)
                 )

@@ -29,6 +29,7 @@ class Job:
     """Rises whenever its tasks change."""
     begun: list[Address] = field(default_factory=list)
     """The latest streams whose splits it hands out once each. After a restart, nobody knows which are left."""
+    board: pb.Board = field(default_factory=pb.Board)
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Task:
 class State:
     datasets: dict[str, Dataset] = field(default_factory=dict)
     jobs: dict[int, Job] = field(default_factory=dict)
-    jobs_by_key: dict[tuple[str, int], int] = field(default_factory=dict)
+    jobs_by_key: dict[tuple[str, int, bool], int] = field(default_factory=dict)
     clients: dict[int, int] = field(default_factory=dict)
     """The job of each job client."""
     workers: dict[int, Worker] = field(default_factory=dict)
@@ -128,6 +129,9 @@ class State:
         begun.append(address_of(stream.address))
         del begun[:-_BEGUN_STREAMS]
 
+    def _set_board(self, update: Update.SetBoard) -> None:
+        self.jobs[update.job_id].board = update.board
+
     def _drop_tasks(self, task_ids: list[int]) -> None:
         for task_id in task_ids:
             task = self.tasks.pop(task_id)
@@ -142,9 +146,11 @@ def _job_snapshot(job_id: int, job: Job) -> Iterator[Update]:
         yield Update(add_task=Update.AddTask(task_id=task_id, job_id=job_id, worker_id=task.worker_id, copy=task.copy))
     for address in job.begun:
         yield Update(begin_stream=Update.BeginStream(job_id=job_id, address=address_message(address)))
+    if job.board.version:
+        yield Update(set_board=Update.SetBoard(job_id=job_id, board=job.board))
     counters = Update.SetJobCounters(job_id=job_id, tasks_created=job.tasks_created, version=job.version)
     yield Update(set_job_counters=counters)
 
 
-def key_of(request: pb.GetOrCreateJobRequest) -> tuple[str, int]:
-    return request.job_key.name, request.job_key.index
+def key_of(request: pb.GetOrCreateJobRequest) -> tuple[str, int, bool]:
+    return request.job_key.name, request.job_key.index, request.job_key.of_dataset

@@ -3,33 +3,55 @@
 import bisect
 import collections
 import json
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.index import divide_up
-from dataservice.dataset.inputs import Inputs, Piece, SkipNote, Stream
-from dataservice.dataset.scope import Address, Scope
+from dataservice.dataset.inputs import BEGINNING, Inputs, Piece, SkipNote, Start, Stream
+from dataservice.dataset.ledger import Recorder
+from dataservice.dataset.scope import Address, Passes, Scope
 from dataservice.dataset.step import Step
-from dataservice.wire.messages import address_message, piece_of
+from dataservice.dataset.trace import ROW
+from dataservice.wire.messages import Part, address_message, piece_of
 
 if TYPE_CHECKING:
     from dataservice.dispatcher.opening import Opening
+
+_REMEMBERED_LEASES = 4096  # of a stream whose counts nobody needs
 
 
 class Location(NamedTuple):
     task_id: int
     first_split: int
     stop_split: int
+    offset: int
+
+
+@dataclass
+class Leased:
+    task_id: int
+    first: int
+    stop: int
+    at: float
+    records: bytes
+    uncounted: int
+    """By this task."""
 
 
 class PlannedInputs(Inputs):
-    def __init__(self, opening: "Opening") -> None:
-        super().__init__()
-        self._opening = opening
+    def __init__(self, opening: "Opening", address: Address, start: Start) -> None:
+        super().__init__(start)
+        self._opening, self._address = opening, address
 
-    def open(self, address: Address) -> Stream:
-        return PlannedStream(self._opening, address)
+    def open(self, address: Address, passes: Passes) -> Stream:
+        return PlannedStream(
+            self._opening, address, self._opening.starts.get(address, BEGINNING), self._address, passes
+        )
 
     def shards_ahead(self, boundary: Step) -> int:
         assert isinstance(boundary, Boundary)
@@ -49,49 +71,109 @@ class PlannedInputs(Inputs):
                     starts=[piece.start for piece in pieces],
                     first_splits=[piece.content.first_split for piece in pieces],
                     task_ids=[piece.content.task_id for piece in pieces],
+                    offsets=[piece.content.offset for piece in pieces],
                 )
         return message
 
 
 class PlannedStream(Stream):
-    def __init__(self, opening: "Opening", address: Address, first_split: int = 0) -> None:
-        super().__init__(address)
-        self._opening = opening
+    """`reader` is the stream that reads it. The opening's own has none, and its frames are not kept."""
+
+    def __init__(
+        self, opening: "Opening", address: Address, start: Start, reader: Address | None = None, passes: Passes = ()
+    ) -> None:
+        super().__init__(address, start)
+        self._opening, self.reader, self.passes = opening, reader, passes
         self.stage = opening.plan.stages[address.stage]
-        self.inputs = PlannedInputs(opening)
+        self.inputs = PlannedInputs(opening, address, start)
         self.scope = Scope(address, self.inputs)
-        self.next_split = self.counted = first_split
+        self.next_split = self.counted = self._dropped_below = start.split
         """The lowest split that is not leased, and the lowest that is not counted."""
         self.split_count: int | None = None
         self.outstanding: collections.Counter[int] = collections.Counter()
         """For each task that ever held a lease, the splits that it has not counted yet."""
-        self._early: dict[int, tuple[int, types_pb2.Count]] = {}
-        self._dropped_below = 0
+        self.leases: collections.deque[Leased] = collections.deque(maxlen=_REMEMBERED_LEASES)
+        self.owner: int | None = None
+        """The task that has the shard open."""
+        self.backed_up_to = 0
+        self.advanced_at = self.delay = 0.0
+        """When `counted` last rose, and for how long the shard has kept its reader waiting."""
+        self._early: dict[tuple[int, int], types_pb2.Count] = {}
+        self._recorder = Recorder(opening.record, address, reader, passes, start)
         opening.streams[address] = self
 
-    def count(self, task_id: int, count: types_pb2.Count, keep: bool) -> list[SkipNote]:
-        """With `keep`, the frame becomes positions that a later stage can read."""
-        if count.first_split < self.counted or count.first_split in self._early or self.complete:
-            return []
-        self.outstanding[task_id] = 0 if count.shard_ended else self.outstanding[task_id] - count.splits
-        self._early[count.first_split] = task_id, count
+    def lease(self, task_id: int, splits: int, records: bytes) -> None:
+        stop = self.next_split + splits
+        self.leases.append(Leased(task_id, self.next_split, stop, self._opening.clock(), records, splits))
+        self.next_split, self.owner = stop, task_id
+        self.outstanding[task_id] += splits
+
+    def lease_of(self, split: int) -> Leased | None:
+        return next((lease for lease in reversed(self.leases) if lease.first <= split < lease.stop), None)
+
+    def count(self, task_id: int, count: types_pb2.Count) -> list[SkipNote]:
+        """Where two tasks have computed a split, the first count wins."""
+        lease = self.lease_of(count.first_split)
+        if lease is not None and lease.task_id == task_id:
+            self._discharge(lease, count.splits)
+        self._early[count.first_split, task_id] = count
         notes: list[SkipNote] = []
-        while self.counted in self._early and not self.complete:
-            task_id, count = self._early.pop(self.counted)
-            self.counted += count.splits
-            if keep:
-                location = Location(task_id, count.first_split, self.counted)
-                notes += self.add(piece_of(count.elements, location, count.notes, bytes))
-            if count.shard_ended:
-                self.split_count = self.counted
-            self.ended = self.counted == self.split_count
+        while self._early and (key := min(self._early))[0] <= self.counted:
+            notes += self._accept(key[1], self._early.pop(key))
+        while self.leases and (self.leases[0].stop <= self.counted or self.complete):
+            self._discharge(self.leases[0], self.leases.popleft().uncounted)
         return notes
+
+    def _discharge(self, lease: Leased, splits: int) -> None:
+        splits = min(splits, lease.uncounted)
+        lease.uncounted -= splits
+        self.outstanding[lease.task_id] -= splits
+
+    def _accept(self, task_id: int, count: types_pb2.Count) -> list[SkipNote]:
+        stop, placement = count.first_split + count.splits, pb.Placement(first_split=count.first_split)
+        if self.reader is None and self._opening.placed:
+            self._opening.placements[task_id].append(placement)
+        if stop <= self.counted or self.complete:
+            placement.lost = True
+            self._release(task_id)
+            return []
+        sizes = count.sizes or struct.pack("<II", count.elements, 0).ljust(count.splits * ROW, b"\0")
+        part = Part(count.first_split, sizes).within(self.counted, stop)
+        placement.from_split, placement.start = self.counted, self._recorder.position
+        piece = piece_of(part, Location(task_id, count.first_split, stop, part.first_element), count.notes, bytes)
+        contested, self.counted, self.advanced_at = self.counted < self.backed_up_to, stop, self._opening.clock()
+        self._recorder.piece(piece)
+        notes = [] if self.reader is None else self.add(piece)
+        if self.skips.cut_in is not None:
+            self._recorder.cut_in(self.skips.cut_in)
+        if count.shard_ended:
+            self.split_count = stop
+        self._note_end()
+        for other in self.outstanding if contested else ():
+            self._release(other)
+        return notes
+
+    def _note_end(self) -> None:
+        if self.split_count is not None and self.counted >= self.split_count and not self.complete:
+            self.ended = True
+            self._recorder.end()
+
+    def _release(self, task_id: int) -> None:
+        self._opening.releases[task_id][self.address] = self._dropped_below, self.counted
+
+    def holders(self) -> Iterator[int]:
+        """The tasks whose frames or leases the next stage still needs."""
+        yield from (piece.content.task_id for piece in self.pieces)
+        yield from (lease.task_id for lease in self.leases if lease.stop > self.backed_up_to)
+        yield from (task_id for _, task_id in self._early)
+        if self.counted < self.backed_up_to and not self.complete:
+            yield from self.outstanding
 
     def demand(self, horizon: int) -> None:
         """Asks the inputs for what the splits below `horizon` need, and frees what no open split does."""
         self.inputs.demanding = True
         self._reach(horizon)
-        self.stage.head.release(self.counted * self.stage.split_length, self.scope)
+        self.stage.head.release(self.stage.start_of(self.counted), self.scope)
 
     def ready(self, stop: int) -> tuple[int, int]:
         """How far below `stop` the splits have their inputs, and the position at which they end."""
@@ -106,7 +188,7 @@ class PlannedStream(Stream):
         if not ended:
             return end // length, end // length * length
         self.split_count = divide_up(end, length)
-        self.ended = self.counted >= self.split_count
+        self._note_end()
         return self.split_count, end
 
     @property
@@ -128,8 +210,8 @@ class PlannedStream(Stream):
 
     def drop(self, pieces: list[Piece]) -> None:
         self._dropped_below = pieces[-1].content.stop_split
-        for task_id in {piece.content.task_id for piece in pieces}:
-            self._opening.releases[task_id][self.address] = self._dropped_below
+        for task_id in self.outstanding if self.backed_up_to else {piece.content.task_id for piece in pieces}:
+            self._release(task_id)
 
     def close(self) -> None:
         self.inputs.close()

@@ -3,6 +3,8 @@
 import collections
 import itertools
 import json
+import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +21,12 @@ from dataservice.dataset.scope import Address, Positions, Scope
 from dataservice.dataset.stage import Stage
 from dataservice.dataset.step import Need
 from dataservice.errors import DataLoss, DataServiceError, Unavailable
+from dataservice.reader.delivery import Shifted
 from dataservice.rpc.connection import Connection, connect
 from dataservice.wire.messages import address_of, elements_of, error_of
+
+_IDLE_SECONDS = 30.0
+_WATCH_SECONDS = 0.25
 
 
 class _Selected:
@@ -41,7 +47,7 @@ class _Order:
     """What to ask of one worker, and the pieces that its answers fill."""
 
     fetch: GetElementRequest.Fetch = field(default_factory=GetElementRequest.Fetch)
-    pieces: list[tuple[Address, Piece]] = field(default_factory=list)
+    pieces: list[tuple[Address, Piece, int]] = field(default_factory=list)
 
 
 def _gather(need: Need, wanted: dict[Address, list[Positions]]) -> None:
@@ -53,11 +59,36 @@ def _gather(need: Need, wanted: dict[Address, list[Positions]]) -> None:
             _gather(earlier, wanted)
 
 
+class _Watchdog:
+    """Closes the connection that the executor waits on, if that stays silent."""
+
+    def __init__(self) -> None:
+        self.watched: tuple[Connection, float] | None = None
+        self._thread: threading.Thread | None = None
+
+    def watch(self, connection: Connection, timeout: float) -> None:
+        self.watched = connection, timeout
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="dataservice-watchdog", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            before = self.watched
+            time.sleep(_WATCH_SECONDS)
+            if before is not None and before is self.watched:
+                before[0].watch(before[1])
+
+
+_watchdog = _Watchdog()
+
+
 class Fetcher:
     """For one task. It keeps its connections to the workers that hold inputs."""
 
     def __init__(self) -> None:
         self._connections: dict[int, Connection] = {}
+        self._used_at: dict[int, float] = {}
 
     def fetch(self, stage: Stage, run: Command.Run) -> Inputs:
         inputs = Inputs()
@@ -74,15 +105,26 @@ class Fetcher:
                 stream = inputs.streams[address] = _stream(address, table)
                 for number, indices in stream.by_piece(np.sort(np.concatenate(wanted[address]))):
                     order = orders[table.task_ids[number]]
-                    order.pieces.append((address, stream.pieces[number]))
+                    offset = table.offsets[number]
+                    order.pieces.append((address, stream.pieces[number], offset))
+                    elements = [index + offset for index in indices] if offset else indices
                     order.fetch.parts.add(
-                        address=table.address, first_split=table.first_splits[number], elements=indices
+                        address=table.address, first_split=table.first_splits[number], elements=elements
                     )
+        holders = {holder.task_id: holder.endpoints for holder in lease.holders}
+        now = time.monotonic()
+        self._used_at |= dict.fromkeys(orders, now)
+        for task_id in [task_id for task_id, at in self._used_at.items() if now - at > _IDLE_SECONDS]:
+            del self._used_at[task_id]  # its worker may have gone, which only a use would show
+            if task_id in self._connections:
+                self._connections.pop(task_id).finish()
         try:
-            self._exchange(orders, {holder.task_id: holder.endpoints for holder in lease.holders}, run)
+            self._exchange(orders, holders, run)
         except DataServiceError:
             self.close()  # answers may still be on their way
             raise
+        finally:
+            _watchdog.watched = None
         return inputs
 
     def _exchange(self, orders: dict[int, _Order], holders: dict[int, Endpoints], run: Command.Run) -> None:
@@ -93,14 +135,19 @@ class Fetcher:
                 self._connections[task_id] = connect(holders[task_id], run.transport, run.compression)
             self._connections[task_id].send(GetElementRequest(task_id=task_id, opening=run.opening, fetch=order.fetch))
         for task_id, order in orders.items():
-            for (address, piece), part in zip(order.pieces, order.fetch.parts, strict=True):
+            _watchdog.watch(self._connections[task_id], run.timeout_seconds)
+            for (address, piece, offset), part in zip(order.pieces, order.fetch.parts, strict=True):
                 response, frame = self._connections[task_id].receive()
+                while not response.task_id:  # the answer to a ping
+                    response, frame = self._connections[task_id].receive()
                 if frame is None:
                     raise error_of(response.error) if response.HasField("error") else Unavailable("a task has ended")
                 if (frame.address, frame.first_split) != (address, part.first_split):
                     raise DataLoss("a worker sent another split than it was asked for")
-                whole = len(frame) != len(part.elements)
-                piece.content = elements_of(frame) if whole else _Selected(elements_of(frame), list(part.elements))
+                if response.read_only or list(part.elements) == list(range(len(frame))):
+                    piece.content = Shifted(elements_of(frame), offset) if offset else elements_of(frame)
+                else:
+                    piece.content = _Selected(elements_of(frame), [index - offset for index in part.elements])
 
     def return_slots(self) -> None:
         for connection in self._connections.values():

@@ -1,29 +1,37 @@
 """Reads one stream from all of a job's workers, in the order of its splits.
 
 Splits are pure functions, so there is one remedy for a lost worker, connection, lease or frame: open the stream
-again at the lowest split that is missing.
+again at the lowest split that is missing, with the cursor that says where the earlier stages stand there.
 """
 
+import collections
+import itertools
 import logging
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from dataservice._native.frame import Frame
+from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.dataset.drive import Pieces, SkipLog
 from dataservice.dataset.inputs import Piece
-from dataservice.dataset.scope import Address
+from dataservice.dataset.ledger import Ledger, Mark, Recorder
+from dataservice.dataset.trace import ROW, counts_of
 from dataservice.errors import DataLoss, NotFound, Unavailable
+from dataservice.reader.delivery import Delivery
 from dataservice.reader.links import Bell, Inbox, Links
 from dataservice.rpc.connection import Connection
-from dataservice.wire.messages import address_message, error_of, frame_piece, skips_of
+from dataservice.wire.messages import Part, address_message, cursor_text, error_of, records_of, skips_of
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 logger = logging.getLogger("dataservice")
 
 _REOPEN_SECONDS = (0.01, 1.0)
 _REPORT_SECONDS = (5.0, 60.0)
+_AWAIT_SECONDS = 0.05
+_AWAY_SECONDS = 0.5  # between two polls: the loop was not waiting for this stream
+_CONTEST_SECONDS = 1.0
+_SETTLE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -37,137 +45,290 @@ class Reading:
     """For each stream, over all workers. 0: enough to keep the executors busy."""
     one_worker_each: bool
     """In parallel_epochs, a copy is read from the worker that it belongs to."""
+    stuck_seconds: float
+    """After a wait this long, the workers are asked where their executors are."""
+    stuck: dict[str, bool] = field(default_factory=dict)
+    """Their latest answers, each with whether it is about setup()."""
 
     def splits_ahead(self) -> int:
         executors = [link.task.executors for link in self.links.by_task.values()]
         return 0 if self.budget else RUNS_PER_EXECUTOR * (max if self.one_worker_each else sum)([0, *executors])
 
 
-class _Follower:
-    def __init__(self, reading: Reading, address: Address, ordered: bool) -> None:
-        self._reading, self._links, self._address, self._ordered = reading, reading.links, address, ordered
-        self._cursor = 0
-        self._taken_early: set[int] = set()
+class Follower:
+    """With `settles`, nobody else moves the ledger on."""
+
+    def __init__(
+        self, reading: Reading, ledger: Ledger, recorder: Recorder, ordered: bool = True, settles: bool = False
+    ) -> None:
+        self._reading, self._links, self._ledger, self._recorder = reading, reading.links, ledger, recorder
+        self._address, self._ordered = recorder.address, ordered
+        self._staged = bool(ledger.plan.stages[self._address.stage].boundaries)
+        self._recorded = ledger.needs_counts(self._address)
+        self._settle_at = time.monotonic() if settles and not ledger.plan.indexed else None
+        self._cursor = self._needed = recorder.start.split
+        """The lowest split that this opening has not brought, and the lowest that no opening has."""
+        self._taken_early: dict[int, bytes] = {}
+        """Out of order, each with its row of sizes."""
+        self._ordered_below = 0
+        self._mark = recorder.start.split, Mark(recorder.start.cursor, {})
+        self._unverified = False
         self._split_count: int | None = None
-        self._opening = 0
+        self._last_records = b""
+        self._opening = self._incarnation = 0
         self._inbox = Inbox(reading.bell)
         self._followed: dict[Connection, int] = {}
-        self._frames: dict[int, tuple[Connection, Frame]] = {}
+        self._retired: set[int] = set()
+        self._unclosed: dict[int, int] = {}
+        """By task, an opening whose end it may not have heard of."""
+        self._arrived: dict[int, list[Delivery]] = {}
+        self._unwalked: list[tuple[Part, bytes]] = []
+        self._ready: collections.deque[Piece] = collections.deque()
         self._version: object = None
         self._reopen_at = self._delay = 0.0
         self._report_at: float | None = None
+        self._waiting_since = self._polled_at = self._await_at = self._contested_until = 0.0
 
     @property
     def ended(self) -> bool:
-        return self._split_count is not None and self._cursor >= self._split_count
+        return self._split_count is not None and self._cursor >= self._split_count and not self._ready
 
-    def poll(self) -> Piece | None:
+    def pieces(self) -> Pieces:
+        try:
+            while not self.ended:
+                # In a list, so that this generator does not keep the frame's memory lent while it is suspended.
+                taken = [self._poll()]
+                if taken[0] is not None or not self.ended:
+                    yield taken.pop()
+            self._finish()
+        finally:
+            self._close()
+
+    def _poll(self) -> Piece | None:
         """The next piece, if it is here."""
+        version = self._links.version
+        lost = version is not self._version and self._lost_task()
         fault = self._read_inbox()
-        if self._frames and (self._cursor in self._frames or not self._ordered):
-            piece = self._take(self._cursor if self._ordered else min(self._frames))
-        else:
-            piece = None
+        if fault is None and lost and self._lost_task():  # it may have said that it has nothing more
+            fault = self._links.last_loss or "a worker left"
         if fault is not None:
             self._break(fault)
-        if self._version is not self._links.version and time.monotonic() >= self._reopen_at:
-            self._follow()
-        return piece
+        self._tend()
+        if version is not self._version and time.monotonic() >= self._reopen_at and self._follow():
+            self._version = version
+        while not self._ready and self._take():
+            pass
+        if self._ready:
+            self._polled_at = 0.0
+            return self._ready.popleft()
+        self._wait()
+        return None
+
+    def _tend(self) -> None:
+        if self._settle_at is not None and not self._unverified and time.monotonic() > self._settle_at:
+            self._settle_at = time.monotonic() + _SETTLE_SECONDS
+            if self._needed > self._mark[0]:
+                self._ledger.settle_at_split(self._needed)
 
     def _read_inbox(self) -> str | None:
         while self._inbox.replies:
-            connection, (response, frame) = self._inbox.replies.popleft()
-            if frame is not None:
-                if frame.address != self._address:
-                    return f"a worker sent a frame of {frame.address} for {self._address}"
-                self._frames[frame.first_split] = connection, frame
+            connection, reply = self._inbox.replies.popleft()
+            response, frame = reply
+            if frame is not None and frame.address != self._address:
+                return f"a worker sent a frame of {frame.address} for {self._address}"
+            if frame is not None or response.HasField("part"):
+                delivery = Delivery(connection, reply)
+                self._arrived.setdefault(delivery.part.first, []).append(delivery)
             elif response.HasField("error"):
                 error = error_of(response.error)
                 if not isinstance(error, (Unavailable, NotFound, DataLoss)):
                     raise error
                 return str(error)
+            elif response.retired:
+                self._retired.add(self._followed.pop(connection, 0))
+            elif response.stuck:
+                self._reading.stuck[response.stuck] = response.in_setup
             else:
                 self._reading.skips.record(skips_of(response.skips))
-                self._split_count = response.split_count if response.end_of_sequence else self._split_count
+                if response.end_of_sequence:
+                    self._split_count, self._last_records = response.split_count, response.records
         return None
 
-    def _take(self, first: int) -> Piece:
-        connection, frame = self._frames.pop(first)
-        connection.send(GetElementRequest(task_id=self._followed[connection], opening=self._opening, taken_split=first))
-        self._delay, self._report_at = 0.0, None
-        if self._ordered:
-            self._cursor += frame.split_count
-            return frame_piece(frame)
-        # After a new opening, a frame may hold splits that were taken before.
-        splits = [split for split in range(first, first + frame.split_count) if split >= self._cursor]
-        splits = [split for split in splits if split not in self._taken_early]
-        self._taken_early.update(splits)
-        while self._cursor in self._taken_early:
-            self._taken_early.remove(self._cursor)
-            self._cursor += 1
-        if len(splits) < frame.split_count:
-            elements = [index for split in splits for index in range(*frame.bounds(split))]
-            frame = frame.select(first, elements, frame.notes, bytearray)
-        return frame_piece(frame)
+    # Frames
 
-    def _follow(self) -> None:
-        self._version = self._links.version
-        links = list(self._links.by_task.values())
+    def _take(self) -> bool:
+        """Where two tasks have computed a split, the first frame wins."""
+        if not self._arrived:
+            return False
+        first = self._cursor if self._cursor in self._arrived else min(self._arrived)
+        if first > self._cursor and (self._ordered or self._unverified or self._cursor < self._ordered_below):
+            return False
+        delivery = self._arrived[first].pop(0)
+        if not self._arrived[first]:
+            del self._arrived[first]
+        response, part = delivery.reply.response, delivery.part
+        delivery.connection.send(GetElementRequest(task_id=response.task_id, opening=self._opening, taken_split=first))
+        if part.stop > self._cursor:
+            self._delay, self._report_at = 0.0, None
+            self._use(delivery)
+            if self._contested_until and len(self._followed) > 1:
+                self._contested_until *= time.monotonic() < self._contested_until
+                self._tell_all(GetElementRequest(passed=self._cursor))
+        return True
+
+    def _use(self, delivery: Delivery) -> None:
+        part, needed = delivery.part, self._needed
+        self._unwalked.append((part, delivery.reply.response.records))
+        self._walk()
+        if part.stop <= needed:
+            return
+        if not self._ordered:
+            self._ready += map(delivery.piece, self._untaken(part.within(needed, part.stop)))
+            return
+        piece = delivery.piece(part if part.first >= needed else part.within(needed, part.stop))
+        self._check_place(delivery, piece)
+        if self._recorded:
+            self._recorder.piece(piece)
+        self._ready.append(piece)
+
+    def _walk(self) -> None:
+        """Moves the cursor over the frames that have been taken, and enters their records in order."""
+        self._unwalked.sort()
+        while self._unwalked and self._unwalked[0][0].first <= self._cursor:
+            part, records = self._unwalked.pop(0)
+            self._enter(records)
+            self._cursor = max(self._cursor, part.stop)
+            if self._cursor > self._needed:
+                self._verify()
+                if self._recorded and not self._ordered:
+                    sizes = part.within(self._needed, part.stop).sizes
+                    self._recorder.piece(Piece(sum(counts_of(sizes)), None, sizes=sizes))
+                self._needed = self._cursor
+
+    def _untaken(self, part: Part) -> list[Part]:
+        rows = {part.first + at // ROW: part.sizes[at : at + ROW] for at in range(0, len(part.sizes), ROW)}
+        if self._staged and any(self._taken_early.get(split, row) != row for split, row in rows.items()):
+            raise self._ledger.mismatch()
+        groups = [list(group) for early, group in itertools.groupby(rows, self._taken_early.__contains__) if not early]
+        self._taken_early = {split: row for split, row in (self._taken_early | rows).items() if split >= self._needed}
+        return [part.within(group[0], group[-1] + 1) for group in groups]
+
+    def _check_place(self, delivery: Delivery, piece: Piece) -> None:
+        """For a frame whose elements were picked by their positions."""
+
+    def _enter(self, records: bytes) -> None:
+        for record in records_of(types_pb2.Records.FromString(records)) if records else ():
+            self._ledger.add(record)
+
+    def _verify(self) -> None:
+        if self._unverified:
+            self._unverified, (split, mark) = False, self._mark
+            if self._ledger.at_split(self._address, split) != mark:
+                raise self._ledger.mismatch()
+
+    def _finish(self) -> None:
+        self._enter(self._last_records)
+        self._verify()
+        if self._recorded:
+            self._recorder.end()
+
+    def _wait(self) -> None:
+        """Tells the workers, so that an idle one can run a late split again."""
+        now = time.monotonic()
+        if now - self._polled_at > _AWAY_SECONDS:
+            self._waiting_since, self._await_at = now, now + _AWAIT_SECONDS
+        self._polled_at, waited = now, now - self._waiting_since
+        if now >= self._await_at:
+            self._await_at = now + max(_AWAIT_SECONDS, min(waited, 4 * self._reading.stuck_seconds) / 8)
+            self._contested_until = now + _CONTEST_SECONDS
+            report = waited >= self._reading.stuck_seconds
+            self._tell_all(
+                GetElementRequest(awaited=types_pb2.Awaited(split=self._cursor, seconds=waited, report=report))
+            )
+
+    # Openings
+
+    def _tell_all(self, request: GetElementRequest) -> None:
+        for connection, task_id in self._followed.items():
+            own = GetElementRequest(task_id=task_id, opening=self._opening)
+            own.MergeFrom(request)
+            connection.send(own)
+
+    def _connections(self) -> tuple[dict[Connection, int], int]:
+        """To the tasks that are to be followed, and how many such there are."""
+        links = [link for link in self._links.by_task.values() if link.task.task_id not in self._retired]
         if self._reading.one_worker_each:
             own = [link for link in links if link.task.copy == self._address.copy]
-            links = own or [link for link in links if link.connection in self._followed] or links[:1]
-        connections = {connection: link.task.task_id for link in links if (connection := link.connection)}
-        if self._followed.keys() - connections.keys():
-            self._break(self._links.last_loss or "a worker left")
-            return
+            links = [link for link in links if link.connection in self._followed] or own or links[:1]
+        return {connection: link.task.task_id for link in links if (connection := link.connection)}, len(links)
+
+    def _lost_task(self) -> bool:
+        return bool(self._followed.keys() - self._connections()[0].keys())
+
+    def _request(self) -> GetElementRequest.Follow | None:
+        """None while it cannot be followed yet."""
+        return GetElementRequest.Follow(first_split=self._cursor, start=self._start())
+
+    def _start(self) -> types_pb2.Start:
+        cursor, changes = cursor_text(self._mark[1].cursor), self._ledger.plan.changes
+        return types_pb2.Start(cursor=cursor, changes=changes, incarnation=self._incarnation)
+
+    def _follow(self) -> bool:
+        connections, count = self._connections()
         if not connections.keys() - self._followed.keys():
-            return
+            return True
+        if not self._opening:
+            self._incarnation = self._links.incarnation
+        if (follow := self._request()) is None:
+            return False
         if not self._opening:
             self._opening = secrets.randbits(62) + 1
             self._links.inboxes[self._opening] = self._inbox
         budget = self._reading.budget
-        follow = GetElementRequest.Follow(
-            address=address_message(self._address),
-            first_split=self._cursor,
-            budget_bytes=budget and max(1, budget // len(links)),
-            inputs_budget_bytes=budget,
-            transport=self._links.transport,
-        )
+        follow.address.CopyFrom(address_message(self._address))
+        follow.budget_bytes, follow.inputs_budget_bytes = budget and max(1, budget // count), budget
+        follow.transport = self._links.transport
         for connection, task_id in connections.items():
+            if task_id in self._unclosed:
+                connection.send(GetElementRequest(task_id=task_id, opening=self._unclosed.pop(task_id), close=True))
             if budget or connection not in self._followed:
                 connection.send(GetElementRequest(task_id=task_id, opening=self._opening, follow=follow))
-        self._followed = connections
+        self._followed |= connections
+        return True
 
     def _break(self, cause: str) -> None:
-        self.close()
+        if not self._ready:  # what has come so far covers the time that a new opening takes
+            while self._take():
+                pass
+        self._leave()
         now = time.monotonic()
-        self._reopen_at, self._version = now + self._delay, None
+        self._reopen_at = now + self._delay
         self._delay = min(max(2 * self._delay, _REOPEN_SECONDS[0]), _REOPEN_SECONDS[1])
         self._report_at = now + _REPORT_SECONDS[0] if self._report_at is None else self._report_at
         repeated = now >= self._report_at
         logger.log(
-            logging.WARNING if repeated else logging.INFO, "reading again from split %d: %s", self._cursor, cause
+            logging.WARNING if repeated else logging.INFO, "reading again from split %d: %s", self._needed, cause
         )
         if repeated:
             self._report_at = now + _REPORT_SECONDS[1]
         self._reading.bell.ring()
 
-    def close(self) -> None:
+    def _leave(self) -> None:
+        """Ends the opening, and prepares the next."""
+        self._unclosed = {task_id: self._opening for connection, task_id in self._followed.items() if connection.closed}
+        self._close()
+        self._cursor, self._version, self._polled_at = self._needed, None, 0.0
+        self._ordered_below = max(self._taken_early, default=-1) + 1
+        if self._split_count is not None and self._needed < self._split_count:
+            self._split_count = None  # unused splits may come out otherwise
+        if self._needed > self._mark[0] and not self._ledger.plan.indexed:
+            self._mark, self._unverified = (self._needed, self._ledger.at_split(self._address, self._needed)), True
+            self._ledger.expect_repeats()
+
+    def _close(self) -> None:
         self._links.inboxes.pop(self._opening, None)
         self._inbox = Inbox(self._reading.bell)
-        self._frames.clear()
-        for connection, task_id in self._followed.items():
-            connection.send(GetElementRequest(task_id=task_id, opening=self._opening, close=True))
-        self._opening, self._followed = 0, {}
-
-
-def follow(reading: Reading, address: Address, ordered: bool = True) -> Pieces:
-    follower = _Follower(reading, address, ordered)
-    try:
-        while not follower.ended:
-            # In a list, so that this generator does not keep the frame's memory lent while it is suspended.
-            taken = [follower.poll()]
-            if taken[0] is not None or not follower.ended:
-                yield taken.pop()
-    finally:
-        follower.close()
+        self._arrived.clear()
+        self._unwalked.clear()
+        self._tell_all(GetElementRequest(close=True))
+        self._opening, self._followed, self._retired = 0, {}, set()

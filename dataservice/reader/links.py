@@ -66,13 +66,19 @@ class TaskLink:
         self._links.changed()
         try:
             while not self._closed.is_set():
-                self._links.route(connection, connection.receive())
+                self._route(connection, connection.receive())
         except (Unavailable, DataLoss) as error:
             self._links.last_loss = f"the connection to the worker at {self.task.worker_address} broke: {error}"
         finally:
             self.connection = None
             connection.finish()
             self._links.changed()
+
+    def _route(self, connection: Connection, reply: Reply) -> None:
+        if reply.response.goodbye:
+            self._closed.set()
+        else:
+            self._links.route(connection, reply)
 
     def close(self) -> None:
         self._closed.set()
@@ -92,6 +98,9 @@ class Links:
         self.version = object()
         self.failure: DataServiceError | None = None
         self.last_loss = ""
+        self.incarnation = 0
+        """Of the dispatcher that named the tasks."""
+        self.timeout = 10.0
 
     def update(self, tasks: list[TaskInfo]) -> None:
         before = self.by_task
@@ -117,10 +126,11 @@ class Links:
         self.failure = self.failure or error
         self.changed()
 
-    def return_slots(self) -> None:
+    def tend(self) -> None:
         for link in self.by_task.values():
             if (connection := link.connection) is not None:
                 connection.return_slots()
+                connection.watch(self.timeout)
 
     def close(self, seconds: float) -> None:
         """A thread that is still connecting ends by itself."""

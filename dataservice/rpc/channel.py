@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 import grpc
 
 from dataservice import arguments, errors
+from dataservice.rpc import seal
 from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address
 from dataservice.wire.messages import PROTOCOL_VERSION
 
 VERSION_KEY = "dataservice-version"
 MAX_MESSAGE_BYTES = 256 << 20
+TRIES = 3
+"""Damage on the way can pass for any error, so a running job believes one only after this many in a row."""
 
 CODES: dict[type[errors.DataServiceError], grpc.StatusCode] = {
     errors.Cancelled: grpc.StatusCode.CANCELLED,
@@ -25,6 +28,16 @@ CODES: dict[type[errors.DataServiceError], grpc.StatusCode] = {
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
 _KINDS = {code: kind for kind, code in CODES.items()}
+
+_GARBLED = {
+    grpc.StatusCode.DATA_LOSS,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNIMPLEMENTED,
+    grpc.StatusCode.UNKNOWN,
+}
 
 _SHARED_OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -53,26 +66,39 @@ Response = TypeVar("Response")
 
 
 class Channel:
-    """Thread-safe. `service` is its name in protos/, and `noun` its name in errors if that is another."""
+    """Thread-safe. `service` is its name in protos/, and `noun` its name in errors if that is another.
 
-    def __init__(self, service: str, address: str, protocol: str = "grpc", *, noun: str | None = None) -> None:
+    With `renews`, it connects anew after a call that timed out or came back garbled, as on a stalled or damaged link.
+    """
+
+    def __init__(
+        self, service: str, address: str, protocol: str = "grpc", *, noun: str | None = None, renews: bool = False
+    ) -> None:
         arguments.one_of("protocol", protocol, PROTOCOLS)
         self.address = join_address(*split_address(address))
         self._service, self._lock = service, threading.RLock()
         self._noun = noun or service.lower()
         self._channel: grpc.Channel | None = None
         self._methods: dict[str, Any] = {}
-        self._closed = False
+        self._closed, self._renews = False, renews
+        self._suspect: grpc.Channel | None = None
+        self._former: grpc.Channel | None = None
+        """It stays open for the calls that are still under way."""
 
     def _method(self, shape: str, name: str, response: Any) -> Any:
         with self._lock:
             if self._closed:
                 raise self._cancelled()
+            if self._channel is not None and self._channel is self._suspect:
+                if self._former is not None:  # closing waits for its callbacks, which may want this lock
+                    threading.Thread(target=self._former.close, name="dataservice-close", daemon=True).start()
+                self._former, self._channel, self._suspect, self._methods = self._channel, None, None, {}
             if self._channel is None:
                 self._channel = grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
             if name not in self._methods:
                 path = f"/dataservice.v1.{self._service}/{name}"
-                self._methods[name] = getattr(self._channel, shape)(path, _serialize, response.FromString)
+                parse = seal.parser(response, required=True) if self._service == "Dispatcher" else response.FromString
+                self._methods[name] = getattr(self._channel, shape)(path, _serialize, parse)
             return self._methods[name]
 
     def call(
@@ -97,7 +123,7 @@ class Channel:
 
         def finish(call: Any) -> None:
             try:
-                with self.translating():
+                with self.translating(channel):
                     result = call.result()
             except errors.DataServiceError as error:
                 result = error
@@ -105,6 +131,7 @@ class Channel:
 
         with self.translating():
             call = self._method("unary_unary", name, response).future(request, timeout=timeout, metadata=_METADATA)
+        channel = self._channel
         call.add_done_callback(finish)
         return call
 
@@ -115,16 +142,20 @@ class Channel:
             return self._method(shape, name, response)(request, metadata=_METADATA)
 
     @contextlib.contextmanager
-    def translating(self) -> Iterator[None]:
+    def translating(self, channel: grpc.Channel | None = None) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
+            if self._renews and error.code() in _GARBLED:
+                self._suspect = channel or self._channel
             raise self._translate(error) from None
         except grpc.FutureCancelledError:
             raise self._cancelled() from None
         except ValueError:  # what gRPC raises on a closed channel
             if self._closed:
                 raise self._cancelled() from None
+            if self._former is not None:
+                raise errors.Unavailable(f"the connection to the {self._noun} at {self.address} was renewed") from None
             raise
 
     def _translate(self, error: Any) -> errors.DataServiceError:
@@ -132,7 +163,10 @@ class Channel:
         if self._closed:
             return self._cancelled()
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            return errors.Unavailable(f"cannot reach {peer}: {error.details()}")
+            own = (error.details() or "").startswith(("the ", "split "))  # the server's words, and not gRPC's
+            return errors.Unavailable(
+                f"{peer}: {error.details()}" if own else f"cannot reach {peer}: {error.details()}"
+            )
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.DeadlineExceeded(f"{peer} did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
@@ -145,11 +179,12 @@ class Channel:
     def close(self) -> None:
         """Ends every call with Cancelled, and fails all later ones."""
         with self._lock:
-            self._closed, channel, self._channel = True, self._channel, None
+            self._closed, channels = True, [self._channel, self._former]
+            self._channel = self._former = self._suspect = None
             self._methods.clear()
-        if channel is not None:
+        for channel in filter(None, channels):
             channel.close()
 
 
 def _serialize(message: Any) -> bytes:
-    return message if isinstance(message, bytes) else message.SerializeToString()
+    return message if isinstance(message, bytes) else seal.serialize(message)

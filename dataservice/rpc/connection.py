@@ -5,10 +5,13 @@ import contextlib
 import functools
 import os
 import socket
+import struct
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from dataservice import linux
@@ -17,16 +20,17 @@ from dataservice._native.link import Link
 from dataservice._native.memory import Buffer
 from dataservice._protos.types_pb2 import Endpoints
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
-from dataservice.errors import DataLoss, FailedPrecondition, Unavailable
+from dataservice.errors import DataLoss, FailedPrecondition, Internal, Unavailable
 from dataservice.rpc.addresses import split_address
 from dataservice.wire.buffers import BufferPool, SlotMappings, discard
 from dataservice.wire.compression import expand_block
-from dataservice.wire.messages import PROTOCOL_VERSION, error_of
+from dataservice.wire.messages import PROTOCOL_VERSION, error_of, picked
 
 TRANSPORTS = ("auto", "shm", "tcp", "grpc")
 COMPRESSIONS = ("auto", "lz4", None)
 
 _CONNECT_SECONDS = 4.0
+_SEND_SECONDS = 30
 _RETURNS_PER_MESSAGE = 20_000
 
 
@@ -34,6 +38,8 @@ class _Link(Protocol):
     def send(self, head: bytes, /) -> None: ...
     def receive(self, allocate: Callable[[int], Any], /) -> tuple[bytes, memoryview | None]: ...
     def receive_descriptor(self) -> int: ...
+    @property
+    def progress(self) -> int: ...
     def close(self) -> None: ...
 
 
@@ -52,6 +58,22 @@ class Connection:
         self._outbox: collections.deque[GetElementRequest] = collections.deque()
         self._returned: collections.deque[tuple[int, int, Buffer | None]] = collections.deque()
         self._sending = threading.Lock()
+        self._heard: tuple[int, float, int] = (-1, 0.0, 0)
+        """The link's progress, since when it has been that, and how often it has been looked at since."""
+        self._silent_for = 0.0
+
+    def watch(self, timeout: float) -> None:
+        """Closes the connection if the worker has been silent this long. Call it several times within that."""
+        (progress, since, looks), now = self._heard, time.monotonic()
+        if self._link.progress != progress:
+            self._heard = self._link.progress, now, 0
+            return
+        self._heard = progress, since, looks + 1
+        if not looks:
+            self.send(GetElementRequest(ping=True))
+        elif now - since > timeout and looks > 2:  # after a pause of our own, the answer may be waiting to be read
+            self._silent_for = now - since
+            self.close()
 
     def send(self, request: GetElementRequest) -> None:
         """A failure to send closes the connection, which the receiving thread then reports."""
@@ -78,7 +100,12 @@ class Connection:
             self.send(GetElementRequest())
 
     def receive(self) -> Reply:
-        head, payload = self._link.receive(self._pool.allocate)
+        try:
+            head, payload = self._link.receive(self._pool.allocate)
+        except Unavailable:
+            if self._silent_for:
+                raise Unavailable(f"nothing came for {self._silent_for:.0f} s") from None
+            raise
         try:
             response = GetElementResponse.FromString(head)
         except DecodeError:
@@ -87,9 +114,19 @@ class Connection:
             self._files[response.task_id] = SlotMappings(self._link.receive_descriptor())
         if response.task_ended and response.task_id in self._files:
             self._files.pop(response.task_id).close()
+        if response.slot_bytes and response.read_only and response.HasField("part"):
+            return Reply(response, self._copy(self._borrow(response), response.part))
         if response.slot_bytes:
             return Reply(response, self._borrow(response))
         return Reply(response, None if payload is None else Frame(payload).expand(expand_block, self._pool.allocate))
+
+    def _copy(self, lent: Frame, part: GetElementResponse.Part) -> Frame:
+        frame = picked(lent, part, self._pool.allocate)
+        if frame is not lent:
+            return frame
+        memory = memoryview(self._pool.allocate(len(lent.data)))
+        np.copyto(np.asarray(memory), np.asarray(lent.data))  # without the GIL
+        return Frame(memory)
 
     def _borrow(self, response: GetElementResponse) -> Frame:
         file = self._files.get(response.task_id)
@@ -133,7 +170,7 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None) -> Co
     for name in TRANSPORTS[1:] if transport == "auto" else (transport,):
         try:
             return _greet(Connection(_open(name, endpoints), name), compression)
-        except (OSError, DataLoss) as error:
+        except (OSError, DataLoss, Internal) as error:  # gRPC calls damage to its own framing internal
             faults.append(f"{name}: {error}")
     if transport == "shm" and _answers(endpoints):
         raise FailedPrecondition(
@@ -161,14 +198,20 @@ def _open(transport: str, endpoints: Endpoints) -> _Link:
         connection = socket.create_connection(split_address(endpoints.tcp), _CONNECT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         linux.notice_dead_peer(connection)
-        return Link(connection)
+        return _link(connection)
     address = linux.local_socket_address(endpoints.shm)
     if transport != "shm" or address is None:
         raise Unavailable("not offered")
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_CONNECT_SECONDS)
         connection.connect(address)
-        return Link(connection)
+        return _link(connection)
+
+
+def _link(connection: socket.socket) -> Link:
+    """A frozen worker's socket fills up, and must not hold the sender for ever."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
+    return Link(connection)
 
 
 def _greet(connection: Connection, compression: str | None) -> Connection:

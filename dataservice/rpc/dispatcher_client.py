@@ -11,6 +11,7 @@ from dataservice.dataset.dataset import Dataset, plan_of
 from dataservice.errors import DeadlineExceeded, Internal, Unavailable
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.modes import ProcessingMode
+from dataservice.wire.blobs import StoredBlob
 from dataservice.wire.definition import BlobSource, PackedDataset, pack
 
 MAX_ID = 2**64 - 1
@@ -37,7 +38,7 @@ class DispatcherClient:
             raise Unavailable(f"cannot reach the dispatcher at {self._channel.address} in {self._timeout} s") from None
 
     def register_dataset(self, dataset: Dataset) -> str:
-        """Stores the dataset for as long as the dispatcher runs, and returns its id."""
+        """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
         return register(self._channel, pack(plan_of(dataset)), False, self._timeout)
 
     def get_dataset_def(self, dataset_id: str) -> types_pb2.DatasetDef:
@@ -135,6 +136,6 @@ def register(channel: Channel, packed: PackedDataset, transient: bool, timeout: 
     raise Internal(f"the dispatcher at {channel.address} does not keep the blobs that it is sent")
 
 
-def _chunks(digest: str, source: BlobSource) -> Iterator[pb.BlobChunk]:
+def _chunks(digest: str, source: BlobSource | StoredBlob) -> Iterator[pb.BlobChunk]:
     first = pb.BlobChunk(blob=types_pb2.Blob(digest=digest, size=source.size))
     return itertools.chain([first], (pb.BlobChunk(data=data) for data in source.chunks()))

@@ -1,6 +1,5 @@
 """Both ends of a GetElement stream over gRPC, with the methods of a native Link."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -11,8 +10,9 @@ import grpc
 from dataservice._native.link import crc32c
 from dataservice._native.memory import MAX_FRAME_BYTES
 from dataservice._protos.worker_pb2 import GetElementChunk
-from dataservice.errors import Cancelled, DataLoss, Unavailable
+from dataservice.errors import Cancelled, DataLoss, DataServiceError, Unavailable
 from dataservice.rpc.channel import Channel
+from dataservice.rpc.seal import sealed, unsealed
 
 _CHUNK_BYTES = 1 << 20
 
@@ -22,9 +22,10 @@ class ClientLink:
         self._channel = Channel("Worker", address)
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._chunks = self._channel.stream("GetElement", iter(self._requests.get, None), GetElementChunk)
+        self.progress = 0
 
     def send(self, head: bytes) -> None:
-        self._requests.put(head)
+        self._requests.put(sealed(head))
 
     def receive(self, allocate: Callable[[int], Any]) -> tuple[bytes, memoryview | None]:
         first = self._next()
@@ -44,6 +45,8 @@ class ClientLink:
     def _next(self) -> GetElementChunk:
         chunk = self._next_chunk()
         _verify(chunk.response, chunk.checksum)
+        if chunk.data:
+            raise DataLoss("a message arrived damaged")
         return chunk
 
     def _next_data(self) -> bytes:
@@ -53,10 +56,15 @@ class ClientLink:
         return data
 
     def _next_chunk(self) -> GetElementChunk:
-        with contextlib.suppress(StopIteration, Cancelled), self._channel.translating():
-            chunk: GetElementChunk = next(self._chunks)
-            return chunk
-        raise Unavailable("the connection closed")
+        try:
+            with self._channel.translating():
+                chunk: GetElementChunk = next(self._chunks)
+        except (StopIteration, Cancelled):
+            raise Unavailable("the connection closed") from None
+        except DataServiceError as error:  # damage on the way can pass for any status
+            raise Unavailable(str(error)) from None
+        self.progress += 1
+        return chunk
 
     def receive_descriptor(self) -> int:
         raise DataLoss("a worker offered shared memory over gRPC")
@@ -82,7 +90,7 @@ class ServerLink:
 
     def receive(self) -> tuple[bytes, None]:
         try:
-            return next(self._requests), None
+            return unsealed(next(self._requests)), None
         except (StopIteration, grpc.RpcError):
             raise Unavailable("the connection closed") from None
 

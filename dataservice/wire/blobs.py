@@ -4,6 +4,7 @@ import hashlib
 import os
 import weakref
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dataservice import linux
 from dataservice._protos import types_pb2
@@ -30,6 +31,16 @@ class BlobFile:
         while data := os.pread(self.descriptor, _CHUNK_BYTES, offset):
             yield data
             offset += len(data)
+
+
+class StoredBlob(NamedTuple):
+    """A blob to be uploaded from its file."""
+
+    file: BlobFile
+    size: int
+
+    def chunks(self) -> Iterator[bytes]:
+        return self.file.chunks()
 
 
 class BlobWriter:

@@ -10,7 +10,7 @@ import os
 import pickle
 import types
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from dataservice._protos import types_pb2
 from dataservice.dataset.plan import Plan
 from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.wire import culprit, environment
+from dataservice.wire.blobs import StoredBlob
 
 _BLOB_FROM = 1024
 _OWN_BLOB_FROM = 32 << 20  # so that datasets which share a large array share its blob
@@ -67,7 +68,7 @@ class BlobSource:
 @dataclass
 class PackedDataset:
     definition: types_pb2.DatasetDef
-    blobs: dict[str, BlobSource]
+    blobs: Mapping[str, BlobSource | StoredBlob]
 
 
 def _span(array: NDArray[Any]) -> tuple[int, int]:

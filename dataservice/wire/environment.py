@@ -67,7 +67,8 @@ def capture(with_variables: bool) -> types_pb2.Environment:
     modules = {}
     for name, module in list(sys.modules.items()):
         # Not getattr: lazy modules import whatever they are asked for.
-        file = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, type(sys)) else None
+        is_module = issubclass(type(module), type(sys))  # not isinstance: some objects only claim to be one
+        file = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
         if isinstance(file, str) and os.path.isabs(file) and is_local(file) and not name.startswith("__"):
             modules[name] = file
     files = set(modules.values())

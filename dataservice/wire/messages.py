@@ -1,21 +1,26 @@
 """Converts between the dataset layer's values and their messages."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from dataservice import errors, pickling
 from dataservice._native.decode import FrameReader
 from dataservice._native.frame import Frame
 from dataservice._protos import types_pb2
+from dataservice._protos.worker_pb2 import GetElementResponse
 from dataservice.dataset.inputs import Piece, Skip, SkipNote
 from dataservice.dataset.scope import Address
 from dataservice.dataset.stage import Outcome
+from dataservice.dataset.trace import ROW, Record, counts_of
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+_SERVED_VERSIONS = ("1", "2")
 
 
 def check_version(theirs: object) -> None:
-    if str(theirs) != str(PROTOCOL_VERSION):
+    if str(theirs) not in _SERVED_VERSIONS:
         raise errors.FailedPrecondition(
             f"the client speaks version {theirs} of the protocol, and the server version {PROTOCOL_VERSION}. "
             "Install the same dataservice release everywhere"
@@ -49,10 +54,9 @@ def valid_text(text: str, limit: int = 2000) -> str:
 
 def notes_message(outcome: Outcome) -> types_pb2.Notes:
     notes = types_pb2.Notes(failure=_pickled(outcome.failure))
-    for offset, step, limit, summary, failure in outcome.skips:
-        notes.skips.add(
-            offset=offset, step=step, limit=limit, summary=valid_text(summary, 300), failure=_pickled(failure)
-        )
+    for offset, step, limit, summary, failure, split in outcome.skips:
+        text = valid_text(summary, 300)
+        notes.skips.add(offset=offset, step=step, limit=limit, summary=text, failure=_pickled(failure), split=split)
     return notes
 
 
@@ -60,24 +64,98 @@ def _pickled(failure: Any) -> bytes:
     return b"" if failure is None else pickling.dumps(failure)
 
 
-def piece_of(count: int, content: Any, notes: types_pb2.Notes, load: Callable[[bytes], Any]) -> Piece:
+class Part(NamedTuple):
+    """Consecutive splits of a frame."""
+
+    first: int
+    sizes: bytes
+    first_element: int = 0
+    ends_frame: bool = True
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.sizes) // ROW
+
+    def within(self, first: int, stop: int) -> "Part":
+        first, stop = max(first, self.first), min(stop, self.stop)
+        low, high = (first - self.first) * ROW, (stop - self.first) * ROW
+        passed = sum(counts_of(self.sizes[:low]))
+        return Part(first, self.sizes[low:high], self.first_element + passed, self.ends_frame and stop == self.stop)
+
+
+def piece_of(part: Part, content: Any, notes: types_pb2.Notes | None, load: Callable[[bytes], Any]) -> Piece:
     """`load` opens a pickled failure. The dispatcher leaves it closed."""
-    skips = [
-        Skip(s.offset, s.step, s.limit if s.HasField("limit") else None, s.summary, s.failure and load(s.failure))
-        for s in notes.skips
-    ]
-    return Piece(count, content, load(notes.failure) if notes.failure else None, skips)
+    piece = Piece(sum(counts_of(part.sizes)), content, sizes=part.sizes)
+    if notes is not None:
+        piece.failure = load(notes.failure) if notes.failure and part.ends_frame else None
+        piece.skips = [
+            Skip(
+                skip.offset - part.first_element,
+                skip.step,
+                skip.limit if skip.HasField("limit") else None,
+                skip.summary,
+                skip.failure and load(skip.failure),
+                skip.split,
+            )
+            for skip in notes.skips
+            if part.first <= skip.split < part.stop
+        ]
+    return piece
 
 
 def elements_of(frame: Frame) -> FrameReader:
     return FrameReader(frame, pickling.loads, pickling.load_type)
 
 
+def notes_of(frame: Frame | None) -> types_pb2.Notes | None:
+    return types_pb2.Notes.FromString(notes) if frame is not None and (notes := frame.notes) else None
+
+
 def frame_piece(frame: Frame) -> Piece:
-    notes = frame.notes
-    if not notes:
-        return Piece(len(frame), elements_of(frame))
-    return piece_of(len(frame), elements_of(frame), types_pb2.Notes.FromString(notes), pickling.loads)
+    return piece_of(Part(frame.first_split, frame.sizes), elements_of(frame), notes_of(frame), pickling.loads)
+
+
+def picked(frame: Frame, part: GetElementResponse.Part, allocate: Callable[[int], Any]) -> Frame:
+    """The frame itself, if the part picks all of it."""
+    if part.picked == len(frame):
+        return frame
+    elements = range(part.first_picked, part.first_picked + part.picked * part.stride, part.stride)
+    return frame.select(part.first_split, list(elements), frame.notes, allocate)
+
+
+def records_message(records: Iterable[Record]) -> types_pb2.Records:
+    message = types_pb2.Records()
+    for address, reader, passes, first_split, start, sizes, skips, ended, failed in records:
+        message.records.add(
+            address=address_message(address),
+            reader=reader and address_message(reader),
+            passes=passes,
+            first_split=first_split,
+            start=start,
+            sizes=sizes,
+            skips=itertools.chain.from_iterable(skips),
+            ended=ended,
+            failed=failed,
+        )
+    return message
+
+
+def records_of(message: types_pb2.Records) -> Iterator[Record]:
+    for one in message.records:
+        names = address_of(one.address), address_of(one.reader), tuple(one.passes)
+        skips = list(zip(one.skips[::2], one.skips[1::2], strict=True)) if one.skips else []
+        yield Record(*names, one.first_split, one.start, one.sizes, skips, one.ended, one.failed)
+
+
+def cursor_text(cursor: Any) -> str:
+    return "" if cursor is None else json.dumps(cursor, separators=(",", ":"))
+
+
+def cursor_of(text: str) -> Any:
+    try:
+        return json.loads(text or "null")
+    except (RecursionError, ValueError) as error:
+        raise errors.InvalidArgument(f"a cursor is damaged: {error}") from None
 
 
 def skip_messages(notes: Iterable[SkipNote]) -> list[types_pb2.SkipNote]:

@@ -5,6 +5,7 @@ RUN_BYTES = 4 << 20
 """A run is the consecutive splits of one frame. Small splits are run together up to these."""
 
 RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
+LINGER_SECONDS = 30.0  # for which a shared opening outlasts its last follower
 _AHEAD_SECONDS = 0.15
 _AHEAD_BYTES = 16 << 20
 

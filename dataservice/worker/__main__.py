@@ -6,9 +6,11 @@ import logging
 import os
 import queue
 import threading
+import time
 
 from dataservice import linux, serving
 from dataservice.worker.server import WorkerServer
+from dataservice.worker.shared import CACHE_BYTES
 
 
 def _parse() -> argparse.Namespace:
@@ -39,6 +41,20 @@ def _parse() -> argparse.Namespace:
         metavar="PORT",
         help="for elements over raw TCP; 0 picks a free one (default: %(default)s)",
     )
+    parser.add_argument(
+        "--cache-bytes",
+        type=serving.whole_number(0, 1 << 50),
+        default=CACHE_BYTES,
+        metavar="BYTES",
+        help="for batches that one trainer or rank has read, and another has yet to (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--drain-timeout",
+        type=serving.seconds,
+        default=20.0,
+        metavar="SECONDS",
+        help="on SIGTERM, the longest wait for readers to use up what only this worker has (default: %(default)g)",
+    )
     return parser.parse_args()
 
 
@@ -48,18 +64,27 @@ def _exit_on_bug(crash: threading.ExceptHookArgs) -> None:
     os._exit(70)
 
 
+def _is_told(stopped: "queue.SimpleQueue[None]", seconds: float) -> bool:
+    with contextlib.suppress(queue.Empty):
+        stopped.get(timeout=seconds)
+        return True
+    return False
+
+
 def main() -> None:
     options = _parse()
     stopped: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
     shell = serving.Shell("worker", options, lambda: stopped.put(None))
     threading.excepthook = _exit_on_bug
-    server = WorkerServer(shell, options.data_port, options.executors)
+    server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes)
     dispatcher = options.dispatcher if options.lifeline is None else shell.read_lifeline()
     server.start(dispatcher, lambda: shell.announce(server.address))
     shell.watch_lifeline()
-    while stopped.empty():  # a signal that lands in another thread is handled only when this one wakes
-        with contextlib.suppress(queue.Empty):
-            stopped.put(stopped.get(timeout=0.25))
+    while not _is_told(stopped, 0.25):  # a signal that lands in another thread is handled only when this one wakes
+        pass
+    deadline = time.monotonic() + options.drain_timeout
+    while shell.terminated and not server.drain() and time.monotonic() < deadline and not _is_told(stopped, 0.02):
+        pass
     server.stop()
 
 

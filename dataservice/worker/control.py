@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 import threading
 import time
 import weakref
@@ -10,8 +11,10 @@ from collections.abc import Callable
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unavailable
-from dataservice.rpc.channel import Channel
-from dataservice.wire.blobs import BlobFile, BlobWriter
+from dataservice.rpc.channel import TRIES, Channel
+from dataservice.rpc.dispatcher_client import register
+from dataservice.wire.blobs import BlobFile, BlobWriter, StoredBlob
+from dataservice.wire.definition import PackedDataset
 from dataservice.worker.opening import Opening
 from dataservice.worker.outbox import Outbox
 from dataservice.worker.supervisor import Supervisor
@@ -23,6 +26,8 @@ _HEARTBEAT_SECONDS = 2.0
 _CALL_SECONDS = 20.0
 _RETRY_SECONDS = 0.1
 _REPORT_SECONDS = (5.0, 60.0)  # first, and then every
+_RESTORE_SECONDS = 0.5
+_RESTORE_TRIES = 20
 _TICK_SECONDS = 0.1
 _PROGRESS_SECONDS = 1.0
 
@@ -32,7 +37,7 @@ class Control:
         self, dispatcher: str, info: pb.WorkerInfo, lock: threading.Lock, on_deleted: Callable[[int], None]
     ) -> None:
         self._channel, self._info, self._lock, self._on_deleted = (
-            Channel("Dispatcher", dispatcher),
+            Channel("Dispatcher", dispatcher, renews=True),
             info,
             lock,
             on_deleted,
@@ -44,6 +49,12 @@ class Control:
         self._downloading = threading.Lock()
         self._calls, self._stopped = Outbox("lease-calls"), threading.Event()
         self._threads: list[threading.Thread] = []
+        self._timeout, self._incarnation = _CALL_SECONDS, 0
+
+    @property
+    def _deadline(self) -> float:
+        """For a call that waits at the dispatcher, which it does for a third of the timeout at most."""
+        return max(self._timeout, _HEARTBEAT_SECONDS)
 
     def start(self, supervisor: Supervisor, on_first_try: Callable[[], None]) -> None:
         self._supervisor = supervisor
@@ -53,6 +64,10 @@ class Control:
         ]
         for thread in self._threads:
             thread.start()
+
+    def fall_silent(self) -> None:
+        """Reports no more progress."""
+        self._stopped.set()
 
     def stop(self) -> None:
         """The dispatcher sees the heartbeat end, and drops the worker at once."""
@@ -84,11 +99,15 @@ class Control:
                     report_at = now + _REPORT_SECONDS[1]
                 self._stopped.wait(_RETRY_SECONDS)
 
-    def _beat(self, wait: float, timeout: float = _CALL_SECONDS) -> None:
+    def _beat(self, wait: float, timeout: float | None = None) -> None:
         with self._lock:
             request = pb.WorkerHeartbeatRequest(worker=self._info, current_tasks=self._tasks, wait_seconds=wait)
-        news = self._channel.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse, timeout)
+        news = self._channel.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse, timeout or self._deadline)
         with self._lock:
+            self._timeout = news.timeout_seconds or self._timeout
+            if self._incarnation != news.incarnation:
+                self._incarnation = news.incarnation
+                self._restore([self._supervisor.tasks.get(task_id) for task_id in news.tasks_to_delete])
             for task_id in news.tasks_to_delete:
                 self._tasks.pop(task_id, None)
                 self._supervisor.delete_task(task_id)
@@ -99,22 +118,27 @@ class Control:
                     threading.Thread(target=self._load, args=(task,), name="load-task", daemon=True).start()
             self._loaded.notify_all()
 
-    def await_task(self, task_id: int) -> None:
-        """A reader may know of a task before we do, so an unknown one is worth a heartbeat."""
+    def await_task(self, task_id: int, seconds: float) -> bool:
+        """Returns False while its dataset is still being fetched. A reader may know of a task before we do."""
         if task_id not in self._tasks:
             try:
                 self._beat(0)
-            except (Cancelled, DeadlineExceeded) as error:
+            except DataServiceError as error:
                 raise Unavailable(str(error)) from None
+
+        def settled() -> bool:
+            return task_id in self._supervisor.tasks or self._tasks.get(task_id, True) is not None
+
         with self._lock:
-            while task_id in self._tasks and task_id not in self._supervisor.tasks:
-                if (fault := self._tasks[task_id]) is not None:
-                    raise type(fault)(f"the worker at {self._info.address} could not fetch the dataset: {fault}")
-                self._loaded.wait()
+            done = self._loaded.wait_for(settled, seconds)
+            if (fault := self._tasks.get(task_id)) is not None:
+                raise type(fault)(f"the worker at {self._info.address} could not fetch the dataset: {fault}")
+            return done
 
     # Datasets
 
     def _load(self, definition: pb.TaskDef) -> None:
+        failures = 0
         while definition.task_id in self._tasks:
             failure: DataServiceError | None = None
             try:
@@ -128,15 +152,41 @@ class Control:
                 continue
             except (DataServiceError, OSError) as error:
                 failure = error if isinstance(error, DataServiceError) else Internal(repr(error))
+                if (failures := failures + 1) < TRIES:
+                    continue
             with self._lock:
                 if definition.task_id in self._tasks and definition.task_id not in self._supervisor.tasks:
                     self._tasks[definition.task_id] = failure
                     if failure is None:
+                        task.timeout_seconds = self._timeout
                         self._supervisor.add_task(task)
                 elif failure is None:
                     task.close()
                 self._loaded.notify_all()
             return
+
+    def _restore(self, lost: list[Task | None]) -> None:
+        """After a restart without a journal, since clients that read by id cannot register their datasets again."""
+
+        def restore(packed: PackedDataset) -> None:
+            for _ in range(_RESTORE_TRIES):
+                if self._stopped.wait(random.random() * _RESTORE_SECONDS):  # so that one worker does it for all
+                    return
+                with contextlib.suppress(DataServiceError):
+                    register(self._channel, packed, False, _CALL_SECONDS)
+                    return
+
+        for task in {task.definition.dataset_id: task for task in lost if task and task.definition.registered}.values():
+            definition = types_pb2.DatasetDef()
+            definition.CopyFrom(task.dataset)
+            for blob in definition.blobs:
+                blob.ClearField("local_path")
+            sources = {
+                blob.digest: StoredBlob(file, blob.size)
+                for blob, file in zip(definition.blobs, task.blobs, strict=True)
+            }
+            packed = PackedDataset(definition, sources)
+            threading.Thread(target=restore, args=(packed,), name="restore-dataset", daemon=True).start()
 
     def _blob(self, blob: types_pb2.Blob) -> BlobFile:
         file = self._blobs.get(blob.digest) or BlobFile.of_neighbour(blob)
@@ -161,7 +211,7 @@ class Control:
 
         def call() -> None:
             with contextlib.suppress(Cancelled):
-                self._channel.begin("GetSplit", request, pb.GetSplitResponse, _CALL_SECONDS, done)
+                self._channel.begin("GetSplit", request, pb.GetSplitResponse, self._deadline, done)
 
         self._calls.put(call)
 
@@ -169,6 +219,8 @@ class Control:
         report_at = 0.0
         while not self._stopped.wait(_TICK_SECONDS):
             with self._lock:
+                if self._stopped.is_set():
+                    return
                 self._supervisor.tick()
                 tasks = self._supervisor.tasks.values()
                 if time.monotonic() < report_at and not any(task.progress.ended for task in tasks):

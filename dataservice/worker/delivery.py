@@ -1,8 +1,9 @@
-"""The three ways in which an opening's frames reach a reader."""
+"""The three ways in which an opening's frames reach a sole reader."""
 
 from dataclasses import dataclass
 
 from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.errors import DataServiceError
 from dataservice.wire.messages import error_message
@@ -26,19 +27,23 @@ class Pull:
 class Followed(Opening):
     """Frames go to the reader as they are finished, and count against the budget until it takes them."""
 
-    def __init__(self, task: Task, number: int, address: Address, first_split: int, reader: Reader) -> None:
-        super().__init__(task, number, address, first_split)
+    def __init__(
+        self, task: Task, number: int, address: Address, follow: GetElementRequest.Follow, reader: Reader
+    ) -> None:
+        super().__init__(task, number, address, follow.first_split, follow.start)
         self._reader, self.compression = reader, reader.compression
 
     def _deliver(self, first: int) -> None:
-        self._reader.hand_over(self._response(), self.root.held[first].slot)
+        response, held = self._response(), self.root.held[first]
+        response.records = held.records
+        self._reader.hand_over(response, held.slot)
 
     def _pass_on(self, response: pb.GetSplitResponse) -> None:
         if response.skips or response.end_of_splits:
-            message = self._response()
-            message.end_of_sequence, message.split_count = response.end_of_splits, response.split_count
-            message.skips.extend(response.skips)
-            self._reader.tell(message)
+            self._reader.tell(self.news(self.number, response))
+
+    def audience(self) -> list[tuple[Reader, int]]:
+        return [(self._reader, self.number)]
 
     def taken(self, first: int) -> None:
         self.root.drop(first)

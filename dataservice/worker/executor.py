@@ -1,7 +1,6 @@
 """The process that runs user code: it computes splits and writes them into its tasks' shared files."""
 
 import contextlib
-import faulthandler
 import gc
 import io
 import os
@@ -12,20 +11,24 @@ from collections.abc import Callable
 
 from dataservice import linux, pickling
 from dataservice._native.encode import FrameWriter
+from dataservice._native.frame import Frame
 from dataservice._native.link import Link
 from dataservice._native.memory import Arena, Buffer
 from dataservice._protos import types_pb2
 from dataservice._protos.executor_pb2 import Command
+from dataservice.dataset import breadcrumb
+from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Address, Scope
-from dataservice.dataset.stage import OpenShard, Outcome
+from dataservice.dataset.stage import OpenShard, Outcome, Stage
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.reader.fetch import Fetcher
 from dataservice.wire import definition, environment
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import RUN_SECONDS
+from dataservice.worker import black_box
 
 _MAPPED_SLOTS = 256
 _YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again
@@ -45,6 +48,7 @@ class LoadedTask:
         self._place = f"on the worker at {load.worker_address}"
         blobs = [_map_blob(link.receive_descriptor(), blob.size) for blob in load.dataset.blobs]
         self._plan: Plan | Failure
+        breadcrumb.leave(breadcrumb.IN_SETUP)
         try:
             self._plan = definition.unpack(load.dataset, blobs)
         except BaseException as error:
@@ -53,7 +57,10 @@ class LoadedTask:
     def run(self, run: Command.Run) -> types_pb2.Count:
         address, arena = address_of(run.address), self._arena(run.slot)
         writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
-        setup_failure = self._plan if isinstance(self._plan, Failure) else self._plan.stages[address.stage].prepare()
+        breadcrumb.leave(breadcrumb.IN_SETUP)
+        breadcrumb.one_by_one = run.one_by_one
+        setup_failure = self._plan if isinstance(self._plan, Failure) else self._stage(run).prepare()
+        breadcrumb.leave(breadcrumb.FETCHING)
         started = time.perf_counter()
 
         def enough() -> bool:  # the splits may cost far more than the earlier ones did
@@ -66,9 +73,8 @@ class LoadedTask:
             notes = notes_message(outcome)
             size = writer.finish(notes.SerializeToString())
         except _FetchFailed as error:
-            return types_pb2.Count(
-                address=run.address, unfetched=error_message(Unavailable(f"{error}, from an executor {self._place}"))
-            )
+            unfetched = error_message(Unavailable(f"{error}, from an executor {self._place}"))
+            return types_pb2.Count(address=run.address, first_split=run.first_split, unfetched=unfetched)
         except BaseException as error:
             outcome = Outcome(1, Failure(error, f"in split {run.first_split} of stage {address.stage} {self._place}"))
             writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
@@ -83,12 +89,20 @@ class LoadedTask:
             seconds=time.perf_counter() - started,
             shard_ended=outcome.shard_ended,
             notes=notes,
+            sizes=Frame(arena.view()).sizes,
         )
 
-    def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
+    def _stage(self, run: Command.Run) -> Stage:
         assert isinstance(self._plan, Plan)
+        stage = self._plan.variant(run.changes).stages[run.address.stage]
+        for step in stage.steps if stage.has_code else ():
+            if step.counted and (isinstance(step, Boundary) or not step.inputs):
+                breadcrumb.follow(step)
+        return stage
+
+    def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
         address, splits = address_of(run.address), range(run.first_split, run.first_split + run.splits)
-        stage = self._plan.stages[address.stage]
+        stage = self._stage(run)
         if stage.reads_shards:
             shard = self._shards.setdefault((run.opening, address), OpenShard(stage, address))
             outcome = shard.run(splits, writer, enough)
@@ -135,6 +149,7 @@ def serve(link: Link) -> None:
     tasks: dict[int, LoadedTask] = {}
     current = None
     while True:
+        breadcrumb.leave(breadcrumb.FETCHING)
         command = Command.FromString(link.receive()[0])
         action = command.WhichOneof("action")
         if action == "run":
@@ -154,11 +169,11 @@ def serve(link: Link) -> None:
 
 def main() -> None:
     linux.die_with_parent()
-    faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
+    black_box.install(int(sys.argv.pop()))
     # A process that user code forks must not keep the socket open, or our death would go unseen.
     os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor, False))
     gc.freeze()

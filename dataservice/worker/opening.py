@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 1.0
 _COUNT_SECONDS = 0.025
+_DRAIN_POLL_SECONDS = 0.1
+_PAUSED_SECONDS = 1.0
 _LONG_LEASE_SECONDS = (0.15, 0.5)
 
 
@@ -34,11 +36,16 @@ class Reader(Protocol):
     def tell(self, response: GetElementResponse) -> None: ...
     def hand_over(self, response: GetElementResponse, slot: Slot) -> None: ...
     def show(self, response: GetElementResponse, slot: Slot, selection: Selection, whole: bool) -> None: ...
+    def share(self, response: GetElementResponse, slot: Slot, noted: bool) -> None: ...
 
 
 class Opening:
-    def __init__(self, task: "Task", number: int, address: Address, first_split: int = 0) -> None:
-        self.task, self.number, self.first_split = task, number, first_split
+    """`start` is given where a client follows it."""
+
+    def __init__(
+        self, task: "Task", number: int, address: Address, first_split: int = 0, start: types_pb2.Start | None = None
+    ) -> None:
+        self.task, self.number, self.first_split, self.start = task, number, first_split, start
         self.streams: dict[Address, LeasedStream] = {}
         self._busy: dict[LeasedStream, None] = {}
         self.root = self._stream(address)
@@ -48,11 +55,13 @@ class Opening:
         """Known once every split has been leased."""
         self.closed_at: float | None = None
         self._staged = bool(task.plan.stages[address.stage].boundaries)
-        self._alone = self._drained = False
+        self.awaited: types_pb2.Awaited | None = None
+        self.overtaken = self.placed = False
+        self.passed = self.floor = 0
+        self._alone = self._drained = self._complete = self._told_draining = False
         self._counts: list[types_pb2.Count] = []
-        self._calls: list[int] = []
-        """How many splits each outstanding call asks for."""
-        self._called_at = -1.0
+        self._calls: list[pb.GetSplitRequest] = []
+        self._called_at = self._ran_at = -1.0
 
     @property
     def closed(self) -> bool:
@@ -80,23 +89,29 @@ class Opening:
         # With more than half its window leased, a worker would hold up the ordered reader, and so the others.
         return max(1, window // 2) if root.queued <= window // 8 else 0
 
+    @property
+    def _reports(self) -> bool:
+        """Whether the dispatcher needs counts. One call is then always waiting for what follows from them."""
+        open_ended = self.split_count is None or (self.start is not None and not self._complete)
+        return (self._staged or self.placed) and open_ended
+
     def next_call(self) -> pb.GetSplitRequest | None:
-        """The GetSplit call to make now, if any. With earlier stages, one is always waiting for their leases."""
-        if self.split_count is not None or len(self._calls) > (1 if self._staged else 0):
+        """The GetSplit call to make now, if any."""
+        reports, draining = self._reports, self.task.draining
+        urgent = self.awaited is not None or self.overtaken or draining != self._told_draining
+        if len(self._calls) > (1 if reports or urgent else 0):
             return None
-        wanted, now = self._wanted(), self.task.clock()
-        due = self._counts and (now - self._called_at > _COUNT_SECONDS or self._running_dry())
-        if not (due or (wanted and not any(self._calls)) or (self._staged and not self._calls)):
+        wanted, now = 0 if draining or self.split_count is not None else self._wanted(), self.task.clock()
+        due = reports and self._counts and (now - self._called_at > _COUNT_SECONDS or self._running_dry())
+        if not (urgent or due or (wanted and not self._asking) or (reports and not self._calls)):
             return None
-        if self._alone and not self._staged:
+        if self._alone and wanted and not self._staged:
             low, high = _LONG_LEASE_SECONDS
             elapsed = now - self._called_at
             self.task.long_lease = min(
                 2 * wanted if elapsed < low else wanted // 2 if elapsed > high else wanted, 1 << 20
             )
-        counts, self._counts, self._called_at = self._counts, [], now
-        self._calls.append(wanted)
-        return pb.GetSplitRequest(
+        request = pb.GetSplitRequest(
             job_id=self.task.definition.job_id,
             task_id=self.task.id,
             opening=max(self.number, 0),
@@ -104,14 +119,30 @@ class Opening:
             first_split=self.first_split,
             max_splits=wanted,
             budget_bytes=self.inputs_budget,
-            counts=counts,
-            wait_seconds=_POLL_SECONDS,
+            counts=self._counts,
+            wait_seconds=_DRAIN_POLL_SECONDS if draining else _POLL_SECONDS if wanted or reports else 0,
+            start=self.start,
+            awaited=self.awaited,
+            split_seconds=self.root.pace.seconds,
+            overtaken=self.overtaken,
+            draining=draining,
+            knows_end=self.split_count is not None,
+            passed=self.passed,
+            floor=self.floor,
         )
+        self._counts, self._called_at, self._told_draining = [], now, draining
+        self.awaited, self.overtaken = None, False
+        self._calls.append(request)
+        return request
+
+    @property
+    def _asking(self) -> bool:
+        return any(call.max_splits for call in self._calls)
 
     @property
     def _leased_all(self) -> bool:
         """Answers may overtake each other, so the end counts only once none is outstanding."""
-        return self.split_count is not None and not self._calls
+        return self.split_count is not None and not self._asking
 
     def _running_dry(self) -> bool:
         runs = sum(len(stream.running) + bool(stream.queue) for stream in self._busy)
@@ -119,18 +150,28 @@ class Opening:
 
     def accept(self, request: pb.GetSplitRequest, response: pb.GetSplitResponse) -> list[LeasedStream]:
         """Returns the streams that were dropped."""
-        self._calls.remove(request.max_splits)
+        self._calls = [call for call in self._calls if call is not request]
         for lease in response.leases:
-            work = Work(lease.first_split, lease.first_split + lease.splits, lease.end, lease.inputs)
+            work = Work(
+                lease.first_split,
+                lease.first_split + lease.splits,
+                lease.end,
+                lease.inputs,
+                lease.records,
+                lease.backup,
+            )
             leased = self._stream(address_of(lease.address))
             leased.enqueue(work)
             self._busy[leased] = None
-        self._alone = response.alone if response.leases else self._alone
+        if response.readers:  # else a later call has replaced this one
+            self._alone, self.placed = response.alone, response.placed
+            self._complete |= response.complete
         dropped = []
         for release in response.releases:
             stream = self.streams.get(address_of(release.address))
             if stream is not None:
                 stream.drop_below(ENDLESS if release.closed else release.below_split)
+                self.overtaken |= stream.skip_to(release.counted)
                 if release.closed:
                     stream.finish()
                     dropped.append(self.streams.pop(stream.address))
@@ -160,16 +201,17 @@ class Opening:
     def finished(self, stream: LeasedStream, work: Work, slot: Slot, count: types_pb2.Count) -> None:
         """Takes over the run's pin on the slot."""
         del stream.running[work.first]
-        failed = bool(count.notes.failure)
+        failed, self._ran_at = bool(count.notes.failure), self.task.clock()
         if stream.finished:
             slot.unpin()
             return
         if count.shard_ended or (failed and stream.sequential):
             stream.finish()
         stream.enqueue(work.part(work.first + count.splits, work.stop))
-        if self._staged:
+        if self._reports:
             self._counts.append(count)
-        stream.hold(work.first, Held(slot, count.splits, count.elements, failed))
+        noted = failed or bool(count.notes.skips)
+        stream.hold(work.first, Held(slot, count.splits, count.elements, failed, noted, count.sizes, work.records))
         if stream is self.root:
             self._deliver(work.first)
             self._settle()
@@ -177,11 +219,44 @@ class Opening:
             stream.drop(work.first)
 
     def unfetched(self, stream: LeasedStream, work: Work, count: types_pb2.Count) -> None:
-        """Only the dispatcher knows whether that is a loss, or the stream was closed and its inputs with it."""
+        """Only the dispatcher knows whether that is a loss, or the splits were no longer needed."""
         del stream.running[work.first]
         self._counts.append(count)
 
+    @property
+    def may_leave(self) -> bool:
+        """While the worker drains: whether the others can go on without a loss, or there are no others."""
+        if self.start is None or (self._alone and self._told_draining):
+            return not any(stream.running for stream in self.streams.values())
+        if not self._told_draining or (self._reports and self._counts) or self._asking or not self._all_sent:
+            return False
+        if any(call.counts or not call.draining for call in self._calls):
+            return False
+        # A reader that takes nothing has paused. It will get what is queued here from another task.
+        if self.root.running or (self.root.queue and self.task.clock() - self._ran_at < _PAUSED_SECONDS):
+            return False
+        earlier = (stream for stream in self.streams.values() if stream is not self.root)
+        return self._complete or not any(stream.queue or stream.running or stream.held for stream in earlier)
+
     # The reader
+
+    @property
+    def _all_sent(self) -> bool:
+        return True
+
+    def audience(self) -> list[tuple[Reader, int]]:
+        """Those who follow it, each with the number under which it does."""
+        return []
+
+    def news(self, number: int, response: pb.GetSplitResponse) -> GetElementResponse:
+        return GetElementResponse(
+            task_id=self.task.id,
+            opening=number,
+            end_of_sequence=response.end_of_splits,
+            split_count=response.split_count,
+            skips=response.skips,
+            records=response.records,
+        )
 
     def _deliver(self, first: int) -> None:
         """A frame of the reader's stream is ready."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from dataservice._protos.executor_pb2 import Command
+from dataservice.dataset import breadcrumb
 from dataservice.wire.messages import address_message
 from dataservice.wire.pace import RUN_BYTES
 from dataservice.worker.opening import Opening
@@ -18,6 +19,11 @@ from dataservice.worker.task import Task
 # could sit there while another executor is idle.
 _SHORT_RUN_SECONDS = 0.05
 
+_LATE_SECONDS = 0.5
+_LATE_WITHOUT_PACE_SECONDS = 5.0
+_LATE_FACTOR = 4
+
+_OVERTAKEN_SECONDS = 5.0
 _ABANDONED_SECONDS = 1.0
 _ABANDONED_SETUP_SECONDS = 30.0
 
@@ -34,6 +40,11 @@ class Process(Protocol):
 
     def stop(self) -> None: ...
 
+    @property
+    def breadcrumb(self) -> int: ...
+    def request_stack(self) -> None: ...
+    def stack(self) -> str: ...
+
 
 @dataclass(eq=False)
 class Run:
@@ -42,6 +53,10 @@ class Run:
     work: Work
     slot: Slot
     expected_seconds: float
+    twin: "Run | None" = None
+    """The same work on another executor."""
+    void_at: float | None = None
+    """Since when its result is of no use, because another came first."""
 
 
 @dataclass(eq=False)
@@ -53,6 +68,10 @@ class Executor:
     loaded: set[int] = field(default_factory=set)
     prepared: set[tuple[int, int]] = field(default_factory=set)
     """The tasks and stages whose `setup` has run."""
+    began_at: float = 0.0
+    """Its first run."""
+    crumb: tuple[int, float] = (0, 0.0)
+    """Its breadcrumb when it was last looked at, and since when it has been that."""
 
     def send(self, command: Command, task: Task | None = None) -> None:
         if self.process is not None:
@@ -60,8 +79,10 @@ class Executor:
 
 
 class Pool:
-    def __init__(self, size: int, address: str, spawn: Callable[[Executor], Process]) -> None:
-        self._address, self._spawn = address, spawn
+    def __init__(
+        self, size: int, address: str, spawn: Callable[[Executor], Process], clock: Callable[[], float]
+    ) -> None:
+        self._address, self._spawn, self._clock = address, spawn, clock
         self.environment: str | None = None
         self.tasks: list[Task] = []
         self.idle_since = 0.0
@@ -83,6 +104,7 @@ class Pool:
     def _start_next(self, executor: Executor) -> bool:
         """From the task that has had the least time. Time that it did not ask for is not saved up."""
         behind_long = bool(executor.runs) and not 0 < executor.runs[0].expected_seconds < _SHORT_RUN_SECONDS
+        behind_long |= bool(executor.runs) and self._clock() - executor.began_at > 4 * _SHORT_RUN_SECONDS
         for task in sorted(self.tasks, key=lambda task: task.seconds_used):
             candidates = [
                 (opening, stream)
@@ -99,7 +121,7 @@ class Pool:
                     return True
         return False
 
-    def _start(self, executor: Executor, opening: Opening, stream: LeasedStream, work: Work) -> None:
+    def _start(self, executor: Executor, opening: Opening, stream: LeasedStream, work: Work) -> Run:
         task = opening.task
         run = Run(
             opening,
@@ -118,6 +140,7 @@ class Pool:
             executor.loaded.add(task.id)
             load = Command.Load(dataset=task.dataset, worker_address=self._address)
             executor.send(Command(task_id=task.id, load=load), task)
+        executor.began_at = executor.began_at if executor.runs else self._clock()
         executor.runs.append(run)
         budget = opening.budget if stream is opening.root else opening.inputs_budget
         command = Command.Run(
@@ -131,13 +154,50 @@ class Pool:
             enough_bytes=min(2 * RUN_BYTES, budget or 2 * RUN_BYTES),
             transport=opening.transport,
             compression=opening.compression,
+            changes=opening.start.changes if opening.start else "",
+            one_by_one=bool(work.crashes),
+            timeout_seconds=task.timeout_seconds,
         )
         executor.send(Command(task_id=task.id, run=command))
+        return run
+
+    def idle_executors(self) -> list[Executor]:
+        return [executor for executor in self.executors if not executor.runs]
+
+    def back_up(self, opening: Opening) -> None:
+        """For a reader that waits: runs again, on idle executors, what is in or behind a late run."""
+        idle, now = self.idle_executors(), self._clock()
+        for executor in [executor for executor in self.executors if executor.runs]:
+            first = executor.runs[0]
+            limit = max(_LATE_SECONDS, _LATE_FACTOR * first.expected_seconds)
+            limit = limit if first.expected_seconds else _LATE_WITHOUT_PACE_SECONDS
+            starting = executor.crumb[0] in (breadcrumb.STARTING, breadcrumb.IN_SETUP)
+            if now - executor.began_at < (max(limit, _LATE_WITHOUT_PACE_SECONDS) if starting else limit):
+                continue
+            for run in executor.runs:
+                alone = run.twin is None and run.void_at is None and not run.stream.sequential
+                if idle and alone and run.opening is opening and not run.stream.finished:
+                    run.twin = self._start(idle.pop(), opening, run.stream, run.work)
+                    run.twin.twin = run
+
+    def void_overtaken(self, opening: Opening) -> None:
+        """Gives up the runs all of whose splits have come from another task."""
+        for run in (run for executor in self.executors for run in executor.runs):
+            if run.opening is opening and run.void_at is None and run.work.stop <= run.stream.needed_from:
+                run.void_at, opening.overtaken = self._clock(), opening.overtaken or not run.work.backup
+                run.stream.running.pop(run.work.first, None)
+                if run.stream.sequential:
+                    self.close_shards(opening, [run.stream])
+                    run.stream.executor = None
 
     def is_wasted(self, executor: Executor, now: float) -> bool:
         """Whether to replace it, since it goes on with splits that nobody will read."""
-        if not executor.runs or (closed_at := executor.runs[0].opening.closed_at) is None:
+        if not executor.runs:
             return False
+        first = executor.runs[0]
+        if (closed_at := first.opening.closed_at) is None:  # if it is merely as slow as the winner, it ends by itself
+            patience = _OVERTAKEN_SECONDS + 2 * ((first.void_at or now) - executor.began_at)
+            return first.void_at is not None and now - first.void_at > patience
         task, stage = executor.runs[0].opening.task, executor.runs[0].stream.address.stage
         if task.ended:
             return now - closed_at > _ABANDONED_SECONDS

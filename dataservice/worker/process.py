@@ -13,9 +13,11 @@ from collections.abc import Callable
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice._protos.types_pb2 import Count
+from dataservice.dataset import breadcrumb
 from dataservice.errors import DataServiceError
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.environment import ONE_THREAD
+from dataservice.worker.black_box import STACK_SIGNAL, BlackBox
 from dataservice.worker.outbox import Outbox
 from dataservice.worker.slots import SlotFile
 from dataservice.worker.task import Task
@@ -29,7 +31,8 @@ _EXIT_SECONDS = 0.25
 class ExecutorProcess:
     def __init__(self, ran: Callable[[Count], None], ended: Callable[[str], None]) -> None:
         self._ran, self._ended = ran, ended
-        self.pid = 0
+        self.pid, self._box = 0, BlackBox()
+        self._alive, self._reaping = False, threading.Lock()
         ours, self._theirs = socket.socketpair()
         self._link, self._outbox = Link(ours), Outbox("executor-commands")
         # The executor dies with the thread that started it, so this thread does that too.
@@ -55,6 +58,20 @@ class ExecutorProcess:
     def stop(self) -> None:
         self._link.close()
 
+    @property
+    def breadcrumb(self) -> int:
+        return self._box.breadcrumb
+
+    def request_stack(self) -> None:
+        """`stack()` has it a moment later."""
+        with self._reaping:
+            if self._alive and self.breadcrumb != breadcrumb.STARTING:  # until then, the signal would kill it
+                self._box.rewind()
+                os.kill(self.pid, STACK_SIGNAL)
+
+    def stack(self) -> str:
+        return self._box.stack()
+
     def join(self) -> None:
         self._thread.join()
 
@@ -66,17 +83,19 @@ class ExecutorProcess:
         self.stop()
         self._outbox.close()
         self._ended(cause)
+        self._box.close()
 
     def _run(self) -> str:
+        descriptors = self._box.descriptor, self._theirs.fileno()
         with self._theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", "dataservice.worker.executor", str(self._theirs.fileno())],
+                [sys.executable, "-m", "dataservice.worker.executor", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[self._theirs.fileno()],
+                pass_fds=descriptors,
                 env={**_MALLOC, **_ONE_HASH_ORDER, **os.environ, **ONE_THREAD},
                 start_new_session=True,
             )
-        self.pid = process.pid
+        self.pid, self._alive = process.pid, True
         with contextlib.suppress(DataServiceError):
             while True:
                 self._ran(Count.FromString(self._link.receive()[0]))
@@ -86,6 +105,8 @@ class ExecutorProcess:
         # It is not reaped yet, so the group is still its own: whatever user code started goes with it.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
+        with self._reaping:
+            self._alive = False
         code = process.wait()
         return f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
 

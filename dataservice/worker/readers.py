@@ -15,7 +15,7 @@ from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataServiceError, InvalidArgument, Unavailable
 from dataservice.wire.buffers import BufferPool
 from dataservice.wire.compression import Compressor
-from dataservice.wire.messages import check_version, error_message
+from dataservice.wire.messages import check_version, error_message, picked
 from dataservice.worker.opening import Selection
 from dataservice.worker.outbox import Outbox
 from dataservice.worker.slots import Slot
@@ -24,6 +24,7 @@ from dataservice.worker.supervisor import Supervisor
 logger = logging.getLogger("dataservice.worker")
 
 _HELLO_SECONDS = 10.0
+_ALIVE_SECONDS = 0.5
 
 
 class ServedLink(Protocol):
@@ -44,7 +45,7 @@ class ReaderConnection:
         self._loans: dict[int, dict[int, list[tuple[Slot, bool]]]] = {}
         """By task and slot: the slot, and whether the reader owns it. A task is here once its file was sent."""
 
-    def serve(self, supervisor: Supervisor, await_task: Callable[[int], None]) -> None:
+    def serve(self, supervisor: Supervisor, await_task: Callable[[int, float], bool]) -> None:
         try:
             if self._greet():
                 while True:
@@ -86,7 +87,9 @@ class ReaderConnection:
         self._link.send(response.SerializeToString())
         return not response.HasField("error")
 
-    def _handle(self, request: GetElementRequest, supervisor: Supervisor, await_task: Callable[[int], None]) -> None:
+    def _handle(
+        self, request: GetElementRequest, supervisor: Supervisor, await_task: Callable[[int, float], bool]
+    ) -> None:
         action = request.WhichOneof("action")
         try:
             with self._lock:
@@ -94,9 +97,11 @@ class ReaderConnection:
                     self._take_back(returned.task_id, returned.slot)
             if action == "hello":
                 raise InvalidArgument("a connection has only one hello")
-            if action in ("follow", "read"):
-                await_task(request.task_id)
-            if action is not None:
+            while action in ("follow", "read") and not await_task(request.task_id, _ALIVE_SECONDS):
+                self._show_life()  # a large dataset may take minutes to fetch
+            if action == "ping":
+                self._show_life()
+            elif action is not None:
                 with self._lock:
                     supervisor.handle(self, request)
         except DataServiceError as error:
@@ -104,6 +109,10 @@ class ReaderConnection:
             answer.error.CopyFrom(error_message(error))
             with self._lock:
                 self.tell(answer)
+
+    def _show_life(self) -> None:
+        with self._lock:
+            self.tell(GetElementResponse())
 
     # Loans of shared memory
 
@@ -173,6 +182,16 @@ class ReaderConnection:
             self._send_with(
                 slot, lambda: self._send(response, frame.select(split, elements, notes, self._pool.allocate))
             )
+
+    def share(self, response: GetElementResponse, slot: Slot, noted: bool) -> None:
+        """The reader gets a copy of the elements that the response's part picks. On this host, it makes that."""
+        if not (response.part.picked or noted):
+            self.tell(response)
+        elif self._shares_memory:
+            self._lend(response, slot, owned=False)
+        else:
+            frame = slot.file.frame(slot)
+            self._send_with(slot, lambda: self._send(response, picked(frame, response.part, self._pool.allocate)))
 
     def _send_with(self, slot: Slot, send: Callable[[], object]) -> None:
         def send_and_unpin() -> None:

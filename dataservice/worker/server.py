@@ -32,11 +32,13 @@ from dataservice.worker.supervisor import Supervisor
 
 _MAX_GRPC_CALLS = 4096
 _STOP_SECONDS = 0.2
+_GOODBYE_SECONDS = 0.5
 
 
 class WorkerServer:
-    def __init__(self, shell: Shell, data_port: int, executors: int) -> None:
+    def __init__(self, shell: Shell, data_port: int, executors: int, cache_bytes: int) -> None:
         self._lock = threading.Lock()
+        self._reader_left = threading.Condition(self._lock)
         self._readers: set[ReaderConnection] = set()
         self._processes: set[ExecutorProcess] = set()
         self._grpc = grpc.server(
@@ -59,7 +61,7 @@ class WorkerServer:
         )
         with self._lock:
             self._supervisor = Supervisor(
-                self._info, time.monotonic, self._spawn, lambda *call: self._control.get_split(*call)
+                self._info, time.monotonic, self._spawn, lambda *call: self._control.get_split(*call), cache_bytes
             )
 
     def start(self, dispatcher: str, on_ready: Callable[[], None]) -> None:
@@ -70,7 +72,18 @@ class WorkerServer:
         for listener in self._listeners:
             threading.Thread(target=self._accept, args=(listener,), name="accept", daemon=True).start()
 
+    def drain(self) -> bool:
+        """Call it until it returns True, and then `stop`."""
+        with self._lock:
+            return self._supervisor.drain()
+
     def stop(self) -> None:
+        # First, or the readers' leaving would close their openings for the other workers too.
+        with self._lock:
+            self._control.fall_silent()
+            leaving = self._supervisor.retire()
+            # A socket that is closed with unread requests in it takes its last frames with it.
+            self._reader_left.wait_for(lambda: leaving.isdisjoint(self._readers), _GOODBYE_SECONDS)
         self._control.stop()
         for listener in self._listeners:
             with contextlib.suppress(OSError):
@@ -125,6 +138,7 @@ class WorkerServer:
             reader.serve(self._supervisor, self._control.await_task)
             with self._lock:
                 self._readers.remove(reader)
+                self._reader_left.notify_all()
 
         with self._lock:
             self._readers.add(reader)

@@ -17,14 +17,18 @@ class Work:
     stop: int
     end: int
     inputs: bytes
-    crashes: int = 0
-    """How many executors died with it. After one, its splits run one by one."""
+    records: bytes = b""
+    """They go to the client with the lease's first frame."""
+    backup: bool = False
+    crashes: tuple[int, ...] = ()
+    """The breadcrumb of each executor that died with it. After one, its splits run one by one."""
 
     def __len__(self) -> int:
         return self.stop - self.first
 
     def part(self, first: int, stop: int) -> "Work":
-        return Work(first, stop, self.end, self.inputs, self.crashes)
+        records = self.records if first == self.first else b""
+        return Work(first, stop, self.end, self.inputs, records, self.backup, self.crashes)
 
 
 class Held(NamedTuple):
@@ -32,6 +36,9 @@ class Held(NamedTuple):
     splits: int
     elements: int
     failed: bool
+    noted: bool
+    sizes: bytes
+    records: bytes
 
 
 class LeasedStream:
@@ -45,6 +52,7 @@ class LeasedStream:
         self.held: dict[int, Held] = {}
         """Both by first split."""
         self.held_bytes = self.held_splits = 0
+        self.needed_from = 0
         self.finished = False
         """No further split of it is of use."""
 
@@ -53,6 +61,7 @@ class LeasedStream:
         return sum(map(len, self.queue))
 
     def enqueue(self, work: Work) -> None:
+        work = work.part(min(max(work.first, self.needed_from), work.stop), work.stop)
         if work and not self.finished:
             bisect.insort(self.queue, work, key=lambda work: work.first)
 
@@ -66,7 +75,8 @@ class LeasedStream:
     @property
     def awaited(self) -> bool:
         """Whether the reader must have the next queued split before any that this worker has begun."""
-        return self.queue[0].first < min((*self.held, *self.running), default=self.queue[0].stop)
+        work = self.queue[0]
+        return work.backup or work.first < min((*self.held, *self.running), default=work.stop)
 
     def hold(self, first: int, held: Held) -> None:
         self.drop(first)
@@ -82,8 +92,17 @@ class LeasedStream:
             held.slot.unpin()
 
     def drop_below(self, split: int) -> None:
-        for first in [first for first in self.held if first < split]:
+        for first in [first for first, held in self.held.items() if first + held.splits <= split]:
             self.drop(first)
+
+    def skip_to(self, split: int) -> bool:
+        """Drops the queued splits below this one. Returns whether any that it was the first to lease was overtaken."""
+        self.needed_from = max(self.needed_from, split)
+        passed = [work for work in self.queue if work.first < split]
+        del self.queue[: len(passed)]
+        for work in passed:
+            self.enqueue(work)
+        return any(not work.backup for work in passed)
 
     def finish(self) -> None:
         self.finished = True

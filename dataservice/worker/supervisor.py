@@ -4,34 +4,39 @@ import dataclasses
 import logging
 import secrets
 from collections.abc import Callable
+from typing import NamedTuple
 
-from dataservice import pickling
-from dataservice._native.encode import FrameWriter
 from dataservice._protos import dispatcher_pb2, types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
-from dataservice.dataset.failure import Failure, name_samples
-from dataservice.dataset.inputs import Inputs
-from dataservice.dataset.scope import ENDLESS, Scope
-from dataservice.errors import (
-    DataServiceError,
-    FailedPrecondition,
-    InvalidArgument,
-    NotFound,
-    Unavailable,
-    UserCodeError,
-)
-from dataservice.wire.messages import address_message, address_of, error_of
+from dataservice.dataset import breadcrumb
+from dataservice.dataset.scope import ENDLESS
+from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, NotFound, Unavailable
+from dataservice.wire.messages import address_of, error_of, valid_text
+from dataservice.wire.pace import LINGER_SECONDS
+from dataservice.worker import blame
 from dataservice.worker.delivery import Addressed, Followed, Pull, Pulled
 from dataservice.worker.opening import Opening, Reader, Selection
 from dataservice.worker.pool import Executor, Pool, Process, Run
+from dataservice.worker.shared import Cache, Shared
 from dataservice.worker.task import Task
 
 logger = logging.getLogger("dataservice.worker")
 
-MAX_CRASHES = 3
-
 _IDLE_POOL_SECONDS = 60.0
 _KEPT_SPLITS = 4
+_IDLE_OPENINGS = 4
+_STACK_SECONDS = 0.05
+_MAX_REPORT = 8000
+
+
+class _Inquiry(NamedTuple):
+    """A reader's question for an executor's stack, which takes a moment to be written."""
+
+    reader: Reader
+    response: GetElementResponse
+    executor: Executor
+    process: Process
+    at: float
 
 
 class Supervisor:
@@ -41,10 +46,13 @@ class Supervisor:
         clock: Callable[[], float],
         spawn: Callable[[Executor], Process],
         get_split: Callable[[Opening, dispatcher_pb2.GetSplitRequest], None],
+        cache_bytes: int,
     ) -> None:
         self._info, self._clock, self._spawn, self._get_split = info, clock, spawn, get_split
         self.tasks: dict[int, Task] = {}
-        self._pools = [Pool(info.executors, info.address, spawn)]
+        self._pools = [Pool(info.executors, info.address, spawn, clock)]
+        self._cache, self._draining = Cache(cache_bytes), False
+        self._inquiries: list[_Inquiry] = []
         self._pool_of: dict[int, Pool] = {}
 
     # Tasks
@@ -54,9 +62,9 @@ class Supervisor:
         pool = next((pool for pool in self._pools if pool.environment in (key, None)), None)
         if pool is None:
             self._retire([pool for pool in self._pools if not pool.tasks])
-            pool = Pool(self._info.executors, self._info.address, self._spawn)
+            pool = Pool(self._info.executors, self._info.address, self._spawn, self._clock)
             self._pools.append(pool)
-        pool.environment = key
+        pool.environment, task.draining = key, self._draining
         pool.tasks.append(task)
         self.tasks[task.id], self._pool_of[task.id] = task, pool
 
@@ -91,10 +99,9 @@ class Supervisor:
     def handle(self, reader: Reader, request: GetElementRequest) -> None:
         task, action = self.tasks.get(request.task_id), request.WhichOneof("action")
         if task is None:
-            if action in ("taken_split", "close"):
+            if action not in ("follow", "fetch", "read"):
                 return
             raise NotFound(f"the worker at {self._info.address} has no task {request.task_id}")
-        opening = task.openings.get(request.opening)
         if action == "fetch":
             self._fetch(reader, request, task)
             return
@@ -102,21 +109,73 @@ class Supervisor:
             self._follow(reader, request, task)
         elif action == "read":
             self._read(task, request.read, Pull(reader, request.request_id))
-        elif isinstance(opening, Followed) and action == "taken_split":
-            opening.taken(request.taken_split)
-        elif isinstance(opening, Followed) and action == "close":
-            self._close(opening)
+        else:
+            self._hear(reader, request, task)
         self._advance(self._pool_of[task.id])
 
     def _follow(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         follow, address = request.follow, address_of(request.follow.address)
+        number = follow.shared_opening or request.opening
         if not request.opening or address.stage >= len(task.plan.stages):
             raise InvalidArgument("a stream is followed under an opening above 0, and must be a stage of the dataset")
-        if request.opening not in task.openings:
-            task.openings[request.opening] = Followed(task, request.opening, address, follow.first_split, reader)
-        opening = task.openings[request.opening]
+        if number not in task.openings and follow.shared_opening:
+            task.openings[number] = Shared(task, address, follow, self._cache)
+        elif number not in task.openings:
+            task.openings[number] = Followed(task, number, address, follow, reader)
+        opening = task.openings[number]
         opening.budget, opening.inputs_budget = follow.budget_bytes, follow.inputs_budget_bytes
         opening.transport = follow.transport or "auto"
+        if isinstance(opening, Shared) and request.opening not in task.followers:
+            opening.attach(request.opening, reader, follow)
+
+    def _hear(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
+        """From a follower."""
+        action, follower = request.WhichOneof("action"), task.followers.get(request.opening)
+        opening = task.openings.get(request.opening) if follower is None else follower.opening
+        own = follower or (opening if isinstance(opening, Followed) else None)
+        if opening is None or own is None:
+            return
+        if action == "taken_split":
+            own.taken(request.taken_split)
+        elif action == "awaited":
+            self._help(reader, request, opening)
+        elif action == "passed" and (follower is None or follower.has_seen_all_work()):
+            opening.overtaken |= opening.root.skip_to(request.passed)
+            self._pool_of[task.id].void_overtaken(opening)
+        elif action == "claims" and follower is not None:
+            follower.claim(request.claims.edges)
+        elif action == "close" and follower is not None:
+            follower.opening.detach(follower)
+        if action == "close" and (follower is None or follower.opening.spent):
+            self._close(opening)
+
+    def _help(self, reader: Reader, request: GetElementRequest, opening: Opening) -> None:
+        pool, now = self._pool_of[opening.task.id], self._clock()
+        pool.back_up(opening)
+        if pool.idle_executors() and not self._draining:
+            opening.awaited = request.awaited
+        for executor in pool.executors if request.awaited.report else ():
+            (crumb, since), process = executor.crumb, executor.process
+            in_user_code = executor.runs and crumb not in (breadcrumb.STARTING, breadcrumb.FETCHING)
+            if process is not None and in_user_code and now - since >= request.awaited.seconds / 2:
+                run = executor.runs[0]
+                whose = "" if run.opening.task is opening.task else ", for another job"
+                text = f"an executor of the worker at {self._info.address} has spent {now - since:.1f} s"
+                response = GetElementResponse(task_id=request.task_id, opening=request.opening)
+                response.stuck, response.in_setup = (
+                    f"{text} {blame.place(run, crumb)}{whose}",
+                    crumb == breadcrumb.IN_SETUP,
+                )
+                if run.void_at is None and not run.opening.closed:
+                    process.request_stack()
+                    self._inquiries.append(_Inquiry(reader, response, executor, process, now))
+
+    def _answer_inquiries(self, now: float) -> None:
+        while self._inquiries and now - self._inquiries[0].at > _STACK_SECONDS:
+            reader, response, executor, process, _ = self._inquiries.pop(0)
+            if executor.process is process:
+                response.stuck = valid_text(blame.with_stack(response.stuck, process.stack()), _MAX_REPORT)
+                reader.tell(response)
 
     def _fetch(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         for part in request.fetch.parts:
@@ -169,8 +228,13 @@ class Supervisor:
             # A lease may have been lost with the answer, so the reader must open the stream again.
             self._close(opening, answer if isinstance(answer, InvalidArgument) else Unavailable(str(answer)))
             return
+        if answer.HasField("error"):
+            self._close(opening, error_of(answer.error))
+            return
         pool = self._pool_of[opening.task.id]
         pool.close_shards(opening, opening.accept(request, answer))
+        if answer.releases:
+            pool.void_overtaken(opening)
         self._advance(pool)
 
     def take_progress(self) -> dispatcher_pb2.WorkerUpdateRequest:
@@ -186,19 +250,32 @@ class Supervisor:
     def ran(self, executor: Executor, count: types_pb2.Count) -> None:
         run = executor.runs.popleft()
         executor.prepared.add((run.opening.task.id, run.stream.address.stage))
-        if count.HasField("unfetched"):
+        executor.began_at = self._clock()
+        if run.void_at is not None or (count.HasField("unfetched") and run.twin is not None):
+            self._give_up(run)
+        elif count.HasField("unfetched"):
             run.slot.unpin()
-            if run.stream is run.opening.root:
+            if run.stream is run.opening.root and run.opening.start is None:
                 self._close(run.opening, error_of(count.unfetched))
             else:
                 run.opening.unfetched(run.stream, run.work, count)
         else:
             run.opening.task.seconds_used += count.seconds - run.expected_seconds
             self._finish(run, count)
+        if run.void_at is not None and count.splits:  # the dispatcher should know how slow this worker is
+            run.stream.pace.observe(count.splits, count.seconds, count.bytes)
         self._advance(executor.pool)
+
+    @staticmethod
+    def _give_up(run: Run) -> None:
+        run.slot.unpin()
+        if run.twin is not None:
+            run.twin.twin = None
 
     def _finish(self, run: Run, count: types_pb2.Count) -> None:
         task = run.opening.task
+        if run.twin is not None:
+            run.twin.void_at, run.twin.twin = self._clock(), None
         task.slots.filled(run.slot, count.bytes)
         run.stream.pace.observe(count.splits, count.seconds, count.bytes)
         task.progress.splits_computed += count.splits
@@ -210,30 +287,51 @@ class Supervisor:
 
     def executor_ended(self, executor: Executor, cause: str) -> None:
         """Its runs start again elsewhere. A split that keeps killing executors becomes an error."""
-        runs = list(executor.runs)
+        runs, process = list(executor.runs), executor.process
+        assert process is not None
         executor.runs.clear()
         executor.loaded.clear()
         executor.prepared.clear()
         executor.process = None
         for run in runs:
-            if run is runs[0] and not run.stream.finished:
-                logger.warning("an executor %s %s", cause, _place(run))
-                run.work = dataclasses.replace(run.work, crashes=run.work.crashes + 1)
-            if run.work.crashes >= MAX_CRASHES and not run.stream.finished:
-                self._finish(run, self._write_crash(run, cause))
+            blamed = run is runs[0] and run.void_at is None and not run.stream.finished
+            if blamed:
+                report = f"an executor {cause} {blame.place(run, process.breadcrumb)}"
+                logger.warning("%s", blame.with_stack(report, process.stack()))
+                run.work = dataclasses.replace(run.work, crashes=(*run.work.crashes, process.breadcrumb))
+            if run.void_at is not None or run.twin is not None:
+                self._give_up(run)
+            elif blamed and blame.is_hopeless(run.work.crashes):
+                what = f"an executor of the worker at {self._info.address} {cause}"
+                self._finish(run, blame.write_crash(run, what, process.stack()))
             else:
                 del run.stream.running[run.work.first]
                 run.stream.enqueue(run.work)
                 run.slot.unpin()
         self._advance(executor.pool)
 
-    def _write_crash(self, run: Run, cause: str) -> types_pb2.Count:
-        error = UserCodeError(f"an executor of the worker at {self._info.address} {cause}, {MAX_CRASHES} times")
-        notes = types_pb2.Notes(failure=pickling.dumps(Failure(error, _place(run))))
-        writer = FrameWriter(run.slot.file.arena(run.slot), run.stream.address, run.work.first, pickling.dumps)
-        writer.end_split()
-        size, address = writer.finish(notes.SerializeToString()), address_message(run.stream.address)
-        return types_pb2.Count(address=address, first_split=run.work.first, splits=1, bytes=size, notes=notes)
+    # Leaving
+
+    def drain(self) -> bool:
+        """Takes no more leases. Returns whether the others can go on without this worker."""
+        self._draining = True
+        for task in self.tasks.values():
+            task.draining = True
+        for pool in self._pools:
+            self._advance(pool)
+        return all(opening.may_leave for task in self.tasks.values() for opening in task.openings.values())
+
+    def retire(self) -> set[Reader]:
+        """Tells the followers that lose nothing with this worker. Returns the readers that must yet hang up."""
+        readers = set()
+        for task in self.tasks.values():
+            for opening in task.openings.values():
+                for reader, number in opening.audience():
+                    readers.add(reader)
+                    reader.tell(GetElementResponse(task_id=task.id, opening=number, retired=opening.may_leave))
+        for reader in readers:
+            reader.tell(GetElementResponse(goodbye=True))
+        return readers
 
     # Time
 
@@ -241,17 +339,30 @@ class Supervisor:
         now = self._clock()
         for task in self.tasks.values():
             task.slots.trim()
+            shared = (opening for opening in task.openings.values() if isinstance(opening, Shared))
+            unfollowed = sorted((one for one in shared if not one.followers), key=lambda one: -one.idle_since)
+            for rank, opening in enumerate(unfollowed):
+                if rank >= _IDLE_OPENINGS or now - opening.idle_since > LINGER_SECONDS:
+                    self._close(opening)
+        self._answer_inquiries(now)
         idle = [pool for pool in self._pools if not pool.tasks and now - pool.idle_since > _IDLE_POOL_SECONDS]
         self._retire(idle[: len(self._pools) - 1])
         for pool in self._pools:
             for executor in pool.executors:
-                if executor.process is not None and pool.is_wasted(executor, now):
-                    executor.process.stop()
+                if executor.process is not None and executor.runs:
+                    crumb = executor.process.breadcrumb
+                    if crumb != executor.crumb[0] or executor.crumb[1] < executor.began_at:
+                        executor.crumb = crumb, now
+                    if pool.is_wasted(executor, now):
+                        executor.process.stop()
             self._advance(pool)
 
     def status(self) -> WorkerStatus:
         status = WorkerStatus(
-            address=self._info.address, endpoints=self._info.endpoints, executors=self._info.executors
+            address=self._info.address,
+            endpoints=self._info.endpoints,
+            executors=self._info.executors,
+            cached_bytes=self._cache.bytes,
         )
         processes = (executor.process for pool in self._pools for executor in pool.executors)
         status.executor_pids.extend(process.pid for process in processes if process is not None and process.pid)
@@ -283,15 +394,3 @@ def _place_in_round(task: Task, read: GetElementRequest.Read) -> tuple[int, int]
             f"a round has no fixed place after {stage.tail[0].label}. Read by split, or add a batch"
         )
     return divmod(read.round_index * consumers + read.consumer_index, stage.split_length)
-
-
-def _place(run: Run) -> str:
-    address, work = run.stream.address, run.work
-    stage = run.opening.task.plan.stages[address.stage]
-    place = f"in split {work.first} of stage {address.stage}"
-    if stage.reads_shards:
-        return f"{place}, in shard {address.shard}"
-    if not stage.head.indexed:
-        return place
-    positions = stage.positions(range(work.first, work.first + 1), work.end)
-    return f"{place}, at one of {name_samples(stage.head.samples(positions, Scope(address, Inputs())))}"

@@ -12,6 +12,7 @@ from dataservice.worker.slots import SlotFile
 
 if TYPE_CHECKING:
     from dataservice.worker.opening import Opening
+    from dataservice.worker.shared import Follower
 
 
 class Task:
@@ -29,13 +30,16 @@ class Task:
         self.slots = SlotFile(clock)
         self.openings: dict[int, Opening] = {}
         """By number. That of a pulled epoch is 0 on the wire, and the complement of the epoch here."""
+        self.followers: dict[int, Follower] = {}
+        """Of shared openings, by the number that each has chosen."""
         self.paces: dict[int, Pace] = collections.defaultdict(Pace)
         self.long_lease = 0
         """The size of a lease while no other worker shares the job."""
         self.seconds_used = 0.0
         self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
         self.unreported = False
-        self.ended = False
+        self.ended = self.draining = False
+        self.timeout_seconds = 0.0
 
     def close(self) -> None:
         self.ended, self.blobs = True, []

@@ -156,7 +156,7 @@ def test_a_sample_that_kills_its_executor_is_reported_and_the_pool_goes_on(clust
     assert elements == list(range(1984))
     assert type(error) is errors.UserCodeError
     assert "SIGKILL" in str(error)
-    assert "samples 1984, " in str(error)
+    assert "at sample 2000" in str(error)
     assert list(Dataset.range(99).distribute(cluster)) == list(range(99))
 
 

@@ -10,7 +10,7 @@ from support.processes import Servers
 from dataservice.coordination import Agent
 
 # The servers that host the service. Each test that needs one runs against each.
-HOSTS = ["coordination"]
+HOSTS = ["dispatcher", "coordination"]
 
 
 @pytest.fixture(scope="session", params=HOSTS)

@@ -102,6 +102,13 @@ class JournaledDispatcher(RuleBasedStateMachine):
         with contextlib.suppress(errors.Unavailable):  # closed by a restart or a lost worker
             self.core.get_split(request, self.core.open(request), True)
 
+    @precondition(lambda self: self.state.clients)
+    @rule(number=PICKS, epoch=st.integers(0, 2), sequence=st.integers(1, 9), begins=st.booleans())
+    def claim(self, number, epoch, sequence, begins):
+        client = pick(self.state.clients, number)
+        check_in = pb.CheckIn(token=client, sequence=sequence, epoch=epoch)
+        self.core.claim_splits(pb.ClaimSplitsRequest(job_client_id=client, check_in=check_in, splits=2, begins=begins))
+
     @rule(seconds=st.sampled_from([6, 11, 61]))
     def wait(self, seconds):
         self.now += seconds

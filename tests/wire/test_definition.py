@@ -117,3 +117,8 @@ def test_a_damaged_outline_is_refused(outline):
 def test_an_outline_of_another_release_is_refused():
     with pytest.raises(ds.errors.FailedPrecondition, match="another release"):
         Plan.from_outline(plan_of(Dataset.range(3)).outline.replace('"version": 1', '"version": 2'))
+
+
+def test_an_array_of_the_other_byte_order_keeps_it(cluster):
+    arrays = [np.arange(6, dtype=">i4")[::2], np.array(["a", "b"], ">U1")[::-1], np.zeros(2, ">M8[s]")]
+    assert [array.dtype for array in Dataset.from_sequence(arrays).distribute(cluster)] == [a.dtype for a in arrays]

@@ -1,0 +1,119 @@
+"""Turns a job's streams into the pieces of one epoch, in each way of reading them."""
+
+from dataclasses import dataclass
+
+from dataservice.client.job import Job
+from dataservice.client.ranks import Share
+from dataservice.client.waiter import Waiter
+from dataservice.dataset.drive import Pieces, SkipLog, Supply
+from dataservice.dataset.inline import checked, stage_pieces
+from dataservice.dataset.ledger import Ledger, Recorder
+from dataservice.reader.errands import COPY_BITS, Member
+from dataservice.reader.follow import Follower, Reading
+from dataservice.reader.shared import ClaimingFollower, SharingFollower
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    parallel: bool
+    ordered: bool
+    prefetch_bytes: int | None
+    timeout: float | None
+    share: Share
+    shared: bool = False
+    """Whether other clients may follow the same opening."""
+    claiming: bool = False
+
+    @property
+    def unordered_by(self) -> str | None:
+        """The option by which there is no one sequence."""
+        if self.claiming:
+            return "job_name without num_consumers"
+        return "parallel_epochs" if self.parallel else None if self.ordered else "ordered=False"
+
+
+def remote_pieces(
+    job: Job, options: ReadOptions, ledger: Ledger, position: int, skips: SkipLog, waiter: Waiter
+) -> Pieces:
+    """From the start of the position's split on."""
+    plan, share = ledger.plan, options.share
+    in_client = plan.ends_in_client and not (options.shared or options.parallel)
+    own_workers = options.parallel and not options.claiming
+    parts = (len(plan.stages) - in_client) * (max(1, len(job.links.by_task)) if own_workers else 1)
+    budget = 0 if options.prefetch_bytes is None else max(1, options.prefetch_bytes // parts)
+    reading = Reading(job.links, waiter.bell, skips, budget, own_workers, waiter.stuck_seconds, waiter.stuck)
+    if job.client.member is not None:
+        return _claimed(job, job.client.member, reading, ledger, options.parallel)
+    if options.parallel:
+        return _copies(reading, ledger, options.ordered)
+    recorder = ledger.recorder(ledger.address)
+    if options.shared:
+        phase = (position + share.index) % share.consumers
+        pieces = SharingFollower(reading, ledger, recorder, job.client, share.consumers, phase).pieces()
+    elif in_client:  # its steps give other elements if theirs come in another order
+
+        def follow(source: Recorder) -> Pieces:
+            return Follower(reading, ledger, source).pieces()
+
+        pieces = stage_pieces(plan.last, recorder, Supply(follow, ledger, skips, reading.splits_ahead))
+    else:
+        pieces = Follower(reading, ledger, recorder, options.ordered, settles=not options.ordered).pieces()
+    return checked(pieces, recorder, skips)
+
+
+def _ledger_of_copy(ledger: Ledger, copy: int) -> Ledger:
+    return Ledger(ledger.plan, ledger.address._replace(copy=copy))
+
+
+def _copies(reading: Reading, ledger: Ledger, ordered: bool) -> Pieces:
+    """One copy of the epoch for each worker that the job has while it lasts, taken from in turn."""
+    begun: set[int] = set()
+    running: list[Pieces] = []
+    try:
+        while True:
+            for copy in sorted({link.task.copy for link in reading.links.by_task.values()} - begun):
+                begun.add(copy)
+                own = _ledger_of_copy(ledger, copy)
+                recorder = own.recorder(own.address)
+                running.append(
+                    checked(Follower(reading, own, recorder, ordered, True).pieces(), recorder, reading.skips)
+                )
+            if begun and not running:
+                return
+            stalled = True
+            for pieces in list(running):
+                try:
+                    piece = next(pieces)
+                except StopIteration:
+                    running.remove(pieces)
+                    stalled = False
+                    continue
+                if piece is not None:
+                    stalled = False
+                    yield piece
+            if stalled:
+                yield None
+    finally:
+        for pieces in running:
+            pieces.close()
+
+
+def _claimed(job: Job, member: Member, reading: Reading, ledger: Ledger, parallel: bool) -> Pieces:
+    """The clients go through the copies of an epoch one after another."""
+    epoch = ledger.address.epoch
+    copy = member.epoch % (1 << COPY_BITS) if member.epoch and member.epoch >> COPY_BITS == epoch else 0
+    try:
+        while True:
+            while parallel and not reading.links.by_task:
+                yield None
+            copies = {link.task.copy for link in reading.links.by_task.values()} if parallel else {0}
+            begun = {turn % (1 << COPY_BITS) for turn in member.board.next_splits if turn >> COPY_BITS == epoch}
+            if not (left := [one for one in copies | begun if one >= copy]):
+                return
+            copy = min(left)
+            own = _ledger_of_copy(ledger, copy)
+            follower = ClaimingFollower(reading, own, job.client, member, epoch << COPY_BITS | copy)
+            yield from checked(follower.pieces(), own.recorder(own.address), reading.skips)
+            copy += 1
+    finally:
+        member.move_to(epoch + 1 << COPY_BITS)

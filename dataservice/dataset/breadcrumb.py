@@ -1,0 +1,55 @@
+"""Leaves the index of the sample being worked on where another process can read it, after a crash or in a hang."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from dataservice.dataset.scope import ENDLESS, Positions, Scope
+
+if TYPE_CHECKING:
+    from dataservice.dataset.step import Step
+
+# No source index is as large.
+STARTING, IN_SETUP, FETCHING = range(ENDLESS, ENDLESS + 3)
+
+cell = memoryview(bytearray(8)).cast("q")
+"""An executor replaces it with shared memory."""
+
+one_by_one = False
+"""Set after a crash: no two samples are worked on at once, so that the next crash names its own."""
+
+_second = operator.itemgetter(1)
+_set_item: Callable[[Any, int, int], None] = operator.setitem
+
+
+def leave(origin: int) -> None:
+    cell[0] = origin
+
+
+def detach() -> None:
+    """For a forked child, which may run a pipeline of its own."""
+    global cell
+    cell = memoryview(bytearray(8)).cast("q")
+
+
+def along(origins: Iterable[int], elements: Iterator[Any]) -> Iterator[Any]:
+    """Leaves each origin just before its element is made."""
+    leaving = map(_set_item, itertools.repeat(cell), itertools.repeat(0), origins)
+    return map(_second, zip(leaving, elements, strict=False))
+
+
+def follow(source: "Step") -> None:
+    """Reading is lazy, so the sample that a stage's source gave last is the one that its steps are working on."""
+    read = vars(source).get("read") or functools.partial(_read, source.read, source.origins)
+    vars(source)["read"] = read
+
+
+def _read(
+    read: Callable[[Positions, Scope], Iterator[Any]],
+    origins: Callable[[Positions, Scope], Positions],
+    positions: Positions,
+    scope: Scope,
+) -> Iterator[Any]:
+    return along(origins(positions, scope).tolist(), read(positions, scope))

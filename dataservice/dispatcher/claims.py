@@ -1,0 +1,130 @@
+"""Shares each epoch's splits among the clients of a named job, first come, first served."""
+
+from collections.abc import Callable
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.dataset.scope import ENDLESS
+
+GATHER_SECONDS = 2.0
+"""After a start without a journal: time for the clients of an earlier process to come back with their boards."""
+
+_KEPT_EPOCHS = 256
+_MAX_CLAIM = 1 << 20
+
+
+class Claims:
+    """Works on a copy of the job's board, and hands each new version to `store`."""
+
+    def __init__(
+        self,
+        board: pb.Board,
+        store: Callable[[pb.Board], None],
+        clock: Callable[[], float],
+        opens_at: float,
+        patience: float,
+    ) -> None:
+        self.board = pb.Board()
+        self.board.CopyFrom(board)
+        self._store, self._clock = store, clock
+        self._opens_at, self._patience = opens_at, patience
+        self._absent: dict[int, float] = {}
+        """The members of an earlier process, which may hold a later board. By token, until when they are awaited."""
+        self._adopted = board.version
+        self._reading_from: dict[int, int] = {}
+
+    def check_in(self, client_id: int, check_in: pb.CheckIn) -> None:
+        before = self.board.SerializeToString(deterministic=True)
+        self._check_in(client_id, check_in)
+        if self.board.SerializeToString(deterministic=True) != before:
+            self._commit()
+
+    def _check_in(self, client_id: int, check_in: pb.CheckIn) -> pb.Board.Member:
+        members = self.board.members
+        if check_in.token not in members or members[check_in.token].job_client_id != client_id:
+            self._adopt(check_in.board)
+            if check_in.token not in members:
+                epochs = (member.epoch for member in members.values())
+                members[check_in.token].epoch = max(epochs, default=check_in.first_epoch)
+            members[check_in.token].job_client_id = client_id
+            self._absent.pop(check_in.token, None)
+        member = members[check_in.token]
+        if check_in.HasField("epoch") and check_in.sequence > member.sequence:
+            member.epoch = check_in.epoch
+            if check_in.HasField("exhausted") and check_in.exhausted in self.board.next_splits:
+                self.board.next_splits[check_in.exhausted] = ENDLESS
+        return member
+
+    def _adopt(self, theirs: pb.Board) -> None:
+        """Claims only ever move on, so boards merge by taking the furthest of everything."""
+        board = self.board
+        for epoch, split in theirs.next_splits.items():
+            board.next_splits[epoch] = max(board.next_splits[epoch], split)
+        board.forgotten_below = max(board.forgotten_below, theirs.forgotten_below)
+        if theirs.version <= self._adopted:
+            return
+        self._adopted, board.version = theirs.version, max(board.version, theirs.version)
+        for token in self._absent.keys() - theirs.members.keys():
+            del self._absent[token], board.members[token]
+        for token, member in theirs.members.items():
+            if token not in board.members:
+                self._absent[token] = self._clock() + self._patience
+            own = board.members[token]
+            if member.sequence >= own.sequence:
+                own.epoch, own.sequence = member.epoch, member.sequence
+                own.first_split, own.splits = member.first_split, member.splits
+
+    def claim(self, request: pb.ClaimSplitsRequest) -> tuple[int, int] | None:
+        """The first split and the count. None while an earlier process's claims may be unknown."""
+        self.check_in(request.job_client_id, request.check_in)
+        token, epoch = request.check_in.token, request.check_in.epoch
+        member = self.board.members[token]
+        if self._absent or self._clock() < self._opens_at:
+            return None
+        if request.check_in.sequence != member.sequence:
+            if request.begins:
+                self._forget_epochs(token)
+            over = epoch < self.board.forgotten_below
+            member.sequence, member.splits = request.check_in.sequence, max(1, min(request.splits, _MAX_CLAIM))
+            member.first_split = ENDLESS if over else self.board.next_splits[epoch]
+            if not over:
+                self.board.next_splits[epoch] = min(member.first_split + member.splits, ENDLESS)
+            self._commit()
+        self._adopted = self.board.version
+        self._reading_from[token] = request.reading_from if request.HasField("reading_from") else member.first_split
+        return member.first_split, member.splits
+
+    def lowest_wanted(self, epoch: int) -> int:
+        """No member needs a split below this, as far as its claims have said."""
+        members = self.board.members.items()
+        reading = (token for token, member in members if member.epoch == epoch and member.splits)
+        return min((self._reading_from.get(token, 0) for token in reading), default=0)
+
+    def _forget_epochs(self, beginner: int) -> None:
+        """Those that every other member has left behind, so that `set_epoch` can run one again."""
+        board = self.board
+        lowest = min((member.epoch for token, member in board.members.items() if token != beginner), default=ENDLESS)
+        for epoch in [epoch for epoch in board.next_splits if epoch < lowest]:
+            del board.next_splits[epoch]
+        if lowest >= board.forgotten_below:
+            board.forgotten_below = 0
+        for epoch in sorted(board.next_splits)[:-_KEPT_EPOCHS]:
+            del board.next_splits[epoch]
+            board.forgotten_below = epoch + 1
+
+    def drop(self, client_id: int) -> None:
+        self._remove([token for token, member in self.board.members.items() if member.job_client_id == client_id])
+
+    def collect(self) -> None:
+        self._remove([token for token, until in self._absent.items() if until <= self._clock()])
+
+    def _remove(self, tokens: list[int]) -> None:
+        for token in tokens:
+            del self.board.members[token]
+            self._absent.pop(token, None)
+            self._reading_from.pop(token, None)
+        if tokens:
+            self._commit()
+
+    def _commit(self) -> None:
+        self.board.version += 1
+        self._store(self.board)

@@ -1,0 +1,118 @@
+"""A job's soft state, which its readers and workers can rebuild."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos import types_pb2
+from dataservice.dataset.scope import Address
+from dataservice.dispatcher.claims import Claims
+from dataservice.dispatcher.opening import Opening
+from dataservice.dispatcher.sharing import Sharing
+from dataservice.dispatcher.state import Job
+from dataservice.dispatcher.workforce import Workforce
+from dataservice.errors import InvalidArgument, Unavailable
+from dataservice.wire.messages import address_of
+
+_REMEMBERED = 1024
+
+Key = TypeVar("Key")
+OpeningKey = tuple[int, Address]
+
+
+def _remember(recent: dict[Key, None], key: Key) -> None:
+    recent[key] = None
+    if len(recent) > _REMEMBERED:
+        del recent[next(iter(recent))]
+
+
+class Running:
+    """`changed` is told of each opening whose waiting calls may now have an answer."""
+
+    def __init__(
+        self, job_id: int, job: Job, force: Workforce, claims: Claims, changed: Callable[[Hashable], None]
+    ) -> None:
+        self._job, self.force, self.claims, self._changed = job, force, claims, changed
+        self.sharing = Sharing(force, job.request.num_consumers > 1, lambda *key: self.close(key))
+        self.openings: dict[OpeningKey, Opening] = {}
+        self._closed: dict[OpeningKey, None] = dict.fromkeys((job_id, address) for address in job.begun)
+        self.finished: dict[tuple[int, int], None] = {}
+        """(epoch, copy)"""
+        self.progress: dict[int, pb.TaskProgress] = {}
+        self.consumers: dict[int, pb.Consumer] = {}
+        """By job client."""
+
+    def check_readable(self, address: Address) -> None:
+        stages = self.force.plan.stages
+        if address.stage >= len(stages) or stages[address.stage].reads_shards:
+            raise InvalidArgument(f"stage {address.stage} of this dataset cannot be read")
+
+    def begin(self, key: OpeningKey, request: pb.GetSplitRequest) -> bool:
+        """Starts the opening if it is new, and returns whether it was."""
+        if key in self.openings or key in self._closed or request.start.shared:
+            return False
+        together = self._job.request.processing_mode == types_pb2.DISTRIBUTED_EPOCH
+        start = request.start if request.HasField("start") else None
+        self.openings[key] = Opening(self.force, key[1], request.first_split, request.budget_bytes, together, start)
+        return True
+
+    def opening(self, key: OpeningKey) -> Opening:
+        if key not in self.openings:
+            raise Unavailable(
+                "the stream was closed, since its reader left, one of its workers was lost, or the dispatcher restarted"
+            )
+        return self.openings[key]
+
+    def join(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
+        address, job = address_of(request.address), self._job.request
+        self.check_readable(address)
+        claiming = job.HasField("job_key") and not job.job_key.of_dataset and not job.num_consumers
+        response = self.sharing.join(request, claiming)
+        if response.opening in self.sharing.openings:
+            self.openings[response.opening, address] = self.sharing.openings[response.opening]
+        self.sharing.collect()
+        return response
+
+    def offer(self, request: pb.GetSplitRequest, key: OpeningKey, last_try: bool) -> pb.GetSplitResponse | None:
+        """None while there is nothing new to tell."""
+        opening, job = self.opening(key), self._job
+        response = opening.offer(request)
+        released = request.draining and request.task_id in opening.releases
+        news = response.leases or response.end_of_splits or response.placements or response.HasField("error")
+        if not (news or last_try or released or (response.complete and request.knows_end)):
+            return None
+        opening.add_releases(request.task_id, response)
+        response.readers = max(len(job.clients), job.request.num_consumers) if job.request.HasField("job_key") else 1
+        return response
+
+    def end(self, task_id: int, key: OpeningKey, closed: bool) -> None:
+        opening = self.openings.get(key)
+        if closed:
+            self.close(key)
+        elif opening is not None:
+            opening.drained.add(task_id)
+            if opening.drained.issuperset(opening.root.outstanding):
+                _remember(self.finished, (key[1].epoch, key[1].copy))
+
+    def close(self, key: OpeningKey) -> None:
+        self.openings.pop(key, None)
+        self.sharing.openings.pop(key[0], None)
+        _remember(self._closed, key)
+        self._changed(key)
+
+    def drop_task(self, task_id: int) -> None:
+        self.progress.pop(task_id, None)
+        for key, opening in list(self.openings.items()):
+            if opening.lose(task_id):
+                self.close(key)
+            self._changed(key)
+        self.force.remove(task_id)
+
+    def drop_client(self, client_id: int) -> None:
+        self.consumers.pop(client_id, None)
+        self.sharing.leave(client_id)
+        self.claims.drop(client_id)
+
+    def collect(self) -> None:
+        self.sharing.collect()
+        self.claims.collect()

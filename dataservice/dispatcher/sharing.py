@@ -1,0 +1,173 @@
+"""The openings that several clients of a job follow: which one a client joins, and when one ends."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos import types_pb2
+from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
+from dataservice.dataset.scope import Address
+from dataservice.dataset.trace import Record, Trace
+from dataservice.dispatcher.opening import Opening
+from dataservice.dispatcher.workforce import Workforce
+from dataservice.errors import FailedPrecondition
+from dataservice.wire.messages import address_of, cursor_of, cursor_text, records_message
+from dataservice.wire.pace import LINGER_SECONDS
+
+_AHEAD_SPLITS = 32  # for each client: how far past an opening's leases it may join
+_IDLE_OPENINGS = 4
+_SETTLE_SECONDS = 0.25
+_COMPARED_SPLITS = 1 << 16
+_COMPARED_STREAMS = 16
+
+
+@dataclass
+class _Delivered:
+    """What any opening of a stream has given. Another must give the same, where a client has used it."""
+
+    trace: Trace | None = None
+    used_below: int = 0
+
+
+class SharedOpening(Opening):
+    def __init__(
+        self,
+        force: Workforce,
+        address: Address,
+        first_split: int,
+        request: pb.JoinOpeningRequest,
+        delivered: _Delivered,
+        in_rounds: bool,
+    ) -> None:
+        self.start, self._delivered, self.private = request.start, delivered, request.alone
+        self.members: set[int] = set()
+        self.idle_since = 0.0
+        self._settled_at = force.clock()
+        self._ledger: Ledger | None = None
+        super().__init__(force, address, first_split, request.budget_bytes, True, request.start)
+        first_split = self.floor = self.root.next_split
+        self.placed = in_rounds and not self.plan.indexed
+        if self.root.stage.boundaries:
+            self._ledger = Ledger(
+                self.plan, address, self.root.stage.start_of(first_split), cursor_of(self.start.cursor)
+            )
+        self.cursor, self.cursor_split = self.start.cursor, first_split
+
+    def record(self, record: Record) -> None:
+        super().record(record)
+        if self._ledger is not None:
+            self._ledger.add(record)
+        if record.reader is None:
+            self._compare(record)
+
+    def _compare(self, record: Record) -> None:
+        trace = self._delivered.trace = self._delivered.trace or Trace(record)
+        known = min(trace.stop, self._delivered.used_below)
+        if (split := trace.add(record)) is not None and split < known:
+            self.error = FailedPrecondition(
+                f"split {split} of epoch {record.address.epoch} gave this client other samples than it gave "
+                f"another client of the job. {NOT_DETERMINISTIC}"
+            )
+        if trace.stop - trace.first > 2 * _COMPARED_SPLITS:
+            trace.forget_below(trace.stop - _COMPARED_SPLITS)
+
+    def hear(self, request: pb.GetSplitRequest) -> None:
+        super().hear(request)
+        self._delivered.used_below = max(self._delivered.used_below, request.passed)
+        self.raise_floor(request.floor)
+
+    def raise_floor(self, split: int) -> None:
+        """Nobody joins below it any more, so the counts before it can go."""
+        self.floor, now = max(self.floor, split), self.clock()
+        split = min(self.floor, self.root.counted)
+        if self._ledger is not None and split > self.cursor_split and now - self._settled_at > _SETTLE_SECONDS:
+            self.cursor = cursor_text(self._ledger.settle_at_split(split))
+            self.cursor_split, self._settled_at = split, now
+
+    def lose(self, task_id: int) -> bool:
+        needed = super().lose(task_id)
+        self.floor = max(self.floor, self.lost_below)
+        return needed
+
+    def records(self) -> types_pb2.Records:
+        records = [] if self._ledger is None else self._ledger.records()
+        return records_message(record for record in records if record.reader is not None)
+
+
+@dataclass
+class Sharing:
+    """For one job."""
+
+    force: Workforce
+    in_rounds: bool
+    close: Callable[[int, Address], None]
+    openings: dict[int, SharedOpening] = field(default_factory=dict)
+    _joined: dict[int, int] = field(default_factory=dict)
+    """The latest opening of each job client."""
+    _delivered: dict[tuple[Address, str], _Delivered] = field(default_factory=dict)
+
+    def of_stream(self, address: Address, changes: str = "") -> dict[int, SharedOpening]:
+        return {
+            number: opening
+            for number, opening in self.openings.items()
+            if (opening.root.address, opening.start.changes) == (address, changes) and not opening.private
+        }
+
+    def may_merge(self, client_id: int) -> bool:
+        own = self.openings.get(self._joined.get(client_id, 0))
+        return own is not None and not own.private and len(self.of_stream(own.root.address, own.start.changes)) > 1
+
+    def join(self, request: pb.JoinOpeningRequest, claiming: bool) -> pb.JoinOpeningResponse:
+        number = None if request.alone else self._find(request, claiming)
+        if number is None and request.current:
+            return pb.JoinOpeningResponse(opening=request.current)
+        number = number or self._make(request)
+        self.leave(
+            request.job_client_id, for_good=self._joined.get(request.job_client_id) in {request.current, *request.avoid}
+        )
+        opening = self.openings[number]
+        opening.members.add(request.job_client_id)
+        self._joined[request.job_client_id] = number
+        records = None if claiming else opening.records()
+        return pb.JoinOpeningResponse(
+            opening=number, first_split=opening.root.next_split, start=opening.start, records=records
+        )
+
+    def _find(self, request: pb.JoinOpeningRequest, claiming: bool) -> int | None:
+        """The one that is furthest. A client leaves its own only for one that has as many members, or is ahead."""
+        own, found = self.openings.get(request.current), []
+        for number, other in self.of_stream(address_of(request.address), request.start.changes).items():
+            near = claiming or request.split <= other.root.next_split + _AHEAD_SPLITS * len(other.members)
+            if other is own or number in request.avoid or request.split < other.floor or not near or other.error:
+                continue
+            idle_and_ahead = not other.members and own is not None and other.root.next_split > own.root.next_split
+            if own is None or len(other.members) >= len(own.members) or idle_and_ahead:
+                found.append((other.root.next_split, number))
+        return max(found)[1] if found else None
+
+    def _make(self, request: pb.JoinOpeningRequest) -> int:
+        address, number = address_of(request.address), secrets.randbits(62) + 1
+        key = address, request.start.changes
+        self._delivered[key] = self._delivered.pop(key, _Delivered())
+        if len(self._delivered) > _COMPARED_STREAMS:
+            del self._delivered[next(iter(self._delivered))]
+        staged = self.force.plan.stages[address.stage].boundaries
+        first = 0 if staged else request.split  # a cursor, if there is one, says otherwise
+        self.openings[number] = SharedOpening(self.force, address, first, request, self._delivered[key], self.in_rounds)
+        return number
+
+    def leave(self, client_id: int, for_good: bool = False) -> None:
+        """An opening without members stays for a while, for clients that are late."""
+        number = self._joined.pop(client_id, 0)
+        if (opening := self.openings.get(number)) is not None:
+            opening.members.discard(client_id)
+            opening.idle_since = self.force.clock()
+            if for_good and not opening.members:
+                self.close(number, opening.root.address)
+
+    def collect(self) -> None:
+        idle = sorted((opening.idle_since, number) for number, opening in self.openings.items() if not opening.members)
+        for rank, (since, number) in enumerate(idle):
+            if rank < len(idle) - _IDLE_OPENINGS or self.force.clock() - since > LINGER_SECONDS:
+                self.close(number, self.openings[number].root.address)

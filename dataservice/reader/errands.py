@@ -1,0 +1,97 @@
+"""The calls that a reader makes to the dispatcher, between frames and without waiting."""
+
+import collections
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.errors import DataServiceError, InvalidArgument
+from dataservice.reader.links import Bell
+
+if TYPE_CHECKING:
+    from dataservice.rpc.channel import Channel
+
+COPY_BITS = 20
+"""On a job's board, each copy of an epoch has a turn of its own."""
+
+_RETRY_SECONDS = 0.05
+
+Response = TypeVar("Response")
+
+
+@dataclass
+class Member:
+    """A client that claims splits. Its copy of the board lets a new dispatcher go on."""
+
+    first_epoch: int
+    token: int = field(default_factory=lambda: secrets.randbits(62) + 1)
+    sequence: int = 0
+    epoch: int | None = None
+    exhausted: int | None = None
+    board: pb.Board = field(default_factory=pb.Board)
+    came_late: bool = False
+    """Whether its first epoch had begun before it came."""
+
+    def check_in(self) -> pb.CheckIn:
+        return pb.CheckIn(
+            token=self.token,
+            sequence=self.sequence,
+            epoch=self.epoch,
+            first_epoch=self.first_epoch,
+            exhausted=self.exhausted,
+            board=self.board,
+        )
+
+    def learn(self, board: pb.Board) -> None:
+        if board.version > self.board.version:
+            self.board = board
+        if self.epoch is None and self.token in board.members:
+            self.came_late = board.members[self.token].epoch in board.next_splits
+            self.epoch = board.members[self.token].epoch
+
+    def move_to(self, epoch: int) -> None:
+        self.exhausted = None if self.exhausted is None or epoch <= self.exhausted else self.exhausted
+        self.epoch, self.sequence = epoch, self.sequence + 1
+
+
+@dataclass
+class JobClient:
+    """The job's thread keeps it up to date."""
+
+    channel: "Channel"
+    id: int = 0
+    may_merge: bool = False
+    member: Member | None = None
+
+
+class Errand(Generic[Response]):
+    """One call at a time, which is made again until it is answered."""
+
+    def __init__(self, client: JobClient, name: str, response: type[Response], bell: Bell, timeout: float) -> None:
+        self._client, self._name, self._response, self._bell, self._timeout = client, name, response, bell, timeout
+        self._answers: collections.deque[Response | DataServiceError] = collections.deque()
+        self.under_way = False
+        self._retry_at = 0.0
+
+    def poll(self, request: Callable[[], Any]) -> Response | None:
+        if self._answers:
+            answer, self.under_way = self._answers.popleft(), False
+            if isinstance(answer, InvalidArgument):
+                raise answer
+            if not isinstance(answer, DataServiceError):
+                return answer
+            self.pause()
+        elif not self.under_way and self._client.id and time.monotonic() >= self._retry_at:
+            self.under_way = True
+            self._client.channel.begin(self._name, request(), self._response, self._timeout, self._done)
+        return None
+
+    def pause(self) -> None:
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _done(self, answer: Response | DataServiceError) -> None:
+        self._answers.append(answer)
+        self._bell.ring()

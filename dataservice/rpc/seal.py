@@ -1,0 +1,35 @@
+"""A checksum on each gRPC message, since TCP's own lets damage through.
+
+It is the message's last field, with a number that no message uses, so a plain gRPC peer may ignore it or leave it out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dataservice._native.link import crc32c
+from dataservice.errors import DataLoss
+
+_TAG = b"\xfd\xff\xff\xff\x0f"  # field 2**29 - 1, fixed32
+_SIZE = len(_TAG) + 4
+
+
+def sealed(data: bytes) -> bytes:
+    return data + _TAG + (crc32c(data) if data else 0).to_bytes(4, "little")
+
+
+def unsealed(data: bytes, required: bool = False) -> bytes:
+    body = data[:-_SIZE]
+    if data[-_SIZE:-4] != _TAG and not required:
+        return data
+    if sealed(body) != data:
+        raise DataLoss("a message arrived damaged")
+    return body
+
+
+def serialize(message: Any) -> bytes:
+    return sealed(message.SerializeToString())
+
+
+def parser(kind: Any, required: bool) -> Callable[[bytes], Any]:
+    """What it raises, gRPC turns into the status INTERNAL."""
+    return lambda data: kind.FromString(unsealed(data, required))
