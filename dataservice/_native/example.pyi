@@ -1,0 +1,3 @@
+from typing import Any
+
+def parse(payload: bytes) -> dict[str, Any]: ...
