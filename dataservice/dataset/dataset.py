@@ -13,6 +13,7 @@ from dataservice.dataset.batching import Batch, PaddedBatch, Unbatch
 from dataservice.dataset.boundary import Boundary, positional
 from dataservice.dataset.columns import Table
 from dataservice.dataset.failure import MAX_SHARDS
+from dataservice.dataset.file_sources import FileSources
 from dataservice.dataset.index import DeclareLength, Enumerate, Stride, Take, Zip
 from dataservice.dataset.indexed import FromArrays, FromSequence, Range
 from dataservice.dataset.mapping import Filter, FlatMap, IgnoreErrors, Map
@@ -37,7 +38,7 @@ _MAX_LANES = 1024
 _range = range
 
 
-class Dataset:
+class Dataset(FileSources):
     """A sequence of elements. Start from a source such as `Dataset.range`; each method returns a new Dataset."""
 
     def __init__(self, step: Step, options: Options) -> None:

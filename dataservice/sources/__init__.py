@@ -1,0 +1,1 @@
+"""The readers of files: one module for each format, over paths, compression and the index cache."""

@@ -1,0 +1,194 @@
+"""Tables of delimited text."""
+
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dataservice import arguments
+from dataservice._native.lines import LineCutter, split_row
+from dataservice.dataset.file_sources import Paths, StorageOptions
+from dataservice.dataset.step import Step
+from dataservice.errors import DataLoss, InvalidArgument
+from dataservice.sources import records
+from dataservice.sources.files import distinct_names
+from dataservice.sources.index_cache import Spans
+from dataservice.sources.storage import Bytes
+from dataservice.sources.text import Lines, checked_encoding
+
+_DELIMITERS = ",;\t|"
+_SAMPLED_ROWS = 20
+_SAMPLED_BYTES = 4 << 20
+_DECLARATION = re.compile(r'"?sep=([ -~\t])"?\1*')  # Excel's way to name the delimiter
+
+
+def source(
+    paths: Paths,
+    delimiter: str | None,
+    names: Iterable[str] | None,
+    skip_lines: int,
+    encoding: str | None,
+    storage_options: StorageOptions,
+) -> Step:
+    if delimiter is not None and not re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', arguments.text("delimiter", delimiter)):
+        raise InvalidArgument(f"delimiter must be one ASCII character, and no quote or line end, not {delimiter!r}")
+    skip_lines = arguments.integer("skip_lines", skip_lines)
+    kind = Csv(delimiter, distinct_names("names", names), skip_lines, checked_encoding(encoding))
+    return records.source(kind, paths, storage_options)
+
+
+@dataclass
+class Csv(records.Format):
+    delimiter: str | None
+    names: list[str] | None
+    skip_lines: int
+    encoding: str | None
+
+    name = "from_csv"
+    usual_name = r"\.[ct]sv(\.|-|$)"
+
+    def parser(self, data: Bytes, name: str) -> records.Parser:
+        return _Parser(data, name, self)
+
+
+class _Dialect(NamedTuple):
+    delimiter: str
+    spaced: bool = False
+    """Whether spaces follow the delimiter, as in "a, b"."""
+
+
+@dataclass
+class _Row:
+    line: int
+    record: bytes
+    width: int
+    """Its number of fields, or 0 if it is malformed."""
+
+
+class _Parser(Lines):
+    """Finds the delimiter and the header in the file's first rows."""
+
+    def __init__(self, data: Bytes, name: str, options: Csv) -> None:
+        super().__init__(data, name, options.encoding)
+        self._name, self._skipped = name, options.skip_lines
+        samples = {dialect: self._sample(data, dialect) for dialect in self._dialects(data, options)}
+        self._dialect = self._choose(samples, options.names)
+        rows = samples[self._dialect]
+        self._names, self._width = options.names or [], len(options.names or [])
+        if rows and options.names is None:
+            self._take_header(rows)
+        self.cutting = repr((self.encoding, *self._dialect, self._skipped))
+
+    def cut(self, data: Bytes) -> Iterator[Spans]:
+        return self._rows(data, self._dialect)
+
+    def decode(self, record: bytes) -> dict[str, str]:
+        fields = split_row(self.text(record), *self._dialect)
+        count = len(self._names)
+        if len(fields) != count and (len(fields) != self._width or any(fields[count:])):
+            raise ValueError(
+                f"the row has {len(fields)} field{'s' * (len(fields) > 1)} between {self._dialect.delimiter!r}, which "
+                f"does not fit the column names {self._names!r:.200}"
+            )
+        return dict(zip(self._names, fields, strict=False))
+
+    def _rows(self, data: Bytes, dialect: _Dialect) -> Iterator[Spans]:
+        for spans in self.cut_by(LineCutter(False, ord(dialect.delimiter), dialect.spaced), data):
+            yield spans[spans[:, 2].searchsorted(self._skipped, "right") :]
+
+    def _first_records(self, data: Bytes, dialect: _Dialect) -> Iterator[tuple[int, bytes]]:
+        with contextlib.suppress(DataLoss):  # it is reported when its turn comes
+            for spans in self._rows(_Head(data), dialect):
+                for start, stop, line in spans[:_SAMPLED_ROWS].tolist():
+                    yield line, data.read(start, stop - start)
+
+    def _first_line(self, data: Bytes) -> tuple[int, str]:
+        line, record = next(self._first_records(data, _Dialect("\0")), (0, b""))
+        return line, record.decode(self.encoding, "replace")
+
+    def _dialects(self, data: Bytes, options: Csv) -> list[_Dialect]:
+        """Those that the file may have."""
+        line, text = self._first_line(data)
+        if declared := _DECLARATION.fullmatch(text):
+            self._skipped = line
+            _, text = self._first_line(data)
+        header = "" if options.names else text
+        return [
+            _Dialect(delimiter, delimiter != " " and 0 < header.count(delimiter) == header.count(f"{delimiter} "))
+            for delimiter in options.delimiter or (declared[1] if declared else _DELIMITERS)
+        ]
+
+    def _sample(self, data: Bytes, dialect: _Dialect) -> list[_Row]:
+        rows = []
+        for line, record in itertools.islice(self._first_records(data, dialect), _SAMPLED_ROWS):
+            try:
+                rows.append(_Row(line, record, len(split_row(record.decode(self.encoding, "replace"), *dialect))))
+            except ValueError:
+                rows.append(_Row(line, record, 0))
+        return rows
+
+    def _choose(self, samples: dict[_Dialect, list[_Row]], names: list[str] | None) -> _Dialect:
+        """The one under which the most rows are as wide as the header."""
+
+        def fit(rows: list[_Row]) -> int:
+            width = len(names) if names else rows[0].width if rows else 0
+            return sum(row.width == width for row in rows) if width > 1 else 0
+
+        fits = {dialect: fit(rows) for dialect, rows in samples.items()}
+        best, *others = [dialect for dialect in fits if fits[dialect] == max(fits.values())]
+        if others and fits[best]:
+            raise InvalidArgument(
+                f"{self._name}: its rows can be split at {best.delimiter!r} and at {others[0].delimiter!r} alike. "
+                "Pass delimiter="
+            )
+        if names is None and 2 * fits[best] <= len(samples[best]):
+            self._refuse_title(samples)
+        return best
+
+    def _refuse_title(self, samples: dict[_Dialect, list[_Row]]) -> None:
+        """Raises if the rows agree on a width among themselves, but not with the first."""
+        for (delimiter, _), rows in samples.items():
+            runs = [list(run) for _, run in itertools.groupby(rows, lambda row: row.width)]
+            table = runs[-1] if runs else []
+            if len(table) > 1 and 2 * len(table) >= len(rows) and rows[0].width != table[0].width > 1:
+                raise InvalidArgument(
+                    f"{self._name}, line {rows[0].line}: it does not have the {table[0].width} fields between "
+                    f"{delimiter!r} that the rows from line {table[0].line} on have. If it is a title, pass "
+                    f"skip_lines={table[0].line - 1}. If it is the header, pass the right delimiter="
+                )
+
+    def _take_header(self, rows: list[_Row]) -> None:
+        place, self._skipped = f"{self._name}, line {rows[0].line}", rows[0].line
+        try:
+            names = [name.strip() for name in split_row(self.text(rows[0].record), *self._dialect)]
+        except ValueError as error:
+            raise InvalidArgument(f"{place}: in the header, {error}") from None
+        self._width = len(names)
+        while len(names) > 1 and not names[-1]:  # spreadsheets save columns that were once used
+            names.pop()
+        self._names = names
+        advice = "If it is a title, pass skip_lines=. If the file has no header, pass names="
+        if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+            raise InvalidArgument(f"{place}: the header has the name {repeated[0]!r} twice. {advice}")
+        if len(names) < self._width and 2 * sum(map(self._decodes, rows[1:])) < len(rows) - 1:
+            raise InvalidArgument(f"{place}: the header names {len(names)} of {self._width} columns. {advice}")
+
+    def _decodes(self, row: _Row) -> bool:
+        try:
+            self.decode(row.record)
+        except ValueError:
+            return False
+        return True
+
+
+@dataclass
+class _Head:
+    """Under a wrong delimiter, a quote can make one row of a whole file."""
+
+    data: Bytes
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.data.read(offset, size) if offset < _SAMPLED_BYTES else b""

@@ -1,0 +1,115 @@
+"""A source's list of files, as they were when the dataset was built."""
+
+import hashlib
+import itertools
+import json
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from dataservice import arguments
+from dataservice.dataset.file_sources import StorageOptions
+from dataservice.errors import FailedPrecondition, InvalidArgument
+
+_THREADS = 16
+
+_Result = TypeVar("_Result")
+
+
+class File(NamedTuple):
+    path: str
+    """Absolute, or a URL."""
+    size: int
+    version: int
+    """The time of the last change in nanoseconds, or a hash of what a remote store gives instead."""
+    inode: int = 0
+    ends: int = 0
+    """A checksum of the first and last bytes, or 0 if they have not been read."""
+
+    @property
+    def remote(self) -> bool:
+        return not self.path.startswith("/")
+
+    @property
+    def name(self) -> str:
+        """For messages: a URL's password and query are often secrets."""
+        if not self.remote:
+            return self.path
+        protocol, _, rest = self.path.partition("://")
+        host, slash, path = rest.partition("/")
+        path = path.partition("?")[0] if protocol.startswith("http") else path
+        return f"{protocol}://{host.rpartition('@')[2] if ':' in host else host}{slash}{path}"
+
+    def changed(self, how: str) -> FailedPrecondition:
+        return FailedPrecondition(
+            f"{self.name} has changed since the dataset was built: {how}. Restore it, or build the dataset again"
+        )
+
+
+class Files:
+    """Held in arrays, which a host maps once for all its executors."""
+
+    def __init__(self, files: Sequence[File], storage_options: StorageOptions) -> None:
+        paths = [os.fsencode(file.path) for file in files]
+        self._paths = np.frombuffer(b"".join(paths), np.uint8)
+        self._edges = np.cumsum([0, *map(len, paths)])
+        self._numbers = np.array([file[1:] for file in files], np.int64)
+        self.storage_options = dict(storage_options or {})
+        self.host = socket.gethostname()
+        self.remote = any(file.remote for file in files)
+        self.copies: dict[str, int] = {}
+        """The version at which this process first saw its host's own copy of a file."""
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, number: int) -> File:
+        path = self._paths[self._edges[number] : self._edges[number + 1]].tobytes()
+        return File(os.fsdecode(path), *self._numbers[number].tolist())
+
+    def __iter__(self) -> Iterator[File]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def listing(files: Sequence[File], *options: Any) -> str:
+    """A digest of the files and options, which stays the same when the files move together."""
+    names = [file.name for file in files]
+    lowest, highest = min(names), max(names)  # what these two share, all do
+    folder = lowest[: lowest.rfind("/") + 1]
+    while not highest.startswith(folder):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return digest([name[len(folder) :] for name in names], [file.size for file in files], *options)
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+
+def in_threads(function: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
+    """For work that waits on a disk or a network, once for each file."""
+    if len(items) < 2:
+        return list(map(function, items))
+    results: list[_Result] = []
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        remaining = iter(items)
+        while some := list(itertools.islice(remaining, 256 * _THREADS)):  # a future for each of millions is costly
+            results += pool.map(function, some)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return results
+
+
+def distinct_names(argument: str, names: Iterable[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    if isinstance(names, (str, bytes, set, frozenset)) or not isinstance(names, Iterable):
+        raise TypeError(f"{argument} must be a list of strings, not a {type(names).__name__}")
+    listed = [str(arguments.text(f"each of {argument}", name)) for name in names]
+    if not listed or len(set(listed)) < len(listed):
+        raise InvalidArgument(f"{argument} must hold at least one name and none twice, but is {listed!r:.300}")
+    return listed

@@ -1,0 +1,105 @@
+"""Images in a folder for each class."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataservice.dataset import files as steps
+from dataservice.dataset.failure import Failure
+from dataservice.dataset.file_sources import Paths, StorageOptions
+from dataservice.dataset.scope import Positions
+from dataservice.dataset.step import Step
+from dataservice.errors import DataLoss, InvalidArgument, NotFound, ResourceExhausted
+from dataservice.sources import extras, paths, records, storage
+from dataservice.sources.files import File, Files, distinct_names, in_threads, listing
+
+_NAME = "from_image_folder"
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")  # some of Pillow's others start a program
+_REMOTE_GROUP = 32
+
+
+def source(root: Paths, classes: Iterable[str] | None, decode: bool, storage_options: StorageOptions) -> Step:
+    names = distinct_names("classes", classes)
+    if decode:
+        extras.require("PIL.Image", f"{_NAME}, unless decode=False,")
+    found = [pair for match in paths.matches(root, storage_options) for pair in _images(match, storage_options)]
+    if not found:
+        raise NotFound(f"{_NAME} found no file that ends in one of {', '.join(_SUFFIXES)} in {root!s:.300}")
+    names = names or sorted({name for _, name in found})
+    numbers = {name: number for number, name in enumerate(names)}
+    for file, name in found:
+        if name not in numbers:
+            raise InvalidArgument(f"{file.name} is of the class {name!r}, which classes= lacks. Add it there")
+    listed, labels = [file for file, _ in found], [numbers[name] for _, name in found]
+    reader = Images(Files(listed, storage_options), names, labels, bool(decode))
+    return steps.indexed(_NAME, reader, len(listed), listing(listed, labels, bool(decode)))
+
+
+def _images(match: paths.Match, storage_options: StorageOptions) -> list[tuple[File, str]]:
+    """Each image with its class: the first folder below a given directory, or else the folder that it is in."""
+    files = [match] if isinstance(match, File) else paths.walk(match, lambda name: name[0] == ".", storage_options)
+    images = [file for file in files if file.name.lower().endswith(_SUFFIXES)]
+    if isinstance(match, str):
+        parts = [file.path[len(match) :].lstrip("/").partition("/") for file in images]
+        sorted_in = [(file, folder) for file, (folder, _, rest) in zip(images, parts, strict=True) if rest]
+        if sorted_in and len(sorted_in) < len(images):
+            message = f"{len(images) - len(sorted_in):,} images in {match} are in no class's folder, and are left out"
+            warnings.warn(message, stacklevel=5)
+        if sorted_in:
+            return sorted(sorted_in, key=lambda pair: pair[1])
+    return [(file, os.path.basename(os.path.dirname(os.path.normpath(file.name)))) for file in images]
+
+
+class Images:
+    def __init__(self, files: Files, classes: list[str], labels: list[int], decode: bool) -> None:
+        self._files, self._labels, self._decode = files, np.array(labels, np.int64), decode
+        self.classes, self.size = classes, len(files)
+
+    def path_of(self, position: int) -> str:
+        return self._files[position].name
+
+    def read(self, positions: Positions) -> Iterator[Any]:
+        group = _REMOTE_GROUP if self._files.remote else 1
+        for start in range(0, len(positions), group):
+            numbers = positions[start : start + group].tolist()
+            yield from map(self._element, numbers, in_threads(self._fetch, numbers))
+
+    def _fetch(self, number: int) -> bytes | None:
+        file = self._files[number]
+        if file.size > records.MAX_RECORD_BYTES:
+            return None
+        with storage.open_file(file, self._files) as stored:
+            return stored.read(0, file.size)
+
+    def _element(self, number: int, data: bytes | None) -> Any:
+        if data is None:
+            limit = f"{self.path_of(number)} has more than {records.MAX_RECORD_BYTES:,} bytes, which is the limit"
+            return Failure(ResourceExhausted(limit), "")
+        if not self._decode:
+            return data, int(self._labels[number])
+        pillow = extras.require("PIL.Image", _NAME)
+        try:
+            return _pixels(pillow.open(io.BytesIO(data), formats=_FORMATS)), int(self._labels[number])
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many types
+            unknown = isinstance(error, pillow.UnidentifiedImageError)
+            reason = "it is empty" if not data else "its format is unknown" if unknown else error
+            return Failure(DataLoss(f"{self.path_of(number)} cannot be decoded as an image: {reason}"), "")
+
+
+def _pixels(image: Any) -> NDArray[np.uint8]:
+    from PIL import ImageOps
+
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, 2)  # convert() would clip them
+    if image.mode == "P" and "transparency" in image.info:  # or Pillow warns
+        image = image.convert("RGBA")
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))

@@ -1,0 +1,83 @@
+"""Keeps the offsets of a file's records on disk. Whatever is wrong with an entry, it counts as absent."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import struct
+import tempfile
+import zlib
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataservice._native.memory import Buffer
+from dataservice.sources.storage import LocalFile
+
+logger = logging.getLogger("dataservice")
+
+VERSION = 1
+
+Spans: TypeAlias = NDArray[np.int64]
+"""A row for each record: its start, its stop, and its line in a text."""
+
+_MAGIC = b"DSINDEX\0"
+_HEADER = struct.Struct("<8sII5q")  # magic, version, checksum, count, and the four numbers of the stamp
+_ROW = np.dtype(("<i8", 3))
+
+
+def folder() -> str:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(os.environ.get("DATASERVICE_CACHE") or os.path.join(caches, "dataservice"), "index")
+
+
+def checksum(spans: Spans) -> int:
+    return zlib.crc32(np.ascontiguousarray(spans, "<i8").data)
+
+
+class Entry:
+    """The index of one file under one way of cutting it."""
+
+    def __init__(self, local: LocalFile, cutting: str) -> None:
+        key = os.fsencode(f"{VERSION}\0{cutting}\0{os.path.realpath(local.file.path)}")
+        self._path = os.path.join(folder(), hashlib.sha256(key).hexdigest()[:32])
+        status = os.fstat(local.descriptor)
+        self._stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns, local.file.ends
+
+    def load(self) -> Spans | None:
+        """Mapped, so that a host holds it once."""
+        with contextlib.suppress(OSError, struct.error), open(self._path, "rb") as file:
+            magic, version, expected, count, *stamp = _HEADER.unpack(file.read(_HEADER.size))
+            size = _HEADER.size + count * _ROW.itemsize
+            if (magic, version, *stamp, size) == (_MAGIC, VERSION, *self._stamp, os.fstat(file.fileno()).st_size):
+                memory = memoryview(Buffer.map(file.fileno(), 0, size, copy_on_write=True))
+                spans = np.frombuffer(memory, "<i8", offset=_HEADER.size).reshape(count, 3)
+                return spans if checksum(spans) == expected else None
+        return None
+
+    def store(self, spans: Spans) -> None:
+        directory = os.path.dirname(self._path)
+        try:
+            os.makedirs(directory, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(".draft", dir=directory)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_HEADER.pack(_MAGIC, VERSION, checksum(spans), len(spans), *self._stamp))
+                    file.write(np.ascontiguousarray(spans, "<i8").data)
+                os.replace(draft, self._path)
+            except BaseException:
+                os.unlink(draft)
+                raise
+        except OSError as error:
+            _warn_once(directory, error.strerror)
+
+
+@functools.cache
+def _warn_once(directory: str, reason: str) -> None:
+    logger.warning(
+        "indexes cannot be kept in %s (%s), so each process builds its own. Set DATASERVICE_CACHE to another folder",
+        directory,
+        reason,
+    )

@@ -1,0 +1,67 @@
+"""Files with one JSON value on each line."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from dataservice.dataset.file_sources import Paths, StorageOptions
+from dataservice.dataset.step import Step
+from dataservice.sources import records
+from dataservice.sources.storage import Bytes
+from dataservice.sources.text import Lines, checked_encoding
+
+MAX_NESTING = 48  # leaves later steps room within an element's limit
+
+_TOO_DEEP = f"the value is nested more than {MAX_NESTING} levels deep"
+_decode_prefix = json.JSONDecoder().raw_decode
+
+
+def source(paths: Paths, encoding: str | None, storage_options: StorageOptions) -> Step:
+    return records.source(JsonLines(checked_encoding(encoding)), paths, storage_options)
+
+
+@dataclass
+class JsonLines(records.Format):
+    encoding: str | None
+
+    name = "from_jsonl"
+    usual_name = r"\.(jsonl?|ndjson)(\.|-|$)"
+
+    def parser(self, data: Bytes, name: str) -> records.Parser:
+        return _Parser(data, name, self.encoding)
+
+
+class _Parser(Lines):
+    keeps_blanks = False
+
+    def decode(self, record: bytes) -> Any:
+        line = self.text(record).strip(" \t\ufeff")  # files that were joined keep their marks
+        try:
+            value, end = _decode_prefix(line)
+        except json.JSONDecodeError as error:
+            raise _invalid(line, error.msg, error.pos) from None
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
+        if end < len(line):
+            raise _invalid(line, "More follows the value", end)
+        if end > 2 * MAX_NESTING and line.count("[") + line.count("{") > MAX_NESTING:
+            _check_nesting(value)
+        return value
+
+
+def _invalid(line: str, reason: str, position: int) -> ValueError:
+    near = line[max(0, position - 20) : position + 20]
+    return ValueError(
+        f"it is not JSON: {reason.removesuffix(' at')} at character {position + 1}, near {near!r}. Each line must "
+        "hold one whole value, so the file may be truncated, or be one JSON document of many lines"
+    )
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nests = [one.values() if type(one) is dict else one for one in level if type(one) in (dict, list)]
+        if not nests:
+            return
+        level = [part for parts in nests for part in parts]
+    raise ValueError(_TOO_DEEP)

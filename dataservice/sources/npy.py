@@ -1,0 +1,243 @@
+"""NumPy's .npy and .npz files. Nothing in them is ever unpickled."""
+
+import contextlib
+import io
+import math
+import os
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from typing import IO, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from dataservice.dataset import files as steps
+from dataservice.dataset.failure import Failure
+from dataservice.dataset.file_sources import Paths, StorageOptions
+from dataservice.dataset.scope import Positions
+from dataservice.dataset.step import Step
+from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
+from dataservice.sources import records, storage
+from dataservice.sources.files import File, Files, distinct_names, in_threads, listing
+from dataservice.sources.paths import list_files
+from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
+
+_NAME = "from_npy"
+_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a ZIP member: the lengths of the two fields that follow it
+_DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error, DataLoss)
+
+
+class Array(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran_order: bool
+    offset: int | None
+    """Of its data in the file. None if it is compressed."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape[1:])
+
+    def rows_in(self, data: bytes, count: int) -> NDArray[Any]:
+        return np.ndarray((count, *self.shape[1:]), self.dtype, data, order="F" if self.fortran_order else "C")
+
+
+Arrays: TypeAlias = dict[str | None, Array]
+"""By name. The one array of a .npy file has none."""
+
+
+def source(paths: Paths, columns: Iterable[str] | None, storage_options: StorageOptions) -> Step:
+    names = distinct_names("columns", columns)
+    listed = list_files(paths, r"\.np[yz](\.|$)", storage_options)
+    files, direct = storage.probe(listed, storage_options, _is_plain)
+    layouts = in_threads(lambda number: _layout(files, number, names), range(len(files)))
+    counts, digest = [next(iter(arrays.values())).shape[0] for arrays in layouts], listing(listed, names)
+    if direct and all(array.offset is not None for arrays in layouts for array in arrays.values()):
+        return steps.indexed(_NAME, IndexedArrays(files, counts, layouts, names), len(files), digest)
+    return steps.streamed(_NAME, StreamedArrays(files, names), len(files), digest, sum(counts))
+
+
+def _is_plain(head: bytes) -> bool:
+    return head.startswith((_NPY, _ZIP))
+
+
+class _Forward(io.RawIOBase):
+    """A file object over a stream, which forgets what has been read."""
+
+    def __init__(self, window: storage.Window) -> None:
+        self._window, self._position = window, 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._window.read(self._position, size)
+        self._position += len(data)
+        self._window.release(self._position)
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+
+@contextlib.contextmanager
+def _opened(files: Files, number: int, columns: list[str] | None) -> Iterator[tuple[Arrays, list[Any]]]:
+    """The arrays' headers, and a file object at the data of each."""
+    file = files[number]
+    with storage.open_file(file, files) as stored, contextlib.ExitStack() as stack:
+        window = storage.Window(storage.contents(stored, _is_plain), 0)
+        plain, head = _is_plain(stored.read(0, len(_NPY))), window.read(0, len(_NPY))
+        if not head.startswith(_ZIP):
+            stream: Any = _Forward(window)
+            yield {None: _header(stream, file.name, 0 if plain else None, file.size if plain else None)}, [stream]
+            return
+        whole = (
+            storage.Seekable(stored, file.size) if plain else io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
+        )
+        archive = stack.enter_context(zipfile.ZipFile(whole))
+        members = {one.filename[:-4]: one for one in archive.infolist() if one.filename.endswith(".npy")}
+        _check_columns(file, columns, list(members))
+        arrays: Arrays = {}
+        streams = []
+        for name in columns or members:
+            member, start = members[name], None
+            streams.append(stack.enter_context(archive.open(member)))
+            if plain and member.compress_type == zipfile.ZIP_STORED:
+                lengths = _LOCAL_HEADER.unpack(stored.read(member.header_offset, _LOCAL_HEADER.size))
+                start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            arrays[name] = _header(streams[-1], f"{name!r} in {file.name}", start, member.file_size)
+        yield arrays, streams
+
+
+def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -> Array:
+    major, _ = npy_format.read_magic(stream)
+    read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+    shape, fortran_order, dtype = read(stream)
+    if major == 3 and dtype.names:  # the same as version 2, but in UTF-8
+        dtype.names = tuple(field.encode("latin-1").decode() for field in dtype.names)
+    if dtype.hasobject:
+        raise InvalidArgument(f"{name} holds pickled objects, which are never loaded. Save numbers or strings")
+    if not shape:
+        raise InvalidArgument(f"{name} is a single value, and has no rows. In a .npz, leave it out with columns=")
+    array = Array(dtype, shape, fortran_order, None if start is None else start + stream.tell())
+    if array.row_bytes > records.MAX_RECORD_BYTES:
+        raise InvalidArgument(f"{name} has rows of more than {records.MAX_RECORD_BYTES:,} bytes")
+    needed = stream.tell() + shape[0] * array.row_bytes
+    if min(shape) < 0 or (size is not None and size < needed):
+        raise ValueError(f"its shape {shape} needs {needed:,} bytes, and it ends at offset {size}")
+    return array
+
+
+def _check_columns(file: File, columns: list[str] | None, names: list[str]) -> None:
+    for name in columns or ():
+        if name not in names:
+            advice = f"Choose columns= from {names!r:.1000}" if names else "Leave columns= out"
+            raise InvalidArgument(f"{file.name} has no array or field named {name!r}. {advice}")
+
+
+def _is_damage(error: Exception) -> bool:
+    return isinstance(error, DataLoss) or (isinstance(error, _DAMAGE) and not isinstance(error, DataServiceError))
+
+
+def _layout(files: Files, number: int, columns: list[str] | None) -> Arrays:
+    file = files[number]
+    if not file.size:
+        raise DataLoss(f"{file.name} is empty, and so lacks NumPy's header. Write it again, or leave it out")
+    try:
+        with _opened(files, number, columns) as (arrays, _):
+            lengths = {name: array.shape[0] for name, array in arrays.items()}
+    except Exception as error:
+        if not _is_damage(error):
+            raise
+        raise DataLoss(f"{file.name} is truncated, damaged or not a NumPy file ({error})") from None
+    if None in arrays:
+        _check_columns(file, columns, list(arrays[None].dtype.names or ()))
+    if not lengths:
+        raise InvalidArgument(f"{file.name} holds no arrays")
+    if len(set(lengths.values())) > 1:
+        raise InvalidArgument(f"the arrays of {file.name} differ in length: {lengths}. Choose some with columns=")
+    return arrays
+
+
+def _rows(block: NDArray[Any], fields: Iterable[str] | None = None) -> Iterator[Any]:
+    if block.dtype.names is not None:
+        names = list(fields or block.dtype.names)
+        return _dicts(names, [block[name] for name in names])
+    native = block.dtype.newbyteorder("=")
+    return iter(block.astype(native)) if block.ndim == 1 else (row.astype(native, "C") for row in block)
+
+
+def _dicts(names: Iterable[Any], blocks: list[NDArray[Any]]) -> Iterator[Any]:
+    return (dict(zip(names, row, strict=True)) for row in zip(*map(_rows, blocks), strict=True))
+
+
+def _elements(arrays: Arrays, blocks: list[NDArray[Any]], columns: list[str] | None) -> Iterator[Any]:
+    return _rows(blocks[0], columns) if None in arrays else _dicts(arrays, blocks)
+
+
+class IndexedArrays(CountedFiles):
+    def __init__(self, files: Files, counts: list[int], layouts: list[Arrays], columns: list[str] | None) -> None:
+        super().__init__(files, counts)
+        self._layouts, self._columns = layouts, columns
+
+    def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
+        with contextlib.closing(storage.LocalFile(self.files[number], self.files)) as local:
+            try:
+                blocks = [_take(local, array, rows) for array in self._layouts[number].values()]
+            finally:  # a file that has shrunk makes the read fail
+                local.check()
+        return _elements(self._layouts[number], blocks, self._columns)
+
+
+def _take(local: storage.LocalFile, array: Array, rows: Positions) -> NDArray[Any]:
+    assert array.offset is not None
+    size = array.row_bytes
+    if array.fortran_order and size:  # a row is spread over the whole file
+        with open(local.descriptor, "rb", closefd=False) as file:
+            return np.asarray(np.memmap(file, array.dtype, "r", array.offset, array.shape, "F")[rows])
+    if are_consecutive(rows):
+        data = os.pread(local.descriptor, size * len(rows), array.offset + size * int(rows[0]))
+    else:
+        data = b"".join([os.pread(local.descriptor, size, array.offset + size * row) for row in rows.tolist()])
+    return array.rows_in(data, len(rows))
+
+
+class StreamedArrays:
+    """Each file is a shard."""
+
+    def __init__(self, files: Files, columns: list[str] | None) -> None:
+        self._files, self._columns, self.shards = files, columns, len(files)
+
+    def path_of(self, shard: int) -> str:
+        return self._files[shard].name
+
+    def read(self, shard: int) -> Generator[Any, None, None]:
+        row = 0
+        try:
+            with _opened(self._files, shard, self._columns) as (arrays, streams):
+                count = next(iter(arrays.values())).shape[0]
+                step = elements_per_read(1, sum(array.row_bytes for array in arrays.values()))
+                readers = [_blocks(*pair, step) for pair in zip(arrays.values(), streams, strict=True)]
+                while row < count:
+                    yield from _elements(arrays, list(map(next, readers)), self._columns)
+                    row = min(row + step, count)
+                for stream in streams:
+                    stream.read(1)  # a stream's checksum is at its end
+        except Exception as error:
+            if not _is_damage(error):
+                raise
+            yield Failure(DataLoss(f"{self.path_of(shard)}, from row {row} on: it is unreadable ({error})"), "")
+
+
+def _blocks(array: Array, stream: IO[bytes], step: int) -> Iterator[NDArray[Any]]:
+    def take(count: int) -> NDArray[Any]:
+        data = stream.read(count * array.row_bytes)
+        if len(data) < count * array.row_bytes:
+            raise DataLoss("the data ends early, so the file is truncated or damaged")
+        return array.rows_in(data, count)
+
+    whole = take(array.shape[0]) if array.fortran_order else None
+    for start in range(0, array.shape[0], step):
+        yield take(min(step, array.shape[0] - start)) if whole is None else whole[start : start + step]

@@ -1,0 +1,127 @@
+"""Parquet files. Each row group is a shard."""
+
+import contextlib
+import io
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dataservice import arguments
+from dataservice.dataset import files as steps
+from dataservice.dataset.failure import Failure
+from dataservice.dataset.file_sources import Paths, StorageOptions
+from dataservice.dataset.index import divide_up
+from dataservice.dataset.step import Step
+from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
+from dataservice.sources import extras, storage
+from dataservice.sources.files import Files, distinct_names, in_threads, listing
+from dataservice.sources.paths import list_files
+from dataservice.sources.positions import elements_per_read
+
+MAX_NESTING = 48  # leaves later steps room within an element's limit
+
+_NAME = "from_parquet"
+_BUFFER_BYTES = 8 << 20
+_KEPT_FOOTERS = 64
+
+
+def source(paths: Paths, columns: Iterable[str] | None, batch_size: int | None, options: StorageOptions) -> Step:
+    names = distinct_names("columns", columns)
+    batch_size = arguments.optional_integer("batch_size", batch_size, 1, 2**31 - 1)
+    extras.require("pyarrow.parquet", _NAME)
+    listed = list_files(paths, r"\.(parquet|parq|pq)(\.|-|$)", options)
+    reader = RowGroups(storage.probe(listed, options, _is_plain)[0], names, batch_size)
+    return steps.streamed(_NAME, reader, len(listed), listing(listed, names, batch_size), reader.size, batch_size or 1)
+
+
+def _is_plain(head: bytes) -> bool:
+    return head.startswith(b"PAR1")
+
+
+def _is_damage(error: Exception) -> bool:
+    """pyarrow reports bad bytes as an OSError too, but one without a number."""
+    if isinstance(error, (DataServiceError, MemoryError)):
+        return isinstance(error, DataLoss)
+    return getattr(error, "errno", None) is None
+
+
+class RowGroups:
+    def __init__(self, files: Files, columns: list[str] | None, batch_size: int | None) -> None:
+        self._files, self._columns, self._batch_size = files, columns, batch_size
+        self._footers: dict[int, Any] = {}
+        counts = in_threads(self._count_rows, range(len(files)))
+        groups = [(number, group) for number, rows in enumerate(counts) for group, count in enumerate(rows) if count]
+        self._groups = np.array(groups, np.int64)
+        self.shards = len(groups)
+        self.size = sum(divide_up(count, batch_size or 1) for rows in counts for count in rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_footers": {}}
+
+    def path_of(self, shard: int) -> str:
+        return self._files[self._groups[shard, 0]].name
+
+    @contextlib.contextmanager
+    def _open(self, number: int) -> Iterator[Any]:
+        parquet, file = extras.require("pyarrow.parquet", _NAME), self._files[number]
+        with storage.open_file(file, self._files) as stored:
+            data: io.IOBase = storage.Seekable(stored, file.size)
+            if number not in self._footers and not _is_plain(stored.read(0, 4)):
+                data = io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
+            options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+            table = parquet.ParquetFile(data, metadata=self._footers.get(number), **options)
+            if isinstance(data, storage.Seekable):
+                if len(self._footers) >= _KEPT_FOOTERS:
+                    self._footers = {}
+                self._footers[number] = table.metadata
+            yield table
+
+    def _count_rows(self, number: int) -> list[int]:
+        """Of each row group, since a footer's total can be wrong."""
+        file = self._files[number]
+        if not file.size:
+            raise DataLoss(f"{file.name} is empty, and so lacks Parquet's footer. Write it again, or leave it out")
+        try:
+            with self._open(number) as table:
+                footer, names = table.metadata, table.schema_arrow.names
+                depth = max(map(_depth, table.schema_arrow.types), default=0)
+        except Exception as error:
+            if not _is_damage(error):
+                raise
+            raise DataLoss(f"{file.name} is truncated, damaged or not a Parquet file ({error})") from None
+        for name in self._columns or names:
+            if names.count(name) != 1:
+                found = f"{names.count(name) or 'no'} columns"
+                raise InvalidArgument(f"{file.name} has {found} named {name!r}. Choose columns= from {names!r:.1000}")
+        if depth > MAX_NESTING:
+            raise InvalidArgument(f"{file.name} has a column that is nested more than {MAX_NESTING} levels deep")
+        return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+
+    def read(self, shard: int) -> Generator[Any, None, None]:
+        (number, group), row = self._groups[shard].tolist(), 0
+        with self._open(number) as table:
+            from dataservice.sources import arrow
+
+            about, names = table.metadata.row_group(group), self._columns or table.schema_arrow.names
+            size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)
+            try:
+                for batch in table.iter_batches(min(size, about.num_rows), [group], self._columns, use_threads=False):
+                    arrays = [batch.column(name) for name in names]
+                    if self._batch_size is None:
+                        yield from arrow.rows(names, arrays, len(batch))
+                    else:
+                        yield dict(zip(names, map(arrow.column, arrays), strict=True))
+                    row += len(batch)
+                if row != about.num_rows:
+                    raise DataLoss(f"the footer promises {about.num_rows} rows")
+            except Exception as error:
+                if not _is_damage(error):
+                    raise
+                offset = about.column(0).dictionary_page_offset or about.column(0).data_page_offset
+                place = f"{self.path_of(shard)}, row group {group} at offset {offset}"
+                yield Failure(DataLoss(f"{place}: it is damaged, and unreadable from its row {row} on ({error})"), "")
+
+
+def _depth(kind: Any) -> int:
+    return max((1 + _depth(kind.field(number).type) for number in range(kind.num_fields)), default=0)

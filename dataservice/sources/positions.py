@@ -1,0 +1,49 @@
+"""Reads positions that run through several files."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataservice.dataset.scope import Positions
+from dataservice.sources.files import Files
+
+_GROUP_BYTES = 4 << 20
+_MAX_GROUP = 1024
+
+
+class CountedFiles:
+    """An IndexedReader that opens each file once for a group of positions, and holds none open between groups."""
+
+    def __init__(self, files: Files, counts: Sequence[int]) -> None:
+        self.files = files
+        self.edges = np.cumsum([0, *counts], dtype=np.int64)
+        self.size = int(self.edges[-1])
+        self._group = elements_per_read(self.size, sum(file.size for file in files))
+
+    def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def read(self, positions: Positions) -> Iterator[Any]:
+        for start in range(0, len(positions), self._group):
+            group = positions[start : start + self._group]
+            numbers = self.edges.searchsorted(group, "right") - 1
+            rows, listed = group - self.edges[numbers], numbers.tolist()
+            distinct = dict.fromkeys(listed)
+            if len(distinct) == 1:
+                yield from self.read_file(listed[0], rows)
+            else:
+                readers = {number: self.read_file(number, rows[numbers == number]) for number in distinct}
+                yield from map(next, map(readers.__getitem__, listed))
+
+    def path_of(self, position: int) -> str:
+        return self.files[int(self.edges.searchsorted(position, "right")) - 1].name
+
+
+def elements_per_read(elements: int, size: int) -> int:
+    """For that many elements in `size` bytes."""
+    return max(1, min(_MAX_GROUP, _GROUP_BYTES * elements // max(size, 1)))
+
+
+def are_consecutive(rows: Positions) -> bool:
+    return int(rows[-1] - rows[0]) == len(rows) - 1 and (len(rows) < 3 or bool((rows[1:] - rows[:-1] == 1).all()))

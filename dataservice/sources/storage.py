@@ -1,0 +1,158 @@
+"""Reads the bytes of a listed file, and raises if it is no longer the file that was listed."""
+
+import contextlib
+import io
+import os
+import socket
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from dataservice.errors import DataLoss, FailedPrecondition
+from dataservice.sources import compression
+from dataservice.sources.files import File, Files, in_threads
+from dataservice.sources.paths import inode_of
+from dataservice.sources.remote import RemoteFile
+
+_END_BYTES = 4096
+
+
+class Bytes(Protocol):
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer than `size` only at the end."""
+        ...
+
+
+class LocalFile:
+    chunk_bytes = 1 << 20
+
+    def __init__(self, file: File, files: Files) -> None:
+        self.file, self._files = file, files
+        try:
+            self.descriptor = os.open(file.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise FailedPrecondition(
+                f"{file.path} does not exist on {socket.gethostname()}. It was there when the dataset was built on "
+                f"{files.host}, and every worker needs it at that path"
+            ) from None
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self.descriptor, max(0, min(size, self.file.size - offset)), offset)
+        self.check()
+        return data
+
+    def check(self) -> None:
+        """Vouches for what has been read so far."""
+        file, status = self.file, os.fstat(self.descriptor)
+        if status.st_size != file.size:
+            raise file.changed(f"it had {file.size:,} bytes, and now has {status.st_size:,}")
+        if status.st_mtime_ns == file.version:
+            return
+        # Another host may have a copy of its own, with a time of its own.
+        is_copy = inode_of(status) != file.inode and socket.gethostname() != self._files.host
+        if is_copy and file.path not in self._files.copies:
+            if file.ends and file.ends != self.ends():
+                raise file.changed(f"the copy on {socket.gethostname()} has other contents")
+            self._files.copies[file.path] = status.st_mtime_ns
+        if not is_copy or self._files.copies[file.path] != status.st_mtime_ns:
+            raise file.changed("it has been written to")
+
+    def ends(self) -> int:
+        offsets = (0, max(0, self.file.size - _END_BYTES))
+        return zlib.crc32(b"".join(os.pread(self.descriptor, _END_BYTES, offset) for offset in offsets)) + 1
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+def open_file(file: File, files: Files) -> "contextlib.closing[LocalFile | RemoteFile]":
+    return contextlib.closing(RemoteFile(file, files.storage_options) if file.remote else LocalFile(file, files))
+
+
+def probe(listed: list[File], storage_options: Any, is_plain: Callable[[bytes], bool]) -> tuple[Files, bool]:
+    """The files, and whether they are all local and not compressed."""
+    files = Files(listed, storage_options)
+
+    def look(file: File) -> tuple[File, bool]:
+        if file.remote:
+            return file, False
+        with contextlib.closing(LocalFile(file, files)) as local:
+            head = local.read(0, compression.HEAD_BYTES)
+            return file._replace(ends=local.ends()), is_plain(head) or compression.recognise(head) is None
+
+    looks = in_threads(look, listed)
+    return Files([file for file, _ in looks], storage_options), all(direct for _, direct in looks)
+
+
+def contents(stored: LocalFile | RemoteFile, is_plain: Callable[[bytes], bool]) -> Iterator[bytes]:
+    """The file's bytes in chunks, decompressed unless its first bytes are plainly those of its format."""
+    first = stored.read(0, stored.chunk_bytes)
+
+    def chunks() -> Iterator[bytes]:
+        yield first
+        for offset in range(len(first), stored.file.size, stored.chunk_bytes):
+            yield stored.read(offset, stored.chunk_bytes)
+
+    head = first[: compression.HEAD_BYTES]
+    codec = None if is_plain(head) else compression.recognise(head)
+    return chunks() if codec is None else compression.decompress(codec, chunks(), stored.file.name)
+
+
+class Window:
+    """Reads by offset from a stream of chunks, of which it keeps at most `reach` bytes behind a read.
+
+    If the stream is damaged, all that came before can be read, and a read that starts after that raises.
+    """
+
+    def __init__(self, chunks: Iterator[bytes], reach: int) -> None:
+        self._chunks, self._reach = chunks, reach
+        self._buffer, self._start, self._floor = bytearray(), 0, 0
+        self.damage: DataLoss | None = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < self._start:
+            raise DataLoss(f"a damaged stretch is longer than {self._reach:,} bytes")
+        self.release(offset - self._reach)
+        while self._start + len(self._buffer) < offset + size and self._extend():
+            self.release(self._floor)
+        data = bytes(memoryview(self._buffer)[offset - self._start : offset - self._start + size])
+        if size and not data and self.damage:
+            raise self.damage
+        return data
+
+    def _extend(self) -> bool:
+        try:
+            chunk = next(self._chunks, None)
+        except DataLoss as error:
+            self.damage, chunk = error, None
+        self._buffer += chunk or b""
+        return chunk is not None
+
+    def release(self, offset: int) -> None:
+        """Promises that nothing before it will be read again."""
+        self._floor = max(self._floor, offset)
+        passed = min(self._floor - self._start, len(self._buffer))
+        del self._buffer[:passed]
+        self._start += passed
+
+
+class Seekable(io.RawIOBase):
+    """A file object, for libraries that want one."""
+
+    def __init__(self, data: Bytes, size: int, position: int = 0) -> None:
+        self._data, self._size, self._position = data, size, position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._data.read(self._position, self._size if size < 0 else size)
+        self._position += len(data)
+        return data
