@@ -30,7 +30,7 @@ cdef class LineCutter:
     cdef int64_t offset, start, first_line, line
 
     def __init__(self, bint keeps_blanks, int delimiter=-1, bint spaced=False):
-        """A delimiter makes it a table, as for `split_row`. A blank line has only spaces, tabs and delimiters."""
+        """A delimiter makes it a table, as for `read_row`. A blank line has only spaces, tabs and delimiters."""
         self.keeps_blanks, self.delimiter, self.spaced, self.blank = keeps_blanks, delimiter, spaced, True
         self.first_line = self.line = 1
 
@@ -85,31 +85,51 @@ cdef class LineCutter:
         return kept
 
 
-def split_row(str row not None, Py_UCS4 delimiter, bint spaced):
-    """A row's fields, without their quotes, nor the spaces before them if `spaced`. Raises ValueError."""
+def count_openings(bytes record not None):
+    """How many `[` and `{` it has, which bounds how deep its JSON is nested."""
+    cdef const unsigned char *data = record
+    cdef Py_ssize_t at
+    cdef unsigned int count = 0
+    for at in range(len(record)):
+        count += (data[at] | 0x20) == c"{"
+    return count
+
+
+cdef list split_row(bytes row, char delimiter, bint spaced):
+    cdef const char *data = row
     cdef list fields = []
     cdef Py_ssize_t size = len(row), start = 0, at
     cdef bint doubled
     while start <= size:
-        while spaced and start < size and row[start] == " ":
+        while spaced and start < size and data[start] == c" ":
             start += 1
-        at = start
-        if at < size and row[at] == '"':
-            doubled = False
+        if start < size and data[start] == QUOTE:
+            at, doubled = start, False
             while True:
-                at = row.find('"', at + 1) + 1
-                if at == 0:
+                at = find(<const unsigned char *> data, at + 1, size, QUOTE) + 1
+                if at > size:
                     raise ValueError(f"the quote that opens field {len(fields) + 1} is never closed")
-                if at == size or row[at] != '"':
+                if at == size or data[at] != QUOTE:
                     break
                 doubled = True
-            if at < size and row[at] != delimiter:
+            if at < size and data[at] != delimiter:
                 raise ValueError(f"field {len(fields) + 1} goes on after its closing quote. Double the quotes in it")
-            field = row[start + 1:at - 1]
+            field = data[start + 1:at - 1].decode("utf-8")
             fields.append(field.replace('""', '"') if doubled else field)
         else:
-            while at < size and row[at] != delimiter:
-                at += 1
-            fields.append(row[start:at])
+            at = find(<const unsigned char *> data, start, size, delimiter)
+            fields.append(data[start:at].decode("utf-8"))
         start = at + 1
     return fields
+
+
+def read_row(bytes row not None, char delimiter, bint spaced, list names not None):
+    """The fields of a row in UTF-8, by name if there is one for each, and else as a list. Raises ValueError.
+
+    They lose their quotes, and if `spaced` the spaces before them.
+    """
+    cdef list fields = split_row(row, delimiter, spaced)
+    cdef Py_ssize_t at
+    if len(fields) != len(names):
+        return fields
+    return {names[at]: fields[at] for at in range(len(names))}

@@ -49,7 +49,7 @@ def _nulls(array: Any) -> NDArray[np.bool_]:
 
 
 def _numbers(array: Any, dtype: np.dtype[Any]) -> Any:
-    """A new array, which is a masked one if there are nulls."""
+    """Takes over the memory if it may be written. The array is a masked one if there are nulls."""
     if not len(array):
         return np.empty(0, dtype)
     if dtype.kind == "b":
@@ -57,7 +57,8 @@ def _numbers(array: Any, dtype: np.dtype[Any]) -> Any:
     else:
         width = array.type.bit_width // 8
         stored = f"i{width}" if dtype.kind in "mM" else dtype
-        values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width).astype(dtype)
+        values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width)
+        values = values.astype(dtype, copy=not values.flags.writeable)
     if not array.null_count:
         return values
     nulls = _nulls(array)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dataservice import arguments
-from dataservice._native.lines import LineCutter, split_row
+from dataservice._native.lines import LineCutter, read_row
 from dataservice.dataset.file_sources import Paths, StorageOptions
 from dataservice.dataset.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
@@ -59,6 +59,9 @@ class _Dialect(NamedTuple):
     spaced: bool = False
     """Whether spaces follow the delimiter, as in "a, b"."""
 
+    def split(self, row: str) -> list[str]:
+        return list(read_row(row.encode(), ord(self.delimiter), self.spaced, []))
+
 
 @dataclass
 class _Row:
@@ -86,12 +89,19 @@ class _Parser(Lines):
         return self._rows(data, self._dialect)
 
     def decode(self, record: bytes) -> dict[str, str]:
-        fields = split_row(self.text(record), *self._dialect)
-        count = len(self._names)
-        if len(fields) != count and (len(fields) != self._width or any(fields[count:])):
+        delimiter, spaced = self._dialect
+        try:
+            row = record if self.encoding == "utf-8" else self.text(record).encode()
+            fields = read_row(row, ord(delimiter), spaced, self._names)
+        except UnicodeDecodeError:
+            self.text(record)  # it raises with the place in the line
+            raise
+        if isinstance(fields, dict):
+            return fields
+        if len(fields) != self._width or any(fields[len(self._names) :]):
             raise ValueError(
-                f"the row has {len(fields)} field{'s' * (len(fields) > 1)} between {self._dialect.delimiter!r}, which "
-                f"does not fit the column names {self._names!r:.200}"
+                f"the row has {len(fields)} field{'s' * (len(fields) > 1)} between {delimiter!r}, which does not fit "
+                f"the column names {self._names!r:.200}"
             )
         return dict(zip(self._names, fields, strict=False))
 
@@ -125,7 +135,7 @@ class _Parser(Lines):
         rows = []
         for line, record in itertools.islice(self._first_records(data, dialect), _SAMPLED_ROWS):
             try:
-                rows.append(_Row(line, record, len(split_row(record.decode(self.encoding, "replace"), *dialect))))
+                rows.append(_Row(line, record, len(dialect.split(record.decode(self.encoding, "replace")))))
             except ValueError:
                 rows.append(_Row(line, record, 0))
         return rows
@@ -163,7 +173,7 @@ class _Parser(Lines):
     def _take_header(self, rows: list[_Row]) -> None:
         place, self._skipped = f"{self._name}, line {rows[0].line}", rows[0].line
         try:
-            names = [name.strip() for name in split_row(self.text(rows[0].record), *self._dialect)]
+            names = [name.strip() for name in self._dialect.split(self.text(rows[0].record))]
         except ValueError as error:
             raise InvalidArgument(f"{place}: in the header, {error}") from None
         self._width = len(names)

@@ -1,9 +1,12 @@
 """Files with one JSON value on each line."""
 
+import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dataservice._native.lines import count_openings
 from dataservice.dataset.file_sources import Paths, StorageOptions
 from dataservice.dataset.step import Step
 from dataservice.sources import records
@@ -14,6 +17,13 @@ MAX_NESTING = 48  # leaves later steps room within an element's limit
 
 _TOO_DEEP = f"the value is nested more than {MAX_NESTING} levels deep"
 _decode_prefix = json.JSONDecoder().raw_decode
+
+# What msgspec accepts, it reads as the standard library does. That one has the last word on the rest, such as NaN.
+_decode_fast: Callable[[bytes], Any] | None = None
+with contextlib.suppress(ImportError):
+    import msgspec
+
+    _decode_fast = msgspec.json.Decoder().decode
 
 
 def source(paths: Paths, encoding: str | None, storage_options: StorageOptions) -> Step:
@@ -35,6 +45,15 @@ class _Parser(Lines):
     keeps_blanks = False
 
     def decode(self, record: bytes) -> Any:
+        try:
+            value = _decode_fast(record) if _decode_fast and self.encoding == "utf-8" else self._decode_fully(record)
+        except (ValueError, RecursionError):
+            value = self._decode_fully(record)
+        if count_openings(record) > MAX_NESTING:
+            _check_nesting(value)
+        return value
+
+    def _decode_fully(self, record: bytes) -> Any:
         line = self.text(record).strip(" \t\ufeff")  # files that were joined keep their marks
         try:
             value, end = _decode_prefix(line)
@@ -44,8 +63,6 @@ class _Parser(Lines):
             raise ValueError(_TOO_DEEP) from None
         if end < len(line):
             raise _invalid(line, "More follows the value", end)
-        if end > 2 * MAX_NESTING and line.count("[") + line.count("{") > MAX_NESTING:
-            _check_nesting(value)
         return value
 
 

@@ -165,8 +165,7 @@ def _rows(block: NDArray[Any], fields: Iterable[str] | None = None) -> Iterator[
     if block.dtype.names is not None:
         names = list(fields or block.dtype.names)
         return _dicts(names, [block[name] for name in names])
-    native = block.dtype.newbyteorder("=")
-    return iter(block.astype(native)) if block.ndim == 1 else (row.astype(native, "C") for row in block)
+    return iter(block.astype(block.dtype.newbyteorder("="), "C"))
 
 
 def _dicts(names: Iterable[Any], blocks: list[NDArray[Any]]) -> Iterator[Any]:

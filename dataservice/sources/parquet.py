@@ -63,19 +63,25 @@ class RowGroups:
         return self._files[self._groups[shard, 0]].name
 
     @contextlib.contextmanager
-    def _open(self, number: int) -> Iterator[Any]:
+    def _open(self, number: int) -> Iterator[tuple[Any, storage.LocalFile | None]]:
+        """Also gives the local file to check, if pyarrow reads that by itself."""
         parquet, file = extras.require("pyarrow.parquet", _NAME), self._files[number]
-        with storage.open_file(file, self._files) as stored:
-            data: io.IOBase = storage.Seekable(stored, file.size)
-            if number not in self._footers and not _is_plain(stored.read(0, 4)):
+        with storage.open_file(file, self._files) as stored, contextlib.ExitStack() as stack:
+            footer, local = self._footers.get(number), None
+            plain = footer is not None or _is_plain(stored.read(0, 4))
+            data: Any = storage.Seekable(stored, file.size)
+            if not plain:
                 data = io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
+            elif isinstance(stored, storage.LocalFile):
+                data, local = stack.enter_context(extras.require("pyarrow", _NAME).OSFile(file.path)), stored
+                local.check()
             options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
-            table = parquet.ParquetFile(data, metadata=self._footers.get(number), **options)
-            if isinstance(data, storage.Seekable):
+            table = parquet.ParquetFile(data, metadata=footer, **options)
+            if plain:
                 if len(self._footers) >= _KEPT_FOOTERS:
                     self._footers = {}
                 self._footers[number] = table.metadata
-            yield table
+            yield table, local
 
     def _count_rows(self, number: int) -> list[int]:
         """Of each row group, since a footer's total can be wrong."""
@@ -83,7 +89,7 @@ class RowGroups:
         if not file.size:
             raise DataLoss(f"{file.name} is empty, and so lacks Parquet's footer. Write it again, or leave it out")
         try:
-            with self._open(number) as table:
+            with self._open(number) as (table, _):
                 footer, names = table.metadata, table.schema_arrow.names
                 depth = max(map(_depth, table.schema_arrow.types), default=0)
         except Exception as error:
@@ -100,13 +106,16 @@ class RowGroups:
 
     def read(self, shard: int) -> Generator[Any, None, None]:
         (number, group), row = self._groups[shard].tolist(), 0
-        with self._open(number) as table:
+        with self._open(number) as (table, local):
             from dataservice.sources import arrow
 
             about, names = table.metadata.row_group(group), self._columns or table.schema_arrow.names
             size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)
             try:
-                for batch in table.iter_batches(min(size, about.num_rows), [group], self._columns, use_threads=False):
+                threads = local is not None  # they must not call into a Python file
+                for batch in table.iter_batches(min(size, about.num_rows), [group], self._columns, use_threads=threads):
+                    if local:
+                        local.check()
                     arrays = [batch.column(name) for name in names]
                     if self._batch_size is None:
                         yield from arrow.rows(names, arrays, len(batch))
@@ -118,6 +127,8 @@ class RowGroups:
             except Exception as error:
                 if not _is_damage(error):
                     raise
+                if local:
+                    local.check()
                 offset = about.column(0).dictionary_page_offset or about.column(0).data_page_offset
                 place = f"{self.path_of(shard)}, row group {group} at offset {offset}"
                 yield Failure(DataLoss(f"{place}: it is damaged, and unreadable from its row {row} on ({error})"), "")

@@ -6,7 +6,7 @@ of access use the same two calls, so they give the same elements.
 
 import contextlib
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -70,43 +70,49 @@ def source(kind: Format, paths: Paths, storage_options: StorageOptions) -> Step:
     return steps.streamed(kind.name, StreamedRecords(kind, files), len(files), digest)
 
 
-def _elements(parser: Parser, file: File, spans: list[list[int]], records: Iterable[bytes]) -> Iterator[Any]:
-    decode = parser.decode
-    for (start, stop, line), record in zip(spans, records, strict=True):
-        try:
-            if len(record) == stop - start:
-                yield decode(record)
-                continue
-            reason = "the file ends within this record, so it is truncated"
-        except ValueError as error:
-            reason = str(error)
-        place = f"{file.name}, {f'line {line}' if parser.has_lines else f'offset {start}'}"
-        if stop - start > MAX_RECORD_BYTES:
-            limit = f"the record has {stop - start:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
-            yield Failure(ResourceExhausted(f"{place}: {limit}"), "")
+class _Records:
+    """The bytes of some spans, of which there is at least one. Those of a span past the limit are left out."""
+
+    def __init__(self, read: Callable[[int, int], bytes], spans: Spans, adjacent: bool) -> None:
+        self.starts, self.stops, self.lines = spans.T.tolist()
+        ranges, first, last = zip(self.starts, self.stops, strict=True), self.starts[0], self.stops[-1]
+        if adjacent and len(spans) > 1 and last - first <= min(_MAX_JOINED_BYTES, MAX_RECORD_BYTES):
+            block = read(first, last - first)
+            self.data = [block[start - first : stop - first] for start, stop in ranges]
         else:
-            yield Failure(DataLoss(f"{place}: {reason}"), "")
+            self.data = [
+                read(start, stop - start) if stop - start <= MAX_RECORD_BYTES else b"" for start, stop in ranges
+            ]
+        self.complete = sum(map(len, self.data)) == sum(self.stops) - sum(self.starts)
 
+    def elements(self, parser: Parser, file: File) -> list[Any]:
+        if self.complete:
+            try:
+                return list(map(parser.decode, self.data))
+            except ValueError:
+                pass
+        return [self._element(parser, file, number) for number in range(len(self.data))]
 
-def _read_each(read: Callable[[int, int], bytes], spans: list[list[int]]) -> Iterator[bytes]:
-    return (read(start, stop - start) if stop - start <= MAX_RECORD_BYTES else b"" for start, stop, _ in spans)
-
-
-def _can_join(spans: list[list[int]]) -> bool:
-    return len(spans) > 1 and spans[-1][1] - spans[0][0] <= min(_MAX_JOINED_BYTES, MAX_RECORD_BYTES)
-
-
-def _read_joined(read: Callable[[int, int], bytes], spans: list[list[int]]) -> list[bytes]:
-    first = spans[0][0]
-    block = read(first, spans[-1][1] - first)
-    return [block[start - first : stop - first] for start, stop, _ in spans]
+    def _element(self, parser: Parser, file: File, number: int) -> Any:
+        size = self.stops[number] - self.starts[number]
+        reason = "the file ends within this record, so it is truncated"
+        if len(self.data[number]) == size:
+            try:
+                return parser.decode(self.data[number])
+            except ValueError as error:
+                reason = str(error)
+        place = f"line {self.lines[number]}" if parser.has_lines else f"offset {self.starts[number]}"
+        if size > MAX_RECORD_BYTES:
+            reason = f"the record has {size:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
+            return Failure(ResourceExhausted(f"{file.name}, {place}: {reason}"), "")
+        return Failure(DataLoss(f"{file.name}, {place}: {reason}"), "")
 
 
 class IndexedRecords(CountedFiles):
     """Travels without its indexes. Each process loads or builds them, and compares their checksums."""
 
     def __init__(self, kind: Format, files: Files) -> None:
-        self._kind, self.files = kind, files
+        self._kind = kind
         self._open: dict[int, tuple[Parser, Spans]] = {}
 
         def measure(number: int) -> tuple[int, int]:
@@ -148,13 +154,11 @@ class IndexedRecords(CountedFiles):
 
         try:
             parser, index = self._open.get(number) or self._load(number, local, self._checksums[number])
-            spans = index[rows].tolist()
-            joined = _can_join(spans) and are_consecutive(rows)
-            records = _read_joined(read, spans) if joined else list(_read_each(read, spans))
+            records = _Records(read, index[rows], are_consecutive(rows))
             local.check()
         finally:
             local.close()
-        return _elements(parser, local.file, spans, records)
+        return iter(records.elements(parser, local.file))
 
 
 class StreamedRecords:
@@ -175,16 +179,15 @@ class StreamedRecords:
             data = Window(storage.contents(stored, self._kind.is_plain), MAX_RECORD_BYTES + BLOCK_BYTES)
             try:
                 parser = self._kind.parser(data, file.name)
-                for spans in filter(None, map(np.ndarray.tolist, parser.cut(data))):
-                    records = _read_joined(data.read, spans) if _can_join(spans) else [*_read_each(data.read, spans)]
-                    # The stream's own damage explains a record that it cut short.
-                    cut_short = data.damage is not None and len(records[-1]) < spans[-1][1] - spans[-1][0]
-                    whole = len(spans) - cut_short
-                    reached = spans[-1][0 if cut_short else 1]
-                    data.release(reached)
-                    yield from _elements(parser, file, spans[:whole], records[:whole])
-                    if cut_short:
+                for spans in filter(len, parser.cut(data)):
+                    records = _Records(data.read, spans, adjacent=True)
+                    elements, reached = records.elements(parser, file), records.stops[-1]
+                    if data.damage and not records.complete:  # that explains the last record
+                        yield from elements[:-1]
+                        reached = records.starts[-1]
                         break
+                    data.release(reached)
+                    yield from elements
                 damage = data.damage
             except DataLoss as error:
                 damage = error
