@@ -22,7 +22,7 @@ def source(dataset: Any) -> Step:
         return FromHuggingFace(code=dataset, size=len(dataset), name=_NAME, in_bulk=True, listing=_listing(dataset))
     if is_a("IterableDataset"):
         # One shard: after the library's own shuffle, take or skip, its shards do not add up to its sequence.
-        listing = digest(repr(dataset.features), dataset.n_shards, dataset.info.dataset_name, str(dataset.split))
+        listing = digest(repr(dataset.features), dataset.num_shards, dataset.info.dataset_name, str(dataset.split))
         stream = StreamHuggingFace(code=([dataset], iter), name=_NAME, shards=1, listing=listing)
         return Interleave(inputs=(Boundary(inputs=(stream,)),), shards=1, lanes=None)
     if is_a("DatasetDict", "IterableDatasetDict"):

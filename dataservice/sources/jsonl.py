@@ -45,10 +45,13 @@ class _Parser(Lines):
     keeps_blanks = False
 
     def decode(self, record: bytes) -> Any:
-        try:
-            value = _decode_fast(record) if _decode_fast and self.encoding == "utf-8" else self._decode_fully(record)
-        except (ValueError, RecursionError):
+        if _decode_fast is None or self.encoding != "utf-8":
             value = self._decode_fully(record)
+        else:
+            try:
+                value = _decode_fast(record)
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                value = self._decode_fully(record)
         if count_openings(record) > MAX_NESTING:
             _check_nesting(value)
         return value

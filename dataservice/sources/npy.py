@@ -29,7 +29,8 @@ from dataservice.sources.positions import CountedFiles, are_consecutive, element
 _NAME = "from_npy"
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a ZIP member: the lengths of the two fields that follow it
-_DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error, DataLoss)
+_HEADER_DAMAGE = (ValueError, SyntaxError, tokenize.TokenError)
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 
 
 class Array(NamedTuple):
@@ -138,7 +139,7 @@ def _check_columns(file: File, columns: list[str] | None, names: list[str]) -> N
 
 
 def _is_damage(error: Exception) -> bool:
-    return isinstance(error, DataLoss) or (isinstance(error, _DAMAGE) and not isinstance(error, DataServiceError))
+    return isinstance(error, DataLoss if isinstance(error, DataServiceError) else (*_HEADER_DAMAGE, *_ZIP_DAMAGE))
 
 
 def _layout(files: Files, number: int, columns: list[str] | None) -> Arrays:

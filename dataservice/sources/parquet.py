@@ -1,5 +1,6 @@
 """Parquet files. Each row group is a shard."""
 
+import collections
 import contextlib
 import io
 from collections.abc import Generator, Iterable, Iterator
@@ -96,9 +97,10 @@ class RowGroups:
             if not _is_damage(error):
                 raise
             raise DataLoss(f"{file.name} is truncated, damaged or not a Parquet file ({error})") from None
+        counts = collections.Counter(names)
         for name in self._columns or names:
-            if names.count(name) != 1:
-                found = f"{names.count(name) or 'no'} columns"
+            if counts[name] != 1:
+                found = f"{counts[name] or 'no'} columns"
                 raise InvalidArgument(f"{file.name} has {found} named {name!r}. Choose columns= from {names!r:.1000}")
         if depth > MAX_NESTING:
             raise InvalidArgument(f"{file.name} has a column that is nested more than {MAX_NESTING} levels deep")
@@ -107,7 +109,7 @@ class RowGroups:
     def read(self, shard: int) -> Generator[Any, None, None]:
         (number, group), row = self._groups[shard].tolist(), 0
         with self._open(number) as (table, local):
-            from dataservice.sources import arrow
+            from dataservice.sources import arrow  # only now is pyarrow known to be installed
 
             about, names = table.metadata.row_group(group), self._columns or table.schema_arrow.names
             size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)

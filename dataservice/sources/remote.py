@@ -29,7 +29,7 @@ def _connect(url: str, storage_options: StorageOptions) -> tuple[Any, str]:
     if "::" in url.partition("://")[0]:
         raise FailedPrecondition(f"{name} is a chained URL, which workers cannot follow. Give the plain one")
     try:
-        filesystem, path = fsspec.url_to_fs(url, **(storage_options or {}))
+        filesystem, path = fsspec.core.url_to_fs(url, **(storage_options or {}))
     except (ImportError, ValueError) as error:
         raise FailedPrecondition(
             f"fsspec cannot open {name}: {error}. Its driver (pip install s3fs, gcsfs, adlfs or aiohttp) is needed "

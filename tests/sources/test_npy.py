@@ -73,6 +73,13 @@ def test_a_file_without_readable_rows_is_refused(write, data, message):
         ds.Dataset.from_npy(write(data))
 
 
+def test_a_file_that_shrinks_raises_even_under_ignore_errors(write):
+    dataset = ds.Dataset.from_npy(path := write(saved(np.save, np.arange(9)))).ignore_errors()
+    path.write_bytes(saved(np.save, np.arange(2)))
+    with pytest.raises(ds.errors.FailedPrecondition, match="has changed"):
+        list(dataset)
+
+
 def test_a_truncated_stream_is_named_and_can_be_skipped(write):
     whole = gzip.compress(saved(np.save, np.arange(3000)))
     dataset = ds.Dataset.from_npy([path := write(whole[:-500]), write(whole)])

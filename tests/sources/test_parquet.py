@@ -114,6 +114,14 @@ def test_a_damaged_row_group_is_named_and_can_be_skipped(save):
     assert [row["n"] for row in ds.Dataset.from_parquet(path).ignore_errors()] == [*range(10), *range(20, 30)]
 
 
+def test_a_file_that_is_rewritten_while_it_is_read_is_not_taken_for_damage(save):
+    batches = iter(ds.Dataset.from_parquet(path := save({"n": range(999)}), batch_size=32).ignore_errors())
+    next(batches)
+    path.write_bytes(b"PAR1")
+    with pytest.raises(ds.errors.FailedPrecondition, match="has changed"):
+        list(batches)
+
+
 def test_a_file_without_a_footer_is_refused(save, write):
     for size, message in ((0, "is empty"), (-9, "is truncated")):
         with pytest.raises(ds.errors.DataLoss, match=message):

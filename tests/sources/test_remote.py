@@ -1,9 +1,12 @@
 import http.server
 import importlib.util
+import io
 import os
 import threading
 
 import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.isolation import run_offline
 
@@ -120,6 +123,16 @@ def test_a_lasting_fault_is_never_skipped_and_shows_no_signature(web, faults, er
     with pytest.raises(error, match=f"a.txt .*{message}") as caught:
         list(dataset)
     assert "secret" not in str(caught.value) + dataset.explain()
+
+
+def test_a_fault_within_pyarrow_is_not_taken_for_damage(web):
+    pq.write_table(pa.table({"n": range(9)}), file := io.BytesIO())
+    web.data = file.getvalue()
+    dataset = ds.Dataset.from_parquet(web.url).ignore_errors()
+    web.faults = [503] * 3
+    with pytest.raises(ds.errors.Unavailable):
+        list(dataset)
+    assert len(list(dataset)) == 9
 
 
 def test_a_missing_or_changed_remote_file_raises(web):
