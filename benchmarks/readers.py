@@ -1,8 +1,9 @@
 """Compares each reader with its format's usual one: python benchmarks/readers.py [--tensorflow PYTHON] [NAME ...]
 
-Both sides read the same cached files into the same kind of Python objects, and may use every core. Each figure is
-the median of alternating rounds, after one that warms up and builds the index. Needs pyarrow, Pillow, webdataset
-and datasets. TensorFlow runs in the given interpreter, and its cases are left out without one.
+Both sides read the same cached files into Python objects, and may use every core. Ours also batches the rows that
+pyarrow and datasets only list. Each figure is the median of alternating rounds, after one that warms up; building
+an index is not timed. Needs pyarrow, msgspec, Pillow, webdataset and datasets. TensorFlow runs in the given
+interpreter, and its cases are left out without one.
 """
 
 import argparse
@@ -109,14 +110,14 @@ def tensorflow_in(python):
 
 
 def tfrecord(folder, scale, tensorflow, suffix="tfrecord", blobs=False):
-    rows = int(scale * (1000 if blobs else 25_000))
+    rows = int(scale * (500 if blobs else 15_000))
     paths = written(folder, suffix, lambda path: tensorflow(tf_write, path, rows, blobs))
     ours = Dataset.from_tfrecord(paths).batch(BLOB_BATCH if blobs else BATCH)
     return ours, "TensorFlow", lambda: tensorflow(tf_examples, paths, blobs)
 
 
 def text(folder, scale, tensorflow):
-    paths = written(folder, "txt", lambda path: Path(path).write_text("\n".join(sentences(int(scale * 150_000), 20))))
+    paths = written(folder, "txt", lambda path: Path(path).write_text("\n".join(sentences(int(scale * 75_000), 20))))
     return Dataset.from_text(paths).batch(BATCH), "TensorFlow", lambda: tensorflow(tf_lines, paths)
 
 
@@ -125,7 +126,7 @@ def webdataset(folder, scale, _):
 
     def write(path):
         with tarfile.open(path, "w") as archive:
-            for row in range(int(scale * 1000)):
+            for row in range(int(scale * 500)):
                 for name, data in ((f"{row}.cls", b"7"), (f"{row}.jpg", rng.bytes(BLOB_BYTES))):
                     member = tarfile.TarInfo(name)
                     member.size = len(data)
@@ -145,7 +146,7 @@ def parquet_files(folder, columns):
 
 
 def parquet_columns(folder, scale, _, size=1 << 16):
-    rows = int(scale * 2_000_000)
+    rows = int(scale * 1_500_000)
     columns = {f"c{n}": rng.integers(0, 1000, rows) if n % 2 else rng.random(rows, np.float32) for n in range(8)}
     paths, batches = parquet_files(folder, columns)
 
@@ -156,7 +157,7 @@ def parquet_columns(folder, scale, _, size=1 << 16):
 
 
 def parquet_rows(folder, scale, _):
-    rows = int(scale * 40_000)
+    rows = int(scale * 25_000)
     tokens = list(rng.integers(0, 50_000, (rows, 32), np.int32))
     paths, batches = parquet_files(folder, {"id": np.arange(rows), "text": sentences(rows, 20), "tokens": tokens})
     ours = Dataset.from_parquet(paths).batch(BATCH)
@@ -166,7 +167,7 @@ def parquet_rows(folder, scale, _):
 def jsonl(folder, scale, _, suffix="jsonl"):
     import pyarrow.json
 
-    texts = sentences(int(scale * 30_000), 100)
+    texts = sentences(int(scale * 15_000), 100)
     data = "".join(json.dumps({"id": n, "text": one, "meta": {"score": n / 7}}) + "\n" for n, one in enumerate(texts))
     stored = gzip.compress(data.encode(), 1) if suffix.endswith(".gz") else data.encode()
     paths = written(folder, suffix, lambda path: Path(path).write_bytes(stored))
@@ -184,7 +185,7 @@ def csv_rows(folder, scale, _):
 
     def write(path):
         with open(path, "w", newline="") as file:
-            texts = enumerate(sentences(int(scale * 75_000), 10))
+            texts = enumerate(sentences(int(scale * 50_000), 10))
             csv.writer(file).writerows([names, *([n, n / 8, "Köln, DE", one] for n, one in texts)])
 
     paths, strings = (
@@ -211,7 +212,7 @@ def npy(folder, scale, _):
 def images(folder, scale, _):
     from PIL import Image
 
-    paths = [folder / f"{number}.jpg" for number in range(int(scale * 600))]
+    paths = [folder / f"{number}.jpg" for number in range(int(scale * 300))]
     for path in paths:
         Image.fromarray(rng.integers(0, 256, (24, 32, 3), np.uint8)).resize((500, 375)).save(path)
     ours = Dataset.from_image_folder(folder).batch(16, collate=list)
@@ -222,7 +223,7 @@ def huggingface(folder, scale, _):
     import datasets
 
     datasets.disable_progress_bars()
-    rows = int(scale * 50_000)
+    rows = int(scale * 25_000)
     datasets.Dataset.from_dict({"id": np.arange(rows), "text": sentences(rows, 20)}).save_to_disk(folder)
     table = datasets.load_from_disk(folder)
     return Dataset.from_huggingface(table).batch(BATCH), "datasets", lambda: count([one] for one in table)
