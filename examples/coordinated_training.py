@@ -9,7 +9,6 @@ Kill one, and the other exits with an error that names it. Start both again, and
 """
 
 import argparse
-import itertools
 import os
 import socket
 import sys
@@ -31,9 +30,10 @@ def make_dataset():
 
 def read_epochs(options, dataset_id):
     """Yields this rank's batches of each epoch."""
-    with ds.from_dataset_id(options.service, dataset_id) as loader:
+    share = {"job_name": options.name, "num_consumers": options.ranks, "consumer_index": options.rank}
+    with ds.from_dataset_id(options.service, dataset_id, **share) as loader:
         for _ in range(options.epochs):
-            yield itertools.islice(loader, options.rank, None, options.ranks)
+            yield iter(loader)
 
 
 def average(agent, options, weights):

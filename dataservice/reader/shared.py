@@ -65,7 +65,7 @@ class SharingFollower(Follower):
             split=self._needed,
             start=self._start(),
             current=self._joined.opening if self._joined else 0,
-            avoid=self._avoided,
+            avoid=() if self._joined else self._avoided,
             alone=self._alone,
             budget_bytes=self._reading.budget,
         )
@@ -187,6 +187,7 @@ class ClaimingFollower(SharingFollower):
         if self._cursor == self._claims[0][1]:
             self._claims.popleft()
             self._cursor = self._claims[0][0] if self._claims else self._cursor
+            self._tell_all(GetElementRequest(claims=self._edges()))  # the frames up to the next one leave the budget
         self._needed = self._cursor
         self._tend()
 

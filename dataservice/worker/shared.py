@@ -35,6 +35,7 @@ class Kept:
     start: int | None
     untaken: int
     """Splits. Where clients claim them, each is wanted only once."""
+    handed_over: bool = False
 
 
 class Cache:
@@ -128,6 +129,7 @@ class Shared(Opening):
     def detach(self, follower: Follower) -> None:
         del self.followers[follower.tag], self.task.followers[follower.tag]
         self._marks[follower.client_id], self.idle_since = ENDLESS, self.task.clock()
+        self.floor = max([self.floor, *(stop for kept, stop in follower.sent.values() if kept.handed_over)])
         self._drop_passed()
 
     def dismiss(self, follower: Follower, error: DataServiceError | None = None) -> None:
@@ -215,6 +217,7 @@ class Shared(Opening):
         whole = part.sizes == kept.held.sizes and follower.stride == 1
         if whole and (follower.claims or (self._readers == 1 and len(self.followers) == 1)):
             follower.reader.hand_over(response, kept.held.slot)
+            kept.handed_over = True
             self._forget(kept)
             self.floor = self.floor if follower.claims else max(self.floor, part.stop)
         else:

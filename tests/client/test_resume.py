@@ -129,7 +129,9 @@ def test_workers_save_and_restore_the_same_states(clusters, case, split_size, en
         assert outcome(resumed(loader, state)) == (elements[position:], *error)
 
 
-@pytest.mark.parametrize("dataset", [Dataset.range(12).shuffle().batch(4), Dataset.range(13).shuffle().filter(bool).batch(4)])
+@pytest.mark.parametrize(
+    "dataset", [Dataset.range(12).shuffle().batch(4), Dataset.range(13).shuffle().filter(bool).batch(4)]
+)
 def test_states_at_an_epochs_edges(dataset):
     epochs = [list(dataset.with_options(epoch=n)) for n in range(3)]
     loader = local(dataset)
@@ -267,7 +269,10 @@ def run_recipes(plans, after, make):
 
 
 @settings(max_examples=settings().max_examples * 3 // 4)
-@given(st.lists(st.tuples(recipes, st.integers(1, 5), st.integers(0, 25)), min_size=1, max_size=4), st.sampled_from(list(AFTER_A_MIX)))
+@given(
+    st.lists(st.tuples(recipes, st.integers(1, 5), st.integers(0, 25)), min_size=1, max_size=4),
+    st.sampled_from(list(AFTER_A_MIX)),
+)
 def test_each_member_of_a_changed_mix_goes_on_from_its_own_cursor(plans, after):
     if after not in ("nothing", "batch"):  # members can only be added where a later step holds part of the mix
         plans = [(collections.ChainMap(*(one[0] for one in plans[n::-1])), *plan[1:]) for n, plan in enumerate(plans)]
@@ -314,7 +319,7 @@ def pair(weights, finish=lambda mix: mix, b=Dataset.range(90)):
         (Dataset.range(50).batch(2), Dataset.range(51).batch(2), r"length of range\(51\) is 51 here, and 50 there"),
         (Dataset.range(50), Dataset.range(50).with_options(seed=3), "the seed is 3 here, and 0 there"),
         (Dataset.range(50).shuffle(seed=1), Dataset.range(50).shuffle(), r"seed of shuffle\(\) is unset here, and 1"),
-        (Dataset.from_shards("ab".split("-"), list), Dataset.from_shards(["ba"], list), "list of files or shards"),
+        (Dataset.from_shards(["ab"], list), Dataset.from_shards(["ba"], list), "list of files or shards"),
         (Dataset.range(50).map(abs), Dataset.range(50).map(str), "is str here, and abs there"),
         (Dataset.range(50).shuffle().batch(2), Dataset.range(50).shuffle().map(abs).batch(2), r"has map\(abs\) where"),
         (Dataset.range(50).batch(2).take(9), Dataset.range(50).batch(3).take(9), r"size of batch\(3\) is 3 here"),
@@ -359,7 +364,10 @@ def test_what_is_not_a_state_is_refused_and_leaves_the_loader_as_it_was(cluster)
     loader.load_state_dict(state | {"position": np.array(2), "epoch": np.int64(0)})
     assert list(loader) == [2, 3, 4]
     for options in ({"ordered": False}, {"processing_mode": "parallel_epochs"}, {"job_name": "claims"}):
-        with Dataset.range(5).distribute(cluster, **options) as unordered, pytest.raises(errors.FailedPrecondition, match="no fixed order"):
+        with (
+            Dataset.range(5).distribute(cluster, **options) as unordered,
+            pytest.raises(errors.FailedPrecondition, match="no fixed order"),
+        ):
             unordered.state_dict()
 
 

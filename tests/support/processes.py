@@ -56,9 +56,9 @@ class Tally:
         return self._file.read_text().splitlines()
 
 
-def free_port():
+def free_port(passed=0):
     """Below the range that the kernel hands out, so that no other socket takes it meanwhile."""
-    for port in range(20_000 + os.getpid() % 5_000, 32_000):
+    for port in range(20_000 + os.getpid() % 100 * 100 + passed, 32_000):
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
