@@ -1,6 +1,7 @@
 """Saved states. Most run in this process, through the same ledger as on workers, so that they can be many."""
 
 import collections
+import contextlib
 import itertools
 import json
 import random
@@ -64,10 +65,8 @@ def state_after(loader, steps):
 def states_of(loader):
     """Before the first element, and after each."""
     states = [loader.state_dict()]
-    try:
+    with contextlib.suppress(ZeroDivisionError):
         states.extend(loader.state_dict() for _ in loader)
-    except ZeroDivisionError:
-        pass
     return states
 
 
@@ -309,8 +308,10 @@ def test_new_weights_hold_from_the_resume_on():
     assert collections.Counter(batch) == {"a": 2, "b": 8}
 
 
-def pair(weights, finish=lambda mix: mix, b=Dataset.range(90)):
-    return finish(Dataset.mix({name: {"a": Dataset.range(80), "b": b}[name] for name in weights}, weights))
+def pair(weights, finish=lambda mix: mix, b=90):
+    return finish(
+        Dataset.mix({name: {"a": Dataset.range(80), "b": Dataset.range(b)}[name] for name in weights}, weights)
+    )
 
 
 @pytest.mark.parametrize(
@@ -325,7 +326,7 @@ def pair(weights, finish=lambda mix: mix, b=Dataset.range(90)):
         (Dataset.range(50).batch(2).take(9), Dataset.range(50).batch(3).take(9), r"size of batch\(3\) is 3 here"),
         (Dataset.range(50).batch(2), Dataset.range(50).batch(2, drop_remainder=True), "drop_remainder"),
         (Dataset.mix([Dataset.range(9)] * 2), Dataset.mix([Dataset.range(9)] * 2, [1, 2]), "weights of mix"),
-        (pair({"a": 1, "b": 1}), pair({"a": 2, "b": 1}, b=Dataset.range(91)), r"length of range\(91\)"),
+        (pair({"a": 1, "b": 1}), pair({"a": 2, "b": 1}, b=91), r"length of range\(91\)"),
         (pair({"a": 1, "b": 1}, Dataset.repeat), pair({"a": 2, "b": 1}, Dataset.repeat), r"under repeat\(\)"),
         (pair({"a": 1, "b": 1}, Dataset.shuffle), pair({"a": 2, "b": 1}, Dataset.shuffle), r"under shuffle\(\)"),
         (pair({"a": 1, "b": 1}, lambda d: d.shuffle(9)), pair({"a": 1}, lambda d: d.shuffle(9)), "'b' cannot leave"),
@@ -417,7 +418,8 @@ def test_a_state_restores_in_a_new_process_with_other_workers(tmp_path):
         import itertools, json, pathlib, sys
         import dataservice as ds
 
-        data = ds.Dataset.from_shards(range(40), lambda n: range(100 * n, 100 * n + n)).shuffle(50).filter(bool).batch(7)
+        data = ds.Dataset.from_shards(range(40), lambda n: range(100 * n, 100 * n + n))
+        data = data.shuffle(50).filter(bool).batch(7)
         file, loader = pathlib.Path("state.json"), data.distribute(executors=int(sys.argv[1]))
         if file.exists():
             loader.load_state_dict(json.loads(file.read_text()))
