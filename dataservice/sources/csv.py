@@ -22,6 +22,7 @@ from dataservice.sources.text import Lines, checked_encoding
 _DELIMITERS = ",;\t|"
 _SAMPLED_ROWS = 20
 _SAMPLED_BYTES = 4 << 20
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _DECLARATION = re.compile(r'"?sep=([ -~\t])"?\1*')  # Excel's way to name the delimiter
 
 
@@ -71,6 +72,10 @@ class _Row:
     """Its number of fields, or 0 if it is malformed."""
 
 
+def _is_table(rows: list[_Row]) -> bool:
+    return bool(rows) and rows[0].width > 1 and all(row.width == rows[0].width for row in rows)
+
+
 class _Parser(Lines):
     """Finds the delimiter and the header in the file's first rows."""
 
@@ -78,6 +83,9 @@ class _Parser(Lines):
         super().__init__(data, name, options.encoding)
         self._name, self._skipped = name, options.skip_lines
         samples = {dialect: self._sample(data, dialect) for dialect in self._dialects(data, options)}
+        if options.names is None and (header := self._header_below_title(samples)) is not None:
+            self._skipped = header - 1
+            samples = {dialect: self._sample(data, dialect) for dialect in self._dialects(data, options)}
         self._dialect = self._choose(samples, options.names)
         rows = samples[self._dialect]
         self._names, self._width = options.names or [], len(options.names or [])
@@ -139,6 +147,29 @@ class _Parser(Lines):
             except ValueError:
                 rows.append(_Row(line, record, 0))
         return rows
+
+    def _header_below_title(self, samples: dict[_Dialect, list[_Row]]) -> int | None:
+        """Its line, if lines of one field stand above what can only be a header and its table."""
+        if any(_is_table(rows) and self._filled(rows[0], dialect) > 1 for dialect, rows in samples.items()):
+            return None
+        for dialect, rows in samples.items():
+            table = rows[next((n for n, row in enumerate(rows) if self._filled(row, dialect) != 1), 0) :]
+            if len(table) in (0, 1, len(rows)) or not _is_table(table):
+                continue
+            names, first = (self._fields(row, dialect) for row in table[:2])
+            named = len(set(names)) == len(names) and all(names) and not any(map(_NUMBER.fullmatch, names))
+            # One column of sentences with a comma each looks like a table too, but seldom has numbers or more commas.
+            if named and (len(names) > 2 or any(map(_NUMBER.fullmatch, first))):
+                return table[0].line
+        return None
+
+    def _fields(self, row: _Row, dialect: _Dialect) -> list[str]:
+        return (
+            [field.strip() for field in dialect.split(row.record.decode(self.encoding, "replace"))] if row.width else []
+        )
+
+    def _filled(self, row: _Row, dialect: _Dialect) -> int:
+        return sum(map(bool, self._fields(row, dialect)))
 
     def _choose(self, samples: dict[_Dialect, list[_Row]], names: list[str] | None) -> _Dialect:
         """The one under which the most rows are as wide as the header."""

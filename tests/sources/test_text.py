@@ -136,11 +136,16 @@ def test_what_spreadsheets_save_reads_as_the_clean_file(write, text):
 
 
 @pytest.mark.parametrize("title", ["Prices\n\n", "Prices;\n;\n", "Prices, 2024\nDraft\n", "Prices;;;\n\n"])
-def test_a_title_is_named_as_the_cause_and_can_be_skipped(write, title):
-    path = write(f"{title}name;price\nZoë;1,5\nBo;2\nAl;\n")
-    with pytest.raises(ds.errors.InvalidArgument, match=f"{path}, line 1: .*If it is a title, pass skip_lines="):
+def test_a_title_above_the_header_is_passed_over(write, title):
+    text = f"{title}name;price\nZoë;1,5\nBo;2\nAl;\n"
+    assert both(write, ds.Dataset.from_csv, text.encode()) == ROWS
+    assert list(ds.Dataset.from_csv(write(text), skip_lines=2)) == ROWS
+
+
+def test_what_may_be_a_title_or_the_header_of_one_column_is_asked_about(write):
+    path = write("greeting\nhello,world\ngood day,moon\nhi,sun\n")
+    with pytest.raises(ds.errors.InvalidArgument, match=f"{path}, line 1: .*If it is a title, pass skip_lines=1"):
         ds.Dataset.from_csv(path)
-    assert list(ds.Dataset.from_csv(path, skip_lines=2)) == ROWS
 
 
 def test_a_delimiter_that_is_in_doubt_is_asked_for(write):
