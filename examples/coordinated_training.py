@@ -28,10 +28,11 @@ def make_dataset():
     return ds.Dataset.from_arrays({"x": features, "y": targets}).shuffle().batch(32)
 
 
-def read_epochs(options, dataset_id):
+def read_epochs(agent, options, dataset_id):
     """Yields this rank's batches of each epoch."""
     share = {"job_name": options.name, "num_consumers": options.ranks, "consumer_index": options.rank}
     with ds.from_dataset_id(options.service, dataset_id, **share) as loader:
+        agent.on_error(lambda _: loader.close())  # ends a wait for data, should the dispatcher be what failed
         for _ in range(options.epochs):
             yield iter(loader)
 
@@ -52,7 +53,7 @@ def train(agent, options):
         agent.insert_key_value("dataset/id", ds.register_dataset(options.service, make_dataset()))
 
     weights = np.zeros(FEATURES)
-    for epoch, batches in enumerate(read_epochs(options, agent.get_key_value("dataset/id"))):
+    for epoch, batches in enumerate(read_epochs(agent, options, agent.get_key_value("dataset/id"))):
         for batch in batches:
             agent.check()
             weights -= 0.1 * batch["x"].T @ (batch["x"] @ weights - batch["y"]) / len(batch["y"])
@@ -75,9 +76,15 @@ def main():
     address = options.coordination or options.service
     try:
         with Agent(address, options.name, task=options.rank, num_tasks=options.ranks) as agent:
-            train(agent, options)
+            try:
+                train(agent, options)
+            except ds.errors.Cancelled:
+                agent.check()
+                raise
     except GroupError as error:
         sys.exit(f"rank {options.rank} stops because of rank {error.source}: {error}")
+    except ds.errors.Unavailable as error:
+        sys.exit(f"rank {options.rank} stops: {error}")
 
 
 if __name__ == "__main__":

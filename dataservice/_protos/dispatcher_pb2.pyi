@@ -136,6 +136,7 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
     PROCESSING_MODE_FIELD_NUMBER: builtins.int
     JOB_KEY_FIELD_NUMBER: builtins.int
     NUM_CONSUMERS_FIELD_NUMBER: builtins.int
+    REMAINDER_FIELD_NUMBER: builtins.int
     dataset_id: builtins.str
     processing_mode: dataservice._protos.types_pb2.ProcessingMode.ValueType
     @property
@@ -143,6 +144,7 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
         """without one, the job is new"""
     num_consumers: builtins.int
     """0: not read in rounds"""
+    remainder: builtins.str
     def __init__(
         self,
         *,
@@ -150,9 +152,10 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
         processing_mode: dataservice._protos.types_pb2.ProcessingMode.ValueType = ...,
         job_key: global___JobKey | None = ...,
         num_consumers: builtins.int = ...,
+        remainder: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["job_key", b"job_key"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "job_key", b"job_key", "num_consumers", b"num_consumers", "processing_mode", b"processing_mode"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "job_key", b"job_key", "num_consumers", b"num_consumers", "processing_mode", b"processing_mode", "remainder", b"remainder"]) -> None: ...
 
 global___GetOrCreateJobRequest = GetOrCreateJobRequest
 
@@ -198,6 +201,7 @@ class GetTasksRequest(google.protobuf.message.Message):
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     CONSUMER_FIELD_NUMBER: builtins.int
     CHECK_IN_FIELD_NUMBER: builtins.int
+    MAY_MERGE_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     epoch: builtins.int
     """for job_finished"""
@@ -210,6 +214,8 @@ class GetTasksRequest(google.protobuf.message.Message):
     @property
     def check_in(self) -> global___CheckIn:
         """where clients claim splits"""
+    may_merge: builtins.bool
+    """as last heard"""
     def __init__(
         self,
         *,
@@ -219,9 +225,10 @@ class GetTasksRequest(google.protobuf.message.Message):
         wait_seconds: builtins.float = ...,
         consumer: global___Consumer | None = ...,
         check_in: global___CheckIn | None = ...,
+        may_merge: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "may_merge", b"may_merge", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetTasksRequest = GetTasksRequest
 
@@ -231,21 +238,22 @@ class Consumer(google.protobuf.message.Message):
 
     INDEX_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
-    EPOCHS_FINISHED_FIELD_NUMBER: builtins.int
     READING_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
     index: builtins.int
     epoch: builtins.int
-    epochs_finished: builtins.int
     reading: builtins.bool
+    age_seconds: builtins.float
+    """of the report, when the dispatcher passes it on"""
     def __init__(
         self,
         *,
         index: builtins.int = ...,
         epoch: builtins.int = ...,
-        epochs_finished: builtins.int = ...,
         reading: builtins.bool = ...,
+        age_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["epoch", b"epoch", "epochs_finished", b"epochs_finished", "index", b"index", "reading", b"reading"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "epoch", b"epoch", "index", b"index", "reading", b"reading"]) -> None: ...
 
 global___Consumer = Consumer
 
@@ -553,6 +561,7 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
     READING_FROM_FIELD_NUMBER: builtins.int
     BEGINS_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
+    AGAIN_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     @property
     def check_in(self) -> global___CheckIn: ...
@@ -563,6 +572,8 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
     """the first claim of an iterator"""
     @property
     def address(self) -> dataservice._protos.types_pb2.Address: ...
+    again: builtins.bool
+    """and the client has been in this epoch before"""
     def __init__(
         self,
         *,
@@ -572,9 +583,10 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
         reading_from: builtins.int | None = ...,
         begins: builtins.bool = ...,
         address: dataservice._protos.types_pb2.Address | None = ...,
+        again: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "check_in", b"check_in", "reading_from", b"reading_from"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "begins", b"begins", "check_in", b"check_in", "job_client_id", b"job_client_id", "reading_from", b"reading_from", "splits", b"splits"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "again", b"again", "begins", b"begins", "check_in", b"check_in", "job_client_id", b"job_client_id", "reading_from", b"reading_from", "splits", b"splits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_reading_from", b"_reading_from"]) -> typing_extensions.Literal["reading_from"] | None: ...
 
 global___ClaimSplitsRequest = ClaimSplitsRequest

@@ -101,24 +101,21 @@ class Update(google.protobuf.message.Message):
 
     @typing_extensions.final
     class SetJobCounters(google.protobuf.message.Message):
-        """Only in snapshots, which leave out the dropped tasks that these also count."""
+        """Only in snapshots, which leave out the dropped tasks that have raised the version."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         JOB_ID_FIELD_NUMBER: builtins.int
-        TASKS_CREATED_FIELD_NUMBER: builtins.int
         VERSION_FIELD_NUMBER: builtins.int
         job_id: builtins.int
-        tasks_created: builtins.int
         version: builtins.int
         def __init__(
             self,
             *,
             job_id: builtins.int = ...,
-            tasks_created: builtins.int = ...,
             version: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing_extensions.Literal["job_id", b"job_id", "tasks_created", b"tasks_created", "version", b"version"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["job_id", b"job_id", "version", b"version"]) -> None: ...
 
     @typing_extensions.final
     class BeginStream(google.protobuf.message.Message):

@@ -214,6 +214,7 @@ class GetElementRequest(google.protobuf.message.Message):
     PASSED_FIELD_NUMBER: builtins.int
     CLAIMS_FIELD_NUMBER: builtins.int
     PING_FIELD_NUMBER: builtins.int
+    STEP_OUT_FIELD_NUMBER: builtins.int
     RETURNED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     opening: builtins.int
@@ -238,6 +239,8 @@ class GetElementRequest(google.protobuf.message.Message):
     def claims(self) -> global___GetElementRequest.Claims: ...
     ping: builtins.bool
     """answered by an empty response"""
+    step_out: builtins.bool
+    """like close, from a follower that goes on elsewhere and may come back"""
     @property
     def returned(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetElementRequest.Slot]:
         """shared memory that the reader no longer refers to"""
@@ -257,11 +260,12 @@ class GetElementRequest(google.protobuf.message.Message):
         passed: builtins.int = ...,
         claims: global___GetElementRequest.Claims | None = ...,
         ping: builtins.bool = ...,
+        step_out: builtins.bool = ...,
         returned: collections.abc.Iterable[global___GetElementRequest.Slot] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "taken_split", b"taken_split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "step_out", b"step_out", "taken_split", b"taken_split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "step_out", b"step_out", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping", "step_out"] | None: ...
 
 global___GetElementRequest = GetElementRequest
 

@@ -97,6 +97,7 @@ class _Settings:
             processing_mode=types_pb2.ProcessingMode.ValueType(self._mode.value),
             job_key=key,
             num_consumers=read.share.consumers * self._in_rounds,
+            remainder=read.share.remainder * self._in_rounds,
         )
         ranks = RankWatch(name, read.share, time.monotonic) if name is not None and self._in_rounds else None
         job = Job(_address(service), dataset, plan, creation, self._links, tend_own, ranks)

@@ -2,25 +2,26 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
-import threading
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dataservice.client.job import Job
+from dataservice.client.pieces import ReadOptions, remote_pieces
 from dataservice.client.ranks import Share
 from dataservice.client.waiter import Waiter
-from dataservice.dataset.drive import Pieces
+from dataservice.dataset.drive import Pieces, SkipLog
+from dataservice.dataset.inline import inline_pieces
 from dataservice.dataset.inputs import Piece
 from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
+from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_at, verify
-from dataservice.dataset.scope import ENDLESS
-from dataservice.errors import DataServiceError, FailedPrecondition
+from dataservice.errors import FailedPrecondition
 
 MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
-_PEEK_SECONDS = 10.0
 
 
 class Stretch(NamedTuple):
@@ -31,66 +32,82 @@ class Stretch(NamedTuple):
 
 
 class Epoch:
-    """Without a `ledger`, the pieces are in no fixed order. `pad(n)` gives the epoch's element n."""
+    """From `origin` on. Without a job, it runs in this process."""
 
-    def __init__(
-        self,
-        origin: Place,
-        ledger: Ledger | None,
-        pieces: Pieces,
-        share: Share,
-        waiter: Waiter | None,
-        pad: Callable[[int], Any],
-    ) -> None:
-        self.origin, self._ledger, self._pieces, self._share = origin, ledger, pieces, share
-        self._waiter, self._pad = waiter, pad
-        self.position = origin.position
-        """Of the next round. The loader moves it as it yields."""
-        self.counted = 0 if ledger is None else ledger.first_position
+    def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions) -> None:
+        self._plan, self.origin, self._job, self._options, self._share = plan, origin, job, options, options.share
+        self._waiter = Waiter(job, options.timeout) if job else None
+        self._ledger = Ledger(plan.variant(origin.changes), plan.address(origin.epoch), origin.position, origin.cursor)
+        self.skips = SkipLog()
+        self._pieces = self._open(self._ledger, origin.position, options, self.skips)
+        self.position, self.counted = origin.position, self._ledger.first_position
+        """Of the next round, which the loader moves as it yields, and of the end of the pieces so far."""
         self._held: collections.deque[tuple[int, Piece]] = collections.deque()
         self.open, self.finished = True, False
         self._ended = False
         """Whether the last piece has come."""
         self._error: BaseException | None = None
         self._unverified = origin.position > 0
-        self._settle_at = math.inf if ledger is None or ledger.plan.indexed else 0.0
-        self._pulling = threading.Lock()
+        in_order = job is None or not options.unordered_by or options.ends_in_client(plan)
+        self._settle_at = 0.0 if in_order and not plan.indexed else math.inf
+        self.before: Epoch | None = None
+        """The epoch before it, if that was read to its end."""
+
+    def _open(self, ledger: Ledger, position: int, options: ReadOptions, skips: SkipLog) -> Pieces:
+        if self._job is None or self._waiter is None:
+            return inline_pieces(ledger.plan, ledger.address, ledger, skips)
+        return remote_pieces(self._job, options, ledger, position, skips, self._waiter)
 
     @property
     def rounds(self) -> int:
         return (self.position - self.origin.position) // self._share.consumers
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it is known that no rank has another round."""
+        return self._is_over_at(self.position)
+
+    def _is_over_at(self, position: int) -> bool:
+        plan = self._ledger.plan
+        length = self.counted if self._ended else plan.length if plan.indexed else None
+        return length is not None and length < position + self._share.least_round
+
+    def count_round(self) -> None:
+        """Waits until the next round is counted, or the epoch has ended. An error is kept until the loop is there."""
+        mine = self.position + self._share.index
+        while True:
+            while self._held and self._held[0][0] + self._held[0][1].count <= mine:
+                self._held.popleft()  # before the wait, or its memory would stay lent
+            if self.counted >= self.position + self._share.consumers or self._ended or self._error is not None:
+                return
+            self._pull()
+
     def take(self) -> Stretch | None:
         """A round is released only when all of it is counted, so that every rank takes as many steps."""
+        self.count_round()
+        if self._error is not None:
+            raise self._error
         consumers, index = self._share.consumers, self._share.index
         mine = self.position + index
-        with self._pulling:
-            while True:
-                while self._held and self._held[0][0] + self._held[0][1].count <= mine:
-                    self._held.popleft()  # before the wait, or its memory would stay lent
-                if self.counted >= self.position + consumers or self._ended:
-                    break
-                if self._error is not None:
-                    raise self._error
-                self._pull()
-        left = self.counted - self.position
-        if left < self._share.least_round or (mine >= self.counted and self._share.remainder == "uneven"):
+        if self.counted < self.position + self._share.least_round or (
+            mine >= self.counted and self._share.remainder == "uneven"
+        ):
             self.finished = True
             return None
         if mine >= self.counted:
-            return Stretch([self._pad(mine % self.counted)], range(1))
+            return Stretch([self._element(mine % self.counted)], range(1))
         start, piece = self._held[0]
         stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
         return Stretch(piece.content, range(mine - start, stop - start, consumers))
 
     def _pull(self) -> None:
-        """Takes a piece, or waits a moment for one. An error of the stream is kept until the loop is there."""
+        """Takes a piece, or waits a moment for one."""
         try:
             piece = next(self._pieces, False)
             self._admit(piece)
         except BaseException as error:
             self._error = error
-            if isinstance(error, KeyboardInterrupt):
+            if not isinstance(error, Exception):
                 raise
             return
         if self._waiter is None or piece is False:
@@ -102,64 +119,43 @@ class Epoch:
 
     def _admit(self, piece: Piece | bool | None) -> None:
         counted = self.counted + (piece.count if isinstance(piece, Piece) else 0)
-        if self._ledger is not None and self._unverified and (counted > self.origin.position or piece is False):
+        if self._unverified and (counted > self.origin.position or piece is False):
             verify(self._ledger, self.origin)
             self._unverified = False
         if isinstance(piece, Piece) and piece.count:
             self._held.append((self.counted, piece))
         self.counted, self._ended = counted, piece is False
-        if self._ledger is not None and not self._unverified and time.monotonic() > self._settle_at:
+        if not self._unverified and time.monotonic() > self._settle_at:
             self._settle_at, position = time.monotonic() + _SETTLE_SECONDS, min(self.position, self.counted)
             self._ledger.settle(position, position - MAX_UNCONSUMED * self._share.consumers)
 
-    def place(self, unconsumed: int) -> Place:
-        """`unconsumed` is at most `rounds`."""
-        assert self._ledger is not None
+    def _element(self, position: int) -> Any:
+        """For padding, from a reading of its own."""
+        plan, alone = self._plan, dataclasses.replace(self._options, share=Share(), shared=False, prefetch_bytes=1)
+        split = position // plan.last.split_length if plan.indexed else 0
+        start = plan.last.start_of(split)
+        ledger = Ledger(plan, self._ledger.address, start, [split, start, [], None] if split else None)
+        with contextlib.closing(self._open(ledger, start, alone, SkipLog(quiet=True))) as pieces:
+            for piece in pieces:
+                if piece is not None and position < start + piece.count:
+                    return piece.content[position - start]
+                start += piece.count if piece else 0
+                if self._waiter is not None and piece is None:
+                    self._waiter.wait()
+        raise FailedPrecondition(
+            f"the epoch was shorter when its start was read again for padding. {NOT_DETERMINISTIC}"
+        )
+
+    def place(self, unconsumed: int = 0) -> Place:
+        """`unconsumed` is at most `rounds`. It never waits, and another thread or a signal handler may call it."""
         position = self.position - unconsumed * self._share.consumers
-        if (self.finished and not unconsumed) or (
-            position > self.origin.position and self._ends_before(position + self._share.least_round)
-        ):
+        if (self.finished and not unconsumed) or (position > self.origin.position and self._is_over_at(position)):
             return Place(self.origin.epoch + 1, after_end=True)
         return self.origin if position == self.origin.position else place_at(self._ledger, position, self.origin)
 
-    def _ends_before(self, count: int) -> bool:
-        """Where the length is not known, it looks ahead. If that takes long, the resumed run finds out."""
-        assert self._ledger is not None
-        plan = self._ledger.plan
-        if plan.indexed or plan.length == ENDLESS:
-            return (plan.length or 0) < count
-        if self.open and self._pulling.acquire(blocking=False):  # a signal handler may have interrupted `take`
-            try:
-                self._peek(count)
-            finally:
-                self._pulling.release()
-                if not self.open:
-                    self.close()
-        return self._ended and self.counted < count
-
-    def _peek(self, count: int) -> None:
-        deadline = time.monotonic() + _PEEK_SECONDS
-        with contextlib.suppress(DataServiceError):
-            while self.counted < count and not self._ended and self._error is None and time.monotonic() < deadline:
-                self._pull()
-        if self._waiter is not None:
-            self._waiter.reset()
-
     def close(self) -> None:
-        self.open = False
-        if not self._pulling.locked():
-            self._pieces.close()
-            self._held.clear()
-            self._error = None
-
-
-def element_of(pieces: Pieces, position: int, waiter: Waiter | None) -> Any:
-    """For `pad`: the pieces start with the epoch, and hold this position."""
-    with contextlib.closing(pieces):
-        for piece in pieces:
-            if piece is not None and position < piece.count:
-                return piece.content[position]
-            position -= piece.count if piece else 0
-            if waiter is not None and piece is None:
-                waiter.wait()
-    raise FailedPrecondition(f"the epoch was shorter when its start was read again for padding. {NOT_DETERMINISTIC}")
+        self.open, self._error = False, None
+        self._pieces.close()
+        self._held.clear()
+        if self._waiter is not None:
+            self._waiter.close()

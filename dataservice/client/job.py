@@ -156,6 +156,7 @@ class Job:
             job_client_id=self.client.id,
             known_version=self._version,
             wait_seconds=wait,
+            may_merge=self.client.may_merge,
             consumer=self.ranks.consumer if self.ranks else None,
             check_in=self.client.member.check_in() if self.client.member else None,
         )

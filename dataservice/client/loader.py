@@ -1,7 +1,7 @@
 """The public Loader: an iterable that runs one epoch after another."""
 
+import atexit
 import contextlib
-import dataclasses
 import logging
 import os
 import warnings
@@ -10,15 +10,11 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
 from dataservice import arguments, nest
-from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, element_of
+from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
 from dataservice.client.job import Job
-from dataservice.client.pieces import ReadOptions, remote_pieces
-from dataservice.client.ranks import Share
+from dataservice.client.pieces import ReadOptions
 from dataservice.client.waiter import Waiter
 from dataservice.dataset.dataset import known_length
-from dataservice.dataset.drive import Pieces, SkipLog
-from dataservice.dataset.inline import inline_pieces
-from dataservice.dataset.ledger import Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_of, state_of
 from dataservice.dataset.scope import ENDLESS
@@ -30,6 +26,16 @@ logger = logging.getLogger("dataservice")
 _MAX_CLAIMED_EPOCH = 1 << 40
 
 Value = TypeVar("Value")
+
+_iterators: "weakref.WeakSet[Generator[Any, None, None]]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_iterators() -> None:
+    """Later, the modules that their clean-up needs may be gone."""
+    for iterator in list(_iterators):
+        with contextlib.suppress(ValueError):  # it is running in another thread
+            iterator.close()
 
 
 def _close(job: Job, owner: int) -> None:
@@ -46,57 +52,71 @@ class Loader:
         self._epoch: int | None = None
         self._epoch_was_set = False
         self._restored: Place | None = None
-        self._runs: list[Epoch] = []
-        """The latest, after the one before it if that was read to its end."""
+        self._ahead: Epoch | None = None
+        """The restored epoch, if it had to be begun to see whether anything is left of it."""
+        self._run: Epoch | None = None
+        """The one that the loop is in."""
         self._closed, self._process = False, os.getpid()
-        self._skips = SkipLog()
+        self._job = source if isinstance(source, Job) else None
         self._finalizer = weakref.finalize(self, _close, source, self._process) if isinstance(source, Job) else None
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next iterator will run."""
+        """The epoch that the next iterator will run. After a resume, it may wait for the first batch to know."""
+        if self._restored is not None and self._restored.position and not self._epoch_was_set:
+            self._pass_finished_epoch(self._restored)
         if self._epoch is not None:
             return self._epoch
-        if isinstance(job := self._source, Job) and self._options.claiming:  # a newcomer joins the open one
+        if (job := self._job) is not None and self._options.claiming:  # a newcomer joins the open one
             return self._await(job, lambda: job.client.member.epoch if job.client.member else None) >> COPY_BITS
         return self._plan().options.epoch or 0
 
+    def _pass_finished_epoch(self, restored: Place) -> None:
+        """A state does not say whether its batch was the last, where only the next one would show that."""
+        plan = self._plan()
+        run = self._ahead = self._ahead or Epoch(plan, restored, self._job, self._options)
+        if not plan.indexed and plan.length != ENDLESS:
+            run.count_round()
+        if run.is_over:
+            self._restore(Place(restored.epoch + 1, after_end=True))
+
+    def _restore(self, place: Place | None) -> None:
+        if self._ahead is not None:
+            self._ahead.close()
+        self._restored, self._ahead = place, None
+        if place is not None:
+            self._epoch, self._epoch_was_set, self._run = place.epoch, False, None
+
     def set_epoch(self, n: int) -> None:
         """Makes the next iterator run epoch `n`. A position that was restored in that epoch stays."""
-        self._epoch, self._epoch_was_set = (
-            arguments.integer("the epoch", n, 0, _MAX_CLAIMED_EPOCH if self._options.claiming else arguments.MAX_COUNT),
-            True,
-        )
+        highest = _MAX_CLAIMED_EPOCH if self._options.claiming else arguments.MAX_COUNT
+        self._epoch, self._epoch_was_set = arguments.integer("the epoch", n, 0, highest), True
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
         """The position after the latest batch that the loop has received, or `unconsumed` batches before that."""
         self._check_ordered()
-        steps, runs = arguments.integer("unconsumed", unconsumed, 0, MAX_UNCONSUMED), list(self._runs)
-        if runs and (steps or runs[-1].open or not self._epoch_was_set):
-            for run in reversed(runs):
-                if steps <= run.rounds:
-                    return state_of(self._plan(), run.place(steps))
-                steps -= run.rounds
-        if unconsumed:
-            received = sum(run.rounds for run in runs)
+        steps, run = arguments.integer("unconsumed", unconsumed, 0, MAX_UNCONSUMED), self._run
+        while run is not None and steps > run.rounds:
+            steps, run = steps - run.rounds, run.before
+        if run is None and unconsumed:
             raise InvalidArgument(
-                f"unconsumed={unconsumed}, but only the last {received} batches can be stepped back over"
+                f"unconsumed={unconsumed}, but only the last {unconsumed - steps} batches can be stepped back over"
             )
-        return state_of(self._plan(), self._next_place())
+        place = None if run is None else run.place(steps)
+        moved = self._epoch_was_set and not unconsumed and not (run and run.open)
+        if place is None or (moved and not (place.after_end and place.epoch == self._epoch)):
+            place = self._next_place()
+        return state_of(self._plan(), place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator go on from a position that `state_dict` gave, in any process and on any rank."""
         self._check_ordered()
-        place = place_of(state, self._plan())
-        plan = self._plan().variant(place.changes)
-        if place.position and plan.indexed and (plan.length or 0) < place.position + self._options.share.least_round:
-            place = Place(place.epoch + 1, after_end=True)
-        self._restored, self._epoch, self._epoch_was_set, self._runs = place, place.epoch, False, []
+        self._restore(place_of(state, self._plan()))
 
     def __len__(self) -> int:
         if self._options.claiming:
             raise TypeError("with a job_name alone, a client's share of an epoch depends on how fast the others read")
-        if self._options.parallel and isinstance(self._source, Job):
+        if self._options.parallel and self._job is not None:
             raise TypeError("in parallel_epochs, an epoch's length depends on how many workers join it")
         return self._options.share.steps(known_length(self._plan().length))
 
@@ -105,11 +125,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._check_usable()
-        return self._run_epoch()
+        _iterators.add(iterator := self._run_epoch())
+        return iterator
 
     def stats(self) -> dict[str, Any]:
         """Of the latest epoch. "skipped": the failures that `ignore_errors` has skipped."""
-        return {"skipped": self._skips.total}
+        return {"skipped": self._run.skips.total if self._run else 0}
 
     def close(self) -> None:
         """Ends the job. Batches stay valid. An iterator, in any thread, raises Cancelled."""
@@ -129,7 +150,7 @@ class Loader:
     def _check_usable(self) -> None:
         if self._closed:
             raise Cancelled("the loader was closed")
-        if os.getpid() != self._process and isinstance(self._source, Job):
+        if os.getpid() != self._process and self._job is not None:
             raise FailedPrecondition("a Loader cannot be used in a forked process. Call distribute() after the fork")
 
     def _check_ordered(self) -> None:
@@ -139,7 +160,7 @@ class Loader:
             )
 
     def _await(self, job: Job, known: Callable[[], Value | None]) -> Value:
-        with Waiter(job, self._options.timeout) as waiter:
+        with contextlib.closing(Waiter(job, self._options.timeout)) as waiter:
             return waiter.until(known)
 
     def _plan(self) -> Plan:
@@ -148,21 +169,20 @@ class Loader:
 
     def _next_place(self) -> Place:
         """A loop that sets the epoch in which its state was saved, after the last batch, must not get that again."""
-        restored, epoch = self._restored, self.epoch
+        restored, epoch = self._restored, self.epoch if self._epoch is None else self._epoch
         if restored is not None and epoch in (restored.epoch, restored.epoch - restored.after_end):
             return restored
         return Place(epoch)
 
     def _run_epoch(self) -> Generator[Any, None, None]:
         self._check_usable()
-        plan, place, convert, stride = self._plan(), self._next_place(), self._convert, self._options.share.consumers
-        if place.epoch != self.epoch:
-            logger.info("epoch %d had been read to its end when the state was saved", self.epoch)
-            self._epoch, self._epoch_was_set = place.epoch, False
+        plan, epoch, convert, stride = self._plan(), self.epoch, self._convert, self._options.share.consumers
+        if (place := self._next_place()).epoch != epoch:
+            logger.info("epoch %d had been read to its end when the state was saved", epoch)
+            self._restore(place)
             return
-        member = self._source.client.member if isinstance(self._source, Job) else None
+        member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        may_be_over = (came_late or place.position > 0) and not self._epoch_was_set
         with self._begin(plan, place) as run:
             while (stretch := run.take()) is not None:
                 elements, indices = stretch
@@ -171,50 +191,38 @@ class Loader:
                     made = [elements[index] if convert is None else nest.map_leaves(convert, elements[index])]
                     run.position += stride
                     yield made.pop()
+                    self._run = run
                     if self._closed:
                         self._check_usable()
                 del stretch, elements  # or the frame's memory would stay lent during the wait for the next
                 self._check_usable()
-        if may_be_over and not run.rounds and run.counted < run.position + self._options.share.least_round:
+        if came_late and not run.rounds:
             yield from self._run_epoch()
         else:
             self._report(plan, run)
 
     @contextlib.contextmanager
     def _begin(self, plan: Plan, place: Place) -> Iterator[Epoch]:
-        job, options = self._source if isinstance(self._source, Job) else None, self._options
-        waiter, skips, address = Waiter(job, options.timeout) if job else None, SkipLog(), plan.address(place.epoch)
-
-        def pieces(ledger: Ledger, position: int, options: ReadOptions, skips: SkipLog) -> Pieces:
-            if job is None or waiter is None:
-                return inline_pieces(ledger.plan, address, ledger, skips)
-            return remote_pieces(job, options, ledger, position, skips, waiter)
-
-        def pad(position: int) -> Any:
-            alone = dataclasses.replace(options, share=Share(), shared=False, prefetch_bytes=1)
-            return element_of(pieces(Ledger(plan, address), 0, alone, SkipLog(quiet=True)), position, waiter)
-
-        ledger = Ledger(plan.variant(place.changes), address, place.position, place.cursor)
-        in_order = (
-            job is None
-            or not options.unordered_by
-            or (plan.ends_in_client and not (options.shared or options.parallel))
-        )
-        run = Epoch(
-            place,
-            ledger if in_order else None,
-            pieces(ledger, place.position, options, skips),
-            options.share,
-            waiter,
-            pad,
-        )
-        self._runs = [*(former for former in self._runs[-1:] if former.finished), run]
-        self._epoch, self._epoch_was_set, self._restored, self._skips = place.epoch + 1, False, None, skips
-        with waiter or contextlib.nullcontext(), contextlib.closing(run), contextlib.ExitStack() as stack:
-            if job is not None and (ranks := job.ranks) is not None:
-                ranks.begin(place.epoch)
-                stack.callback(lambda: ranks.end(run.finished))
+        former, ranks = self._run, self._job.ranks if self._job else None
+        if self._ahead is not None and self._ahead.origin is place:
+            run, self._ahead = self._ahead, None
+        else:
+            run = Epoch(plan, place, self._job, self._options)
+        if former is not None and (former.finished or former.is_over):
+            run.before, former.before = former, None
+        self._restore(None)
+        self._epoch, self._epoch_was_set, self._run = place.epoch + 1, False, run
+        former = former if former is not None and former.open else None
+        if ranks is not None:
+            ranks.begin(place.epoch)
+        try:
             yield run
+        finally:
+            run.close()
+            if former is not None and former.open and run.rounds < former.rounds and self._run is run:
+                self._run = former  # this was a peek from within that loop
+            if ranks is not None:
+                ranks.end(place.epoch)
 
     def _report(self, plan: Plan, run: Epoch) -> None:
         epoch, options = run.origin.epoch, self._options

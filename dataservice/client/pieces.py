@@ -8,6 +8,7 @@ from dataservice.client.waiter import Waiter
 from dataservice.dataset.drive import Pieces, SkipLog, Supply
 from dataservice.dataset.inline import checked, stage_pieces
 from dataservice.dataset.ledger import Ledger, Recorder
+from dataservice.dataset.plan import Plan
 from dataservice.reader.errands import COPY_BITS, Member
 from dataservice.reader.follow import Follower, Reading
 from dataservice.reader.shared import ClaimingFollower, SharingFollower
@@ -24,6 +25,9 @@ class ReadOptions:
     """Whether other clients may follow the same opening."""
     claiming: bool = False
 
+    def ends_in_client(self, plan: Plan) -> bool:
+        return plan.ends_in_client and not (self.shared or self.parallel)
+
     @property
     def unordered_by(self) -> str | None:
         """The option by which there is no one sequence."""
@@ -37,7 +41,7 @@ def remote_pieces(
 ) -> Pieces:
     """From the start of the position's split on."""
     plan, share = ledger.plan, options.share
-    in_client = plan.ends_in_client and not (options.shared or options.parallel)
+    in_client = options.ends_in_client(plan)
     own_workers = options.parallel and not options.claiming
     parts = (len(plan.stages) - in_client) * (max(1, len(job.links.by_task)) if own_workers else 1)
     budget = 0 if options.prefetch_bytes is None else max(1, options.prefetch_bytes // parts)

@@ -1,6 +1,8 @@
 """One rank of a round robin: which elements are its own, and what it notices about the others."""
 
+import collections
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +14,8 @@ logger = logging.getLogger("dataservice")
 REMAINDERS = ("drop", "pad", "uneven")
 
 _REPORT_SECONDS = (5.0, 60.0)
+_SKEW_SECONDS = 0.05
+_KEPT_RUNS = 256
 _LISTED = 8
 
 
@@ -43,43 +47,48 @@ class RankWatch:
 
     def __init__(self, job_name: str, share: Share, clock: Callable[[], float]) -> None:
         self._job_name, self._share, self._clock = job_name, share, clock
-        self._epoch = self._finished = 0
-        self._reading = False
+        self._runs: collections.deque[list[float]] = collections.deque(maxlen=_KEPT_RUNS)
+        """The epoch, the start and the end of each recent iterator."""
         self._report_at: dict[object, float] = {}
 
     @property
     def consumer(self) -> pb.Consumer:
-        return pb.Consumer(
-            index=self._share.index, epoch=self._epoch, epochs_finished=self._finished, reading=self._reading
-        )
+        epochs = self._epochs_at(self._clock(), 0)
+        return pb.Consumer(index=self._share.index, epoch=min(epochs, default=0), reading=bool(epochs))
 
     def begin(self, epoch: int) -> None:
-        self._epoch, self._reading = epoch, True
+        self._runs.append([epoch, self._clock(), math.inf])
 
-    def end(self, finished: bool) -> None:
-        self._reading, self._finished = False, self._finished + finished
+    def end(self, epoch: int) -> None:
+        for run in reversed(self._runs):
+            if run[0] == epoch and run[2] == math.inf:
+                run[2] = self._clock()
+                return
+
+    def _epochs_at(self, when: float, margin: float) -> set[int]:
+        return {int(epoch) for epoch, start, end in list(self._runs) if start - margin <= when <= end + margin}
 
     def observe(self, consumers: Sequence[pb.Consumer]) -> None:
-        """Each has reported at its own time, so epochs alone differ whenever they are short."""
-        if not consumers:
-            return
+        """Each has reported at its own time, and is compared with where this rank was then."""
         troubles: dict[object, str] = {}
-        if missing := frozenset(range(self._share.consumers)).difference(one.index for one in consumers):
+        missing = frozenset(range(self._share.consumers)).difference(one.index for one in consumers)
+        if consumers and missing:
             troubles[missing] = (
                 f"{_named(missing)} of {self._share.consumers} is missing, so its share is not being read"
             )
-        reading = [one for one in consumers if one.reading]
-        if len(epochs := sorted({one.epoch for one in reading})) > 1:
-            places = ", ".join(
-                f"{_named(one.index for one in reading if one.epoch == epoch)} in epoch {epoch}"
-                for epoch in epochs[:_LISTED]
-            )
-            left_early = len({one.epoch - one.epochs_finished for one in reading}) > 1
-            troubles["left early" if left_early else tuple(epochs)] = (
-                f"the ranks are in different epochs ({places}), so their batches overlap. A peek such as "
-                "next(iter(loader)) uses up an epoch: call set_epoch on every rank"
-            )
         now = self._clock()
+        apart = [
+            (one.index, one.epoch - min(own))
+            for one in consumers
+            if one.reading and (own := self._epochs_at(now - one.age_seconds, _SKEW_SECONDS)) and one.epoch not in own
+        ]
+        if apart:
+            gap, own_epoch = apart[0][1], self.consumer.epoch
+            troubles["apart"] = (
+                f"the ranks are in different epochs ({_named(index for index, own in apart if own == gap)} in epoch "
+                f"{own_epoch + gap}, rank {self._share.index} in epoch {own_epoch}), so their batches overlap. A peek "
+                "such as next(iter(loader)) uses up an epoch: call set_epoch on every rank"
+            )
         self._report_at = {key: self._report_at.get(key, now + _REPORT_SECONDS[0]) for key in troubles}
         for key, text in troubles.items():
             if now >= self._report_at[key]:

@@ -28,12 +28,9 @@ class Waiter:
         self._latest_stuck: list[str] = []
         self._since: float | None = None
         self._report_at = self._stuck_report_at = 0.0
+        job.links.bells.add(self.bell)
 
-    def __enter__(self) -> "Waiter":
-        self._job.links.bells.add(self.bell)
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._job.links.bells.discard(self.bell)
 
     def reset(self) -> None:

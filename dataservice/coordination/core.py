@@ -20,6 +20,7 @@ from dataservice.errors import (
 from dataservice.wire.messages import valid_text
 
 _REMEMBERED = 4 * limits.MAX_TASKS
+_LATE_SECONDS = 300.0
 
 
 class Coordinator:
@@ -31,6 +32,10 @@ class Coordinator:
         """By incarnation."""
         self._dropped: dict[int, GroupError] = {}
         """What to tell a dropped incarnation if it calls again, as a frozen task does when it wakes."""
+        self._failed_early: dict[str, tuple[Group, float]] = {}
+        """By name, the groups that failed and emptied before all their tasks had come, and when."""
+        self._latecomers: dict[Group, tuple[Group, float]] = {}
+        """New groups that may be only the rest of such a one, and when that is taken as settled."""
 
     def receive(self, request: Any, call: Call) -> None:
         """Answers the call, or keeps it until something else does."""
@@ -60,6 +65,11 @@ class Coordinator:
                 f"sent no heartbeat for {member.heartbeat_timeout:g} s. It is frozen or cut off, "
                 "or held the GIL that long and needs a longer heartbeat_timeout",
             )
+        for group, (failed, at) in list(self._latecomers.items()):
+            if at <= now:
+                del self._latecomers[group]
+                group.take_over_error(failed)
+        self._failed_early = {name: one for name, one in self._failed_early.items() if now - one[1] < _LATE_SECONDS}
 
     def _serve(self, member: Member, request: Any, call: Call) -> None:
         group = member.group
@@ -125,12 +135,17 @@ class Coordinator:
                 "Wait for one to end, or use another service"
             )
         group = self.groups[request.group] = Group(request.group, request.num_tasks)
+        failed, _ = self._failed_early.pop(request.group, (None, 0))
+        if failed is not None and not _is_next_run(request, failed):
+            self._latecomers[group] = failed, self._clock() + request.heartbeat_timeout
         self._admit(group, request, call)
 
     def _admit(self, group: Group, request: pb.RegisterTaskRequest, call: Call) -> None:
         member = Member(group, request.task, request.incarnation, request.heartbeat_timeout, self._clock())
         self.members[member.incarnation] = member
         group.add(member)
+        if group in self._latecomers and request.task in self._latecomers[group][0].seen:  # so it is a new run
+            del self._latecomers[group]
         call.answer(DONE)
 
     def _heartbeat(self, member: Member, knows_error: bool, call: Call) -> None:
@@ -165,6 +180,11 @@ class Coordinator:
             del self.members[member.incarnation]
         if not group.members and self.groups.get(group.name) is group:
             del self.groups[group.name]
+            failed, _ = self._latecomers.pop(group, (None, 0))
+            if group.error is not None and len(group.seen) < group.size and len(self._failed_early) < limits.MAX_GROUPS:
+                remains = Group(group.name, group.size)  # without its keys
+                remains.seen, remains.error = group.seen | (failed.seen if failed else set()), group.error
+                self._failed_early[group.name] = remains, self._clock()
         self._retry_claims(group)
 
     def _retry_claims(self, group: Group) -> None:

@@ -55,8 +55,16 @@ class Group:
 
     def fail(self, source: int, reason: str) -> None:
         """Only answers calls that are already open, so no task can delay another."""
-        if self.error is None:
-            self.error = GroupError(f"group {self.name!r} failed: {reason}", source)
+        self._fail(GroupError(f"group {self.name!r} failed: {reason}", source))
+
+    def take_over_error(self, failed: "Group") -> None:
+        """Its tasks have turned out to be that group's latecomers."""
+        self.seen |= failed.seen
+        self._fail(failed.error)
+
+    def _fail(self, error: GroupError | None) -> None:
+        if self.error is None and error is not None:
+            self.error = error
             for member in self.members.values():
                 answer_all(member.calls, self.error)
 

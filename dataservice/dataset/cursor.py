@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.index import Shuffle
 from dataservice.dataset.inputs import BEGINNING, Inputs, Start, Stream
 from dataservice.dataset.merge import Merge, Repeat, Segment
 from dataservice.dataset.mix import Mix
@@ -29,6 +30,8 @@ from dataservice.dataset.trace import Trace
 from dataservice.errors import InvalidArgument
 
 Starts = dict[Address, Start]
+
+_WINDOWS = "!"
 
 
 class Unreachable(Exception):
@@ -42,6 +45,11 @@ class Span(NamedTuple):
     """The end of what has been used."""
     exhausted: bool = False
     """Whether a later step has acted on there being no more."""
+    shuffled: bool = False
+    """Whether a later step has used its positions out of order."""
+
+    def moved(self, low: int, high: int) -> "Span":
+        return Span(low, high, self.exhausted, self.shuffled)
 
 
 class _Counted(Inputs):
@@ -63,13 +71,27 @@ class Walk:
 
     def __init__(self, plan: Plan, starts: Starts, traces: Mapping[Address, Trace]) -> None:
         self._plan, self.starts, self.traces = plan, starts, traces
-        self.checks: dict[str, int] = {}
-        """Digests of the splits that have been used and will be read again, for each member of a named mix."""
+        self._digests: dict[str, int] = {}
+        """For each member of a named mix: of the splits that have been used, and will be read again."""
+        self._failed: set[str] = set()
         self.mixes: dict[str, Any] = {}
         """By path, a named mix's span, with its members' offsets at the low end."""
         self.finished_shards: list[Address] = []
         self.passes: list[tuple[Address, Passes]] = []
         """The passes under way, each with the stream whose stage repeats."""
+
+    @property
+    def checks(self) -> dict[str, int]:
+        """A split that failed will be longer once the cause is mended. Then only the extent of shuffles is checked."""
+        members = (member for member in self._digests if not member.endswith(_WINDOWS))
+        return {key: self._digests[key] for key in (member + _WINDOWS * (member in self._failed) for member in members)}
+
+    def agrees(self, checks: Mapping[str, int]) -> bool:
+        """A failure that is new will be raised in its turn."""
+        return all(self._digests.get(key, check) == check or key in self._failed for key, check in checks.items())
+
+    def _digest(self, key: str, data: bytes) -> None:
+        self._digests[key] = zlib.crc32(data, self._digests.get(key, 0))
 
     def position(self, address: Address, span: Span, member: str = "") -> Any:
         """The cursor for a position in a stream that has a trace."""
@@ -83,12 +105,15 @@ class Walk:
         low, high = min(span.low, trace.known), min(span.high, trace.known)  # beyond it, a failure
         stop = trace.edge_from(high, start.split)
         first = low // stage.split_length if stage.reads_shards else trace.edge_from(low, start.split)
-        first -= trace.start_of(first) > low
+        first -= trace.start_of(first) > low or (trace.failed and first == trace.stop)  # a failed split is not over
         text = f"{low} {high} {first} {trace.start_of(first)}".encode() + trace.sizes(first, stop)
-        self.checks[member] = zlib.crc32(text, self.checks.get(member, 0))
+        self._digest(member, text)
+        self._digest(member + _WINDOWS, f"{span.low} {span.high} ".encode() * span.shuffled)
+        if trace.failed and stop == trace.stop:
+            self._failed.add(member)
         if stage.reads_shards:
             return first or None
-        return self.split(address, first, Span(stage.start_of(first), stage.start_of(stop), span.exhausted), member)
+        return self.split(address, first, span.moved(stage.start_of(first), stage.start_of(stop)), member)
 
     def split(self, address: Address, first: int, span: Span, member: str = "") -> Any:
         """The cursor for a split, and a span of the positions that its stage is cut by."""
@@ -119,7 +144,7 @@ class Walk:
         ready, ended = step.reach(span.high, scope)
         if ready < span.high and not ended:
             raise Unreachable
-        return Span(min(span.low, ready), ready, span.exhausted or ready < span.high)
+        return Span(min(span.low, ready), ready, span.exhausted or ready < span.high, span.shuffled)
 
     def _step(self, step: Step, span: Span, scope: Scope, member: str) -> Any:
         if not span.high or (step.indexed and step.number not in self._plan.over_named_mix):
@@ -128,8 +153,9 @@ class Walk:
             return self.position(step.address(scope), span, member)
         if isinstance(step, Merge):
             return self._merge(step, span, scope, member)
-        inner, scope = Span(*step.span(span.low, span.high), span.exhausted), step.inner(scope)
+        inner, scope = span.moved(*step.span(span.low, span.high)), step.inner(scope)
         if inner != span:
+            inner = inner._replace(shuffled=span.shuffled or isinstance(step, Shuffle))
             inner = self._within(step.input, inner, scope)
         cursors = [self._step(source, inner, scope, member) for source in step.inputs]
         return cursors[0] if len(cursors) == 1 else cursors if any(cursors) else None
@@ -149,14 +175,14 @@ class Walk:
         for lane, high in highs.items():
             source, inner = step.lane(lane, scope)
             own = self._plan.paths[source.number] if names else member
-            cursors[lane] = self._step(source, Span(lows.get(lane, 0), high, span.exhausted), inner, own)
+            cursors[lane] = self._step(source, span.moved(lows.get(lane, 0), high), inner, own)
         if isinstance(step, Interleave) and isinstance(step.input, Boundary):
             finished = {lane for segment in segments[:first] for lane in segment.lanes}.difference(lows)
             self.finished_shards += [step.input.address(step.lane(lane, scope)[1]) for lane in finished]
         elif isinstance(step, Repeat):
             self.passes += [(scope.address, step.lane(lane, scope)[1].passes) for lane in lows]
         if names:
-            self.mixes[self._plan.paths[step.number]] = [*span, {names[lane]: low for lane, low in lows.items()}]
+            self.mixes[self._plan.paths[step.number]] = [*span[:3], {names[lane]: low for lane, low in lows.items()}]
             members = zip(current.lanes, current.offsets, strict=True)
             return [current.start, {names[lane]: [offset, cursors[lane]] for lane, offset in members}]
         if not span.low or (step.indexed and not any(cursors.values())):

@@ -78,7 +78,7 @@ class SkipCounter:
         """Cuts the piece short at a skip that passes its limit."""
         notes = []
         for skip in piece.skips:
-            if self.counts[skip.step] == skip.limit:
+            if skip.limit is not None and self.counts[skip.step] >= skip.limit:
                 piece.count, piece.failure, self.cut_in = skip.offset, skip.failure, skip.split
                 break
             self.counts[skip.step] += 1
@@ -103,6 +103,7 @@ class Stream:
         self.ended = False
         self.failure: Any = None
         self.pieces: list[Piece] = []
+        self._lookup: _Lookup | None = None
         self.skips = SkipCounter(address, collections.Counter(start.skips))
 
     @property
@@ -163,14 +164,31 @@ class Stream:
     def _contents(self, numbers: list[int]) -> Iterator[Any]:
         return map([*(piece.content for piece in self.pieces), _Failed(self.failure)].__getitem__, numbers)
 
+    def _look_up(self, positions: Positions) -> "_Lookup":
+        """A run asks for the origins of the same positions twice, and then reads them."""
+        question = positions.tobytes(), self.floor, self.known
+        if self._lookup is None or self._lookup.question != question:
+            self._lookup = _Lookup(question, *self._find(positions))
+        return self._lookup
+
     def read(self, positions: Positions) -> Iterator[Any]:
-        numbers, indices = self._find(positions)
-        return map(operator.getitem, self._contents(numbers), indices)
+        found = self._look_up(positions)
+        return map(operator.getitem, self._contents(found.numbers), found.indices)
 
     def origins(self, positions: Positions) -> Positions:
-        numbers, indices = self._find(positions)
-        found = [content.origin(index) for content, index in zip(self._contents(numbers), indices, strict=True)]
-        return np.array(found, np.int64)
+        found = self._look_up(positions)
+        if found.origins is None:
+            contents = zip(self._contents(found.numbers), found.indices, strict=True)
+            found.origins = np.array([content.origin(index) for content, index in contents], np.int64)
+        return found.origins
+
+
+@dataclass
+class _Lookup:
+    question: tuple[bytes, int, int]
+    numbers: list[int]
+    indices: list[int]
+    origins: Positions | None = None
 
 
 @dataclass

@@ -72,6 +72,14 @@ class Ledger:
         with self._walking(None) as walk:
             return Mark(walk.split(address, split, Span(position, position)), walk.checks)
 
+    def repeats(self, address: Address, split: int, mark: Mark) -> bool:
+        """Whether the records since then lead to the same place."""
+        position = self.plan.stages[address.stage].start_of(split)
+        with self._walking(None) as walk:
+            return bool(walk.split(address, split, Span(position, position)) == mark.cursor) and walk.agrees(
+                mark.checks
+            )
+
     def at(self, position: int, exactly: bool = False) -> tuple[Any, Walk]:
         """The cursor from the start of the position's split, or `exactly` from there if the stage keeps its count."""
         stage = self.plan.stages[self.address.stage]
@@ -157,6 +165,8 @@ class Recorder:
 
     def piece(self, piece: Piece) -> None:
         """Before a limit of skips cuts it short."""
+        if self._latest.failed:
+            return
         skips, failed = [(skip.split, skip.step) for skip in piece.skips], piece.failure is not None
         self._latest = Record(*self._latest[:3], self._split, self.position, piece.sizes, skips, False, failed)
         self._split += len(piece.sizes) // ROW
@@ -169,4 +179,5 @@ class Recorder:
         self._enter(self._latest._replace(sizes=sizes, failed=True))
 
     def end(self) -> None:
-        self._enter(Record(*self._latest[:3], self._split, self.position, ended=True))
+        if not self._latest.failed:
+            self._enter(Record(*self._latest[:3], self._split, self.position, ended=True))

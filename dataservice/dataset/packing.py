@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataservice import nest
-from dataservice.dataset.failure import Failure
 from dataservice.dataset.padding import as_sequence, check_fields, filled, like, pad_value_of
 from dataservice.dataset.regroup import Regroup
 from dataservice.dataset.scope import Positions, Scope
@@ -50,15 +49,6 @@ class Pack(Regroup):
     @property
     def label(self) -> str:
         return f"pack({self.row_length}, {'fit' if self.whole_examples else 'concat'})"
-
-    def transform(self, items: Items, scope: Scope) -> Items:
-        """Lets the tokenizer finish first. Between its calls, our own code would find the caches cold."""
-        taken = []
-        for item in items:
-            taken.append(item)
-            if type(item[1]) is Failure and self._ends_split(item[1]):
-                break
-        yield from super().transform(iter(taken), scope)
 
     def _examine(self, element: Any) -> _Example:
         if (
@@ -143,32 +133,46 @@ class Pack(Regroup):
         """The rows of each field, and for each row the first example in it."""
         count, first = max(pieces.rows) + 1, examples[0]
         check_fields(self.pad_value, first.arrays, ())
+        sizes, rows = np.array(pieces.sizes), np.array(pieces.rows)
+        lengths = np.array([example.size for example in examples])
+        sources, ends = np.cumsum(sizes) - sizes, np.cumsum(lengths)
+        numbers = ends.searchsorted(sources, "right")
+        # From here on, the pieces are in the order in which they lie in the rows.
+        order = np.argsort(rows, kind="stable")
+        sizes, rows, numbers, offsets = (
+            one[order] for one in (sizes, rows, numbers, sources - (ends - lengths)[numbers])
+        )
+        leaders, before = rows.searchsorted(np.arange(count)), np.cumsum(sizes) - sizes
+        starts = before - before[leaders][rows] + rows * self.row_length
         fields = {}
         for key, array in first.arrays.items():
-            arrays = [example.arrays[key] for example in examples]
-            fields[key] = filled(
-                (count, self.row_length, *array.shape[1:]), arrays, pad_value_of(self.pad_value, key), (key,)
-            )
-        fields[SEGMENT_IDS], fields[POSITIONS] = np.zeros((2, count, self.row_length), np.int32)
-        flat = {key: field.reshape(count * self.row_length, *field.shape[2:]) for key, field in fields.items()}
-        segment_ids, positions = flat[SEGMENT_IDS], flat[POSITIONS]
-        counting = np.arange(self.row_length, dtype=np.int32)
-        ends, segments, owners = list(range(0, len(positions), self.row_length)), [0] * count, [0] * count
-        number = offset = 0
-        for size, row in zip(*pieces, strict=True):
-            if offset == examples[number].size:
-                number, offset = number + 1, 0
-            if not segments[row]:
-                owners[row] = number
-            segments[row] += 1
-            example, place = examples[number], slice(ends[row], ends[row] + size)
-            for key, array in example.arrays.items():
-                flat[key][place] = array if size == example.size else array[offset : offset + size]
-            segment_ids[place], positions[place] = segments[row], counting[:size]
-            ends[row] += size
-            offset += size
+            arrays, rest = [example.arrays[key] for example in examples], array.shape[1:]
+            field = filled((count * self.row_length, *rest), arrays, pad_value_of(self.pad_value, key), (key,))
+            if self.whole_examples:
+                for number, offset, size, start in np.stack([numbers, offsets, sizes, starts], 1).tolist():
+                    field[start : start + size] = arrays[number][offset : offset + size]
+            else:
+                np.concatenate(arrays, out=field[: ends[-1]], casting="unsafe")
+            fields[key] = field.reshape(count, self.row_length, *rest)
+        fields[SEGMENT_IDS], fields[POSITIONS] = self._marks(
+            count, starts, sizes, np.arange(len(rows)) - leaders[rows] + 1
+        )
+        owners = numbers[leaders].tolist()
         template = next(iter(first.values.values()))
         return {key: like(first.values.get(key, template), field) for key, field in fields.items()}, owners
+
+    def _marks(self, rows: int, starts: Positions, sizes: Positions, segments: Positions) -> tuple[Any, Any]:
+        """Segment ids and positions, as running sums of how they change from one token to the next."""
+        steps = np.zeros((2, rows * self.row_length + 1), np.int32)
+        steps[0, starts] = segments
+        steps[0, starts + sizes] -= segments.astype(np.int32)
+        segment_ids, positions = steps[:, :-1]
+        np.cumsum(segment_ids, out=segment_ids)
+        np.minimum(segment_ids, 1, out=positions)
+        steps[1, starts] = 0
+        steps[1, starts + sizes] -= (sizes - 1).astype(np.int32)
+        np.cumsum(positions, out=positions)
+        return segment_ids.reshape(rows, -1), positions.reshape(rows, -1)
 
 
 def _describe(form: _Form) -> str:

@@ -51,8 +51,7 @@ def place_at(ledger: Ledger, position: int, origin: Place) -> Place:
 
 def verify(ledger: Ledger, origin: Place) -> None:
     """Once the first splits after a resume are in."""
-    found = ledger.at(origin.position, exactly=True)[1].checks
-    if any(found[member] != check for member, check in origin.checks.items() if member in found):
+    if not ledger.at(origin.position, exactly=True)[1].agrees(origin.checks):
         raise ledger.mismatch("than before the state was saved")
 
 

@@ -10,7 +10,7 @@ from dataservice.dataset.batching import Batch
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.index import DeclareLength
 from dataservice.dataset.indexed import Source
-from dataservice.dataset.mapping import Map
+from dataservice.dataset.mapping import IgnoreErrors, Map
 from dataservice.dataset.mix import Mix
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.step import Step
@@ -49,8 +49,11 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
     for step in plan.steps:
         defaults = {field.name: field.default for field in dataclasses.fields(step)}
         arguments = {name: value for name, value in step.arguments.items() if value != defaults[name]}
-        arguments.pop("threads", None)
-        if step is batch:
+        if isinstance(step, Map):
+            del arguments["threads"]
+        elif isinstance(step, IgnoreErrors):
+            del arguments["limit"]
+        elif step is batch:
             del arguments["size"]
         elif isinstance(step, Mix) and step.named:
             mixes[plan.paths[step.number]] = step.shares

@@ -70,7 +70,8 @@ class Stage:
         return max(split * self.split_length, self.floor)
 
     def seed(self, address: Address, split: int) -> None:
-        seeding.seed_split(Address(self.seed_number, *address[1:]), split)
+        """From a `floor` on, splits may have numbers that earlier ones had, and must not have their seeds."""
+        seeding.seed_split(Address(self.seed_number, address.shard + self.floor, *address[2:]), split)
 
     def positions(self, splits: range, end: int) -> Positions:
         """The positions of these splits, given that `head` has none from `end` on."""

@@ -82,7 +82,7 @@ class Claims:
             return None
         if request.check_in.sequence != member.sequence:
             if request.begins:
-                self._forget_epochs(token)
+                self._forget_epochs(token if request.again else None)
             over = epoch < self.board.forgotten_below
             member.sequence, member.splits = request.check_in.sequence, max(1, min(request.splits, _MAX_CLAIM))
             member.first_split = ENDLESS if over else self.board.next_splits[epoch]
@@ -99,10 +99,10 @@ class Claims:
         reading = (token for token, member in members if member.epoch == epoch and member.splits)
         return min((self._reading_from.get(token, 0) for token in reading), default=0)
 
-    def _forget_epochs(self, beginner: int) -> None:
-        """Those that every other member has left behind, so that `set_epoch` can run one again."""
+    def _forget_epochs(self, repeater: int | None) -> None:
+        """Those that every member has left behind, not counting one that `set_epoch` has taken back."""
         board = self.board
-        lowest = min((member.epoch for token, member in board.members.items() if token != beginner), default=ENDLESS)
+        lowest = min((member.epoch for token, member in board.members.items() if token != repeater), default=ENDLESS)
         for epoch in [epoch for epoch in board.next_splits if epoch < lowest]:
             del board.next_splits[epoch]
         if lowest >= board.forgotten_below:

@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 import secrets
 from collections.abc import Callable, Hashable
 from typing import TypeVar
@@ -121,7 +122,13 @@ class Dispatcher:
 
     def _add_task(self, job_id: int, worker_id: int) -> None:
         task_id, job = _new_id(), self.state.jobs[job_id]
-        copy = job.tasks_created if job.request.processing_mode == types_pb2.PARALLEL_EPOCHS else 0
+        # A worker that replaces another takes over its copy.
+        taken = (
+            {task.copy for task in job.tasks.values()}
+            if job.request.processing_mode == types_pb2.PARALLEL_EPOCHS
+            else ()
+        )
+        copy = next(copy for copy in itertools.count() if copy not in taken)
         added = Update.AddTask(task_id=task_id, job_id=job_id, worker_id=worker_id, copy=copy)
         self.state.apply(Update(add_task=added))
         self._running[job_id].force.workers[task_id] = self.state.workers[worker_id].info
@@ -146,7 +153,7 @@ class Dispatcher:
     def check_in(self, request: pb.GetTasksRequest) -> None:
         running = self._running[self.job_of(request.job_client_id)]
         if request.HasField("consumer"):
-            running.consumers[request.job_client_id] = request.consumer
+            running.consumers[request.job_client_id] = request.consumer, self._clock()
         if request.HasField("check_in"):
             running.claims.check_in(request.job_client_id, request.check_in)
 
@@ -162,7 +169,7 @@ class Dispatcher:
             job_finished=finished,
             incarnation=self._incarnation,
             timeout_seconds=self._worker_timeout,
-            consumers=running.consumers.values() if request.consumer.reading else (),
+            consumers=running.reports() if request.consumer.reading else (),
             board=job.board if request.HasField("check_in") else None,
             may_merge=running.sharing.may_merge(request.job_client_id),
         )
@@ -191,7 +198,9 @@ class Dispatcher:
 
     def join_opening(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
         request.start.incarnation, request.start.shared = self._incarnation, True
-        return self._running[self.job_of(request.job_client_id)].join(request)
+        job_id = self.job_of(request.job_client_id)
+        self.changed.add(job_id)
+        return self._running[job_id].join(request)
 
     def claim_splits(self, request: pb.ClaimSplitsRequest) -> pb.ClaimSplitsResponse:
         running, epoch = self._running[self.job_of(request.job_client_id)], request.check_in.epoch
@@ -320,6 +329,7 @@ def _check_same(live: pb.GetOrCreateJobRequest, plan: Plan, asked: pb.GetOrCreat
     for what, theirs, ours in (
         ("processing mode", ProcessingMode.parse(live.processing_mode), ProcessingMode.parse(asked.processing_mode)),
         ("number of consumers", live.num_consumers or "unset", asked.num_consumers or "unset"),
+        ("remainder", live.remainder or asked.remainder, asked.remainder or live.remainder),
     ):
         if theirs != ours:
             raise InvalidArgument(f"{job} is running with {what} {theirs}, not {ours}. {advice}")

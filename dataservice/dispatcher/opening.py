@@ -39,6 +39,7 @@ _MIN_SHARD_WINDOW = 4
 _MAX_ROUNDS = 100
 _MAX_LEASE = 1 << 20
 _GIVE_UP_SECONDS = 1.0
+_GATHER_SECONDS = 0.06
 
 
 @dataclass
@@ -299,6 +300,8 @@ class Opening:
     def _worth_waiting(self, stream: PlannedStream, splits: int, stop: int, task_id: int) -> bool:
         """Each run pays for fetching its inputs. So a busy task is not given a short one while more are coming."""
         if splits >= min(stop - stream.next_split, self._run_length(stream)) or task_id not in self._force.workers:
+            return False
+        if self.clock() - stream.leased_at > _GATHER_SECONDS:  # its inputs may take far longer than it does
             return False
         leased = sum(other.outstanding.get(task_id, 0) for other in self.streams.values() if not other.complete)
         return leased >= self._force.workers[task_id].executors and stream.inputs_under_way

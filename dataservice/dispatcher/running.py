@@ -1,6 +1,6 @@
 """A job's soft state, which its readers and workers can rebuild."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 from dataservice._protos import dispatcher_pb2 as pb
@@ -8,13 +8,14 @@ from dataservice._protos import types_pb2
 from dataservice.dataset.scope import Address
 from dataservice.dispatcher.claims import Claims
 from dataservice.dispatcher.opening import Opening
-from dataservice.dispatcher.sharing import Sharing
+from dataservice.dispatcher.sharing import SharedOpening, Sharing
 from dataservice.dispatcher.state import Job
 from dataservice.dispatcher.workforce import Workforce
 from dataservice.errors import InvalidArgument, Unavailable
 from dataservice.wire.messages import address_of
 
 _REMEMBERED = 1024
+_GATHER_SECONDS = 5.0  # for which a dataset's first trainer leaves its splits in the cache for others
 
 Key = TypeVar("Key")
 OpeningKey = tuple[int, Address]
@@ -39,8 +40,22 @@ class Running:
         self.finished: dict[tuple[int, int], None] = {}
         """(epoch, copy)"""
         self.progress: dict[int, pb.TaskProgress] = {}
-        self.consumers: dict[int, pb.Consumer] = {}
-        """By job client."""
+        self.consumers: dict[int, tuple[pb.Consumer, float]] = {}
+        """By job client, its latest report and when that came."""
+        self._gather_until = force.clock() + _GATHER_SECONDS
+
+    def reports(self) -> Iterator[pb.Consumer]:
+        for consumer, at in self.consumers.values():
+            consumer.age_seconds = self.force.clock() - at
+            yield consumer
+
+    def _readers(self, opening: Opening) -> int:
+        """Those that have left count too, since the worker still remembers them."""
+        job = self._job
+        if not job.request.HasField("job_key") or not isinstance(opening, SharedOpening):
+            return 1
+        more_to_come = job.request.job_key.of_dataset and self.force.clock() < self._gather_until
+        return max(len(job.clients) + more_to_come, job.request.num_consumers) + len(opening.visitors - job.clients)
 
     def check_readable(self, address: Address) -> None:
         stages = self.force.plan.stages
@@ -75,14 +90,14 @@ class Running:
 
     def offer(self, request: pb.GetSplitRequest, key: OpeningKey, last_try: bool) -> pb.GetSplitResponse | None:
         """None while there is nothing new to tell."""
-        opening, job = self.opening(key), self._job
+        opening = self.opening(key)
         response = opening.offer(request)
         released = request.draining and request.task_id in opening.releases
         news = response.leases or response.end_of_splits or response.placements or response.HasField("error")
         if not (news or last_try or released or (response.complete and request.knows_end)):
             return None
         opening.add_releases(request.task_id, response)
-        response.readers = max(len(job.clients), job.request.num_consumers) if job.request.HasField("job_key") else 1
+        response.readers = self._readers(opening)
         return response
 
     def end(self, task_id: int, key: OpeningKey, closed: bool) -> None:

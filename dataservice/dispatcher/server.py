@@ -148,7 +148,8 @@ class DispatcherServer:
     async def GetTasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
         def attempt(last_try: bool) -> pb.GetTasksResponse | None:
             response = self._core.get_tasks(request)
-            return response if last_try or response.version != request.known_version or members_left(response) else None
+            news = response.version != request.known_version or response.may_merge > request.may_merge
+            return response if last_try or news or members_left(response) else None
 
         def members_left(response: pb.GetTasksResponse) -> bool:
             """Their last claims must outlive this process, on the others' boards."""

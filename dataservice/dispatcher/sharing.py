@@ -42,6 +42,8 @@ class SharedOpening(Opening):
     ) -> None:
         self.start, self._delivered, self.private = request.start, delivered, request.alone
         self.members: set[int] = set()
+        self.visitors: set[int] = set()
+        """The job clients that have ever been members."""
         self.idle_since = 0.0
         self._settled_at = force.clock()
         self._ledger: Ledger | None = None
@@ -128,6 +130,7 @@ class Sharing:
         )
         opening = self.openings[number]
         opening.members.add(request.job_client_id)
+        opening.visitors.add(request.job_client_id)
         self._joined[request.job_client_id] = number
         records = None if claiming else opening.records()
         return pb.JoinOpeningResponse(

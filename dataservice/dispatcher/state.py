@@ -24,7 +24,6 @@ class Job:
     request: pb.GetOrCreateJobRequest
     clients: set[int] = field(default_factory=set)
     tasks: dict[int, "Task"] = field(default_factory=dict)
-    tasks_created: int = 0
     version: int = 1
     """Rises whenever its tasks change."""
     begun: list[Address] = field(default_factory=list)
@@ -117,12 +116,10 @@ class State:
         task = Task(added.job_id, added.worker_id, added.copy)
         self.tasks[added.task_id] = job.tasks[added.task_id] = task
         self.workers[added.worker_id].tasks[added.task_id] = task
-        job.tasks_created += 1
         job.version += 1
 
     def _set_job_counters(self, counters: Update.SetJobCounters) -> None:
-        job = self.jobs[counters.job_id]
-        job.tasks_created, job.version = counters.tasks_created, counters.version
+        self.jobs[counters.job_id].version = counters.version
 
     def _begin_stream(self, stream: Update.BeginStream) -> None:
         begun = self.jobs[stream.job_id].begun
@@ -148,7 +145,7 @@ def _job_snapshot(job_id: int, job: Job) -> Iterator[Update]:
         yield Update(begin_stream=Update.BeginStream(job_id=job_id, address=address_message(address)))
     if job.board.version:
         yield Update(set_board=Update.SetBoard(job_id=job_id, board=job.board))
-    counters = Update.SetJobCounters(job_id=job_id, tasks_created=job.tasks_created, version=job.version)
+    counters = Update.SetJobCounters(job_id=job_id, version=job.version)
     yield Update(set_job_counters=counters)
 
 

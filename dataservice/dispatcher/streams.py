@@ -95,7 +95,7 @@ class PlannedStream(Stream):
         self.leases: collections.deque[Leased] = collections.deque(maxlen=_REMEMBERED_LEASES)
         self.owner: int | None = None
         """The task that has the shard open."""
-        self.backed_up_to = 0
+        self.backed_up_to, self.leased_at = 0, opening.clock()
         self.advanced_at = self.delay = 0.0
         """When `counted` last rose, and for how long the shard has kept its reader waiting."""
         self._early: dict[tuple[int, int], types_pb2.Count] = {}
@@ -103,8 +103,8 @@ class PlannedStream(Stream):
         opening.streams[address] = self
 
     def lease(self, task_id: int, splits: int, records: bytes) -> None:
-        stop = self.next_split + splits
-        self.leases.append(Leased(task_id, self.next_split, stop, self._opening.clock(), records, splits))
+        stop, self.leased_at = self.next_split + splits, self._opening.clock()
+        self.leases.append(Leased(task_id, self.next_split, stop, self.leased_at, records, splits))
         self.next_split, self.owner = stop, task_id
         self.outstanding[task_id] += splits
 

@@ -31,6 +31,8 @@ class Member:
     sequence: int = 0
     epoch: int | None = None
     exhausted: int | None = None
+    furthest: int = -1
+    """The highest epoch that it has begun."""
     board: pb.Board = field(default_factory=pb.Board)
     came_late: bool = False
     """Whether its first epoch had begun before it came."""

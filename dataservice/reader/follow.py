@@ -223,7 +223,7 @@ class Follower:
     def _verify(self) -> None:
         if self._unverified:
             self._unverified, (split, mark) = False, self._mark
-            if self._ledger.at_split(self._address, split) != mark:
+            if not self._ledger.repeats(self._address, split, mark):
                 raise self._ledger.mismatch()
 
     def _finish(self) -> None:
@@ -270,7 +270,8 @@ class Follower:
         return GetElementRequest.Follow(first_split=self._cursor, start=self._start())
 
     def _start(self) -> types_pb2.Start:
-        cursor, changes = cursor_text(self._mark[1].cursor), self._ledger.plan.changes
+        plan = self._ledger.plan
+        cursor, changes = "" if plan.indexed else cursor_text(self._mark[1].cursor), plan.changes
         return types_pb2.Start(cursor=cursor, changes=changes, incarnation=self._incarnation)
 
     def _follow(self) -> bool:

@@ -75,6 +75,10 @@ class SharingFollower(Follower):
         for record in records_of(answer.records):
             self._ledger.add(record)
 
+    def _leave(self) -> None:
+        self._tell_all(GetElementRequest(step_out=True))
+        super()._leave()
+
     def _request(self) -> GetElementRequest.Follow | None:
         return self._joined and GetElementRequest.Follow(
             first_split=self._cursor,
@@ -105,6 +109,7 @@ class ClaimingFollower(SharingFollower):
     def __init__(self, reading: Reading, ledger: Ledger, client: JobClient, member: Member, turn: int) -> None:
         super().__init__(reading, ledger, ledger.recorder(ledger.address), client)
         self._member, self._turn, self._recorded = member, turn, False
+        self._again, member.furthest = turn <= member.furthest, max(turn, member.furthest)
         self._split_count = ledger.plan.last.split_count
         self._claims: collections.deque[tuple[int, int]] = collections.deque()
         self._claiming = Errand(client, "ClaimSplits", pb.ClaimSplitsResponse, reading.bell, self._links.timeout)
@@ -145,6 +150,7 @@ class ClaimingFollower(SharingFollower):
             splits=self._size,
             reading_from=self._cursor if self._claims else None,
             begins=not self._claimed_to,
+            again=self._again,
         )
 
     def _take_claim(self, answer: pb.ClaimSplitsResponse) -> None:

@@ -82,7 +82,7 @@ def listing(files: Sequence[File], *options: Any) -> str:
     folder = lowest[: lowest.rfind("/") + 1]
     while not highest.startswith(folder):
         folder = folder[: folder.rfind("/", 0, -1) + 1]
-    return digest([name[len(folder) :] for name in names], [file.size for file in files], *options)
+    return digest([name[len(folder) :] for name in names], [(file.size, file.ends) for file in files], *options)
 
 
 def digest(*values: Any) -> str:

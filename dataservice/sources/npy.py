@@ -57,7 +57,7 @@ def source(paths: Paths, columns: Iterable[str] | None, storage_options: Storage
     listed = list_files(paths, r"\.np[yz](\.|$)", storage_options)
     files, direct = storage.probe(listed, storage_options, _is_plain)
     layouts = in_threads(lambda number: _layout(files, number, names), range(len(files)))
-    counts, digest = [next(iter(arrays.values())).shape[0] for arrays in layouts], listing(listed, names)
+    counts, digest = [next(iter(arrays.values())).shape[0] for arrays in layouts], listing(list(files), names)
     if direct and all(array.offset is not None for arrays in layouts for array in arrays.values()):
         return steps.indexed(_NAME, IndexedArrays(files, counts, layouts, names), len(files), digest)
     return steps.streamed(_NAME, StreamedArrays(files, names), len(files), digest, sum(counts))

@@ -32,8 +32,9 @@ def source(paths: Paths, columns: Iterable[str] | None, batch_size: int | None, 
     batch_size = arguments.optional_integer("batch_size", batch_size, 1, 2**31 - 1)
     extras.require("pyarrow.parquet", _NAME)
     listed = list_files(paths, r"\.(parquet|parq|pq)(\.|-|$)", options)
-    reader = RowGroups(storage.probe(listed, options, _is_plain)[0], names, batch_size)
-    return steps.streamed(_NAME, reader, len(listed), listing(listed, names, batch_size), reader.size, batch_size or 1)
+    files = storage.probe(listed, options, _is_plain)[0]
+    reader, digest = RowGroups(files, names, batch_size), listing(list(files), names, batch_size)
+    return steps.streamed(_NAME, reader, len(listed), digest, reader.size, batch_size or 1)
 
 
 def _is_plain(head: bytes) -> bool:

@@ -64,7 +64,7 @@ class Format:
 def source(kind: Format, paths: Paths, storage_options: StorageOptions) -> Step:
     listed = list_files(paths, kind.usual_name, storage_options)
     files, direct = storage.probe(listed, storage_options, kind.is_plain)
-    digest = listing(listed, vars(kind))
+    digest = listing(list(files), vars(kind))
     if direct:
         return steps.indexed(kind.name, IndexedRecords(kind, files), len(files), digest)
     return steps.streamed(kind.name, StreamedRecords(kind, files), len(files), digest)

@@ -71,10 +71,10 @@ class SlotMappings:
 
     def borrow(self, slot: int, size: int, give_back: Callable[[Buffer], None]) -> Loan | Buffer:
         """The slot's frame. If the caller keeps very many, a copy, and the slot is given back at once."""
-        token = object()
+        token, loans = object(), _loans  # a loan may outlive this module's globals
 
         def end(buffer: Buffer) -> None:
-            _loans.discard(token)
+            loans.discard(token)
             give_back(buffer)
 
         loan = Loan(self.map(slot, size), size, end)

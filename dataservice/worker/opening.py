@@ -56,7 +56,7 @@ class Opening:
         self.closed_at: float | None = None
         self._staged = bool(task.plan.stages[address.stage].boundaries)
         self.awaited: types_pb2.Awaited | None = None
-        self.overtaken = self.placed = False
+        self.overtaken = self.placed = self.floor_is_news = False
         self.passed = self.floor = 0
         self._alone = self._drained = self._complete = self._told_draining = False
         self._counts: list[types_pb2.Count] = []
@@ -98,7 +98,7 @@ class Opening:
     def next_call(self) -> pb.GetSplitRequest | None:
         """The GetSplit call to make now, if any."""
         reports, draining = self._reports, self.task.draining
-        urgent = self.awaited is not None or self.overtaken or draining != self._told_draining
+        urgent = self.awaited is not None or self.overtaken or self.floor_is_news or draining != self._told_draining
         if len(self._calls) > (1 if reports or urgent else 0):
             return None
         wanted, now = 0 if draining or self.split_count is not None else self._wanted(), self.task.clock()
@@ -131,7 +131,7 @@ class Opening:
             floor=self.floor,
         )
         self._counts, self._called_at, self._told_draining = [], now, draining
-        self.awaited, self.overtaken = None, False
+        self.awaited, self.overtaken, self.floor_is_news = None, False, False
         self._calls.append(request)
         return request
 

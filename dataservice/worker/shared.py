@@ -126,9 +126,10 @@ class Shared(Opening):
         follower.claim(follow.claims.edges if claims else [follow.first_split, ENDLESS])
         return follower
 
-    def detach(self, follower: Follower) -> None:
+    def detach(self, follower: Follower, for_good: bool = False) -> None:
+        """What a client has not passed is kept for it, unless it has left `for_good`."""
         del self.followers[follower.tag], self.task.followers[follower.tag]
-        self._marks[follower.client_id], self.idle_since = ENDLESS, self.task.clock()
+        self._marks[follower.client_id], self.idle_since = ENDLESS if for_good else follower.cursor, self.task.clock()
         self.floor = max([self.floor, *(stop for kept, stop in follower.sent.values() if kept.handed_over)])
         self._drop_passed()
 
@@ -136,18 +137,18 @@ class Shared(Opening):
         response = follower.response()
         response.error.CopyFrom(error_message(error or Unavailable("this client is too far behind the others")))
         follower.reader.tell(response)
+        self.floor_is_news = True
         self.detach(follower)
 
     @property
     def spent(self) -> bool:
         """Every client that might come has come and gone."""
-        return not self.followers and len(self._marks) >= self._readers
+        return not self.followers and list(self._marks.values()).count(ENDLESS) >= self._readers
 
     def reader_left(self, reader: Reader) -> bool:
-        left = [follower for follower in self.followers.values() if follower.reader is reader]
-        for follower in left:
+        for follower in [follower for follower in self.followers.values() if follower.reader is reader]:
             self.detach(follower)
-        return bool(left) and self.spent
+        return False
 
     def audience(self) -> list[tuple[Reader, int]]:
         return [(follower.reader, tag) for tag, follower in self.followers.items()]

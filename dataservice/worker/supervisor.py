@@ -144,8 +144,8 @@ class Supervisor:
             self._pool_of[task.id].void_overtaken(opening)
         elif action == "claims" and follower is not None:
             follower.claim(request.claims.edges)
-        elif action == "close" and follower is not None:
-            follower.opening.detach(follower)
+        elif action in ("close", "step_out") and follower is not None:
+            follower.opening.detach(follower, for_good=action == "close")
         if action == "close" and (follower is None or follower.opening.spent):
             self._close(opening)
 

@@ -213,14 +213,43 @@ def test_a_missing_rank_and_ranks_in_different_epochs_are_named(cluster, caplog,
         wait_until(lambda: "different epochs (ranks 1, 3 in epoch 0, rank 0 in epoch 1)" in caplog.text)
 
 
-def test_ranks_that_pass_short_epochs_together_draw_no_warning(caplog):
-    clock = itertools.count()
-    watch = ranks_module.RankWatch("job", ranks_module.Share(2), lambda: next(clock))
+@pytest.mark.parametrize("lead", [0, 1])
+def test_in_short_epochs_only_a_rank_that_is_really_ahead_draws_a_warning(caplog, lead):
+    now = 0.0
+    watch = ranks_module.RankWatch("job", ranks_module.Share(2), lambda: now)
     for epoch in range(99):
-        watch.observe(
-            [pb.Consumer(index=n, epoch=epoch + n, epochs_finished=epoch + n, reading=True) for n in range(2)]
-        )
-    assert not caplog.text
+        watch.begin(epoch)
+        now += 0.15
+        stale = pb.Consumer(index=1, epoch=max(0, epoch - 3) + lead, reading=True, age_seconds=0.9)
+        watch.observe([watch.consumer, stale])
+        now += 0.15
+        watch.end(epoch)
+    assert ("different epochs" in caplog.text) == bool(lead)
+
+
+@pytest.mark.parametrize("finish", [lambda d: d, lambda d: d.filter(len)])
+def test_a_rank_that_restarts_in_lockstep_soon_shares_the_work_again(clusters, finish, tmp_path):
+    tally = Tally(tmp_path)
+    dataset = finish(Dataset.range(1200).shuffle().map(lambda x: np.full(9999, tally.add(x)))).batch(8)
+    options = {"job_name": next(names), "prefetch_bytes": 20_000_000}
+    with ranks(dataset, clusters(2), 3, **options) as loaders:
+        iterators = list(map(iter, loaders))
+        received = list(in_turn(iterators, 10))
+        state = loaders[1].state_dict()
+        loaders[1].close()
+        with ranks(dataset, clusters(2), 3, [1], **options) as (restarted,):
+            restarted.load_state_dict(state)
+            received += in_turn([iterators[0], restarted, iterators[2]])
+    assert np.concatenate(received)[:, 0].tolist() == list(Dataset.range(1200).shuffle())
+    assert len(tally.lines) < 2 * 1200
+
+
+def test_ranks_with_different_remainders_are_refused(cluster):
+    with (
+        ranks(Dataset.range(9), cluster, 2, [0], job_name="rest"),
+        pytest.raises(errors.InvalidArgument, match="uneven, not drop"),
+    ):
+        Dataset.range(9).distribute(cluster, job_name="rest", num_consumers=2, consumer_index=1)
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,60 @@ def test_a_loop_that_broke_off_at_the_last_batch_of_unknown_count_goes_on_with_t
     dataset = Dataset.range(64).shuffle().filter(lambda x: True)
     loader = local(dataset)
     list(itertools.islice(loader, 64))
-    assert list(resumed(loader, loader.state_dict())) == list(dataset.with_options(epoch=1))
+    assert resumed(loader, loader.state_dict()).epoch == 1
+    assert list(loader) == list(dataset.with_options(epoch=1))
+
+
+def test_a_state_between_epochs_does_not_repeat_the_finished_one():
+    loader = local(Dataset.range(9))
+    list(loader)
+    loader.set_epoch(1)
+    resumed(loader, loader.state_dict()).set_epoch(0)
+    assert (list(loader), loader.epoch) == ([], 1)
+
+
+def test_a_peek_within_the_loop_leaves_the_state_alone():
+    loader = local(Dataset.range(9))
+    for step, _ in enumerate(loader, 1):
+        if step > 1:
+            next(iter(loader))
+        assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == divmod(step, 9)
+
+
+@pytest.mark.parametrize("finish", [lambda d: d, lambda d: d.batch(4, collate=list), lambda d: d.shuffle(20).map(abs)])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_every_state_before_an_error_resumes_once_its_cause_is_mended(finish, streamed):
+    broken = [50]
+
+    def read(x):
+        return 1 // (x not in broken) and x
+
+    source = (
+        Dataset.from_shards([range(200)], lambda shard: map(read, shard)) if streamed else Dataset.range(200).map(read)
+    )
+    dataset = finish(source.filter(bool))
+    states = states_of(local(dataset))
+    broken.clear()
+    expected = list(dataset)
+    assert 5 < len(states) < len(expected)
+    for position, state in enumerate(states):
+        assert list(resumed(local(dataset), state)) == expected[position:]
+
+
+def test_a_smaller_batch_does_not_draw_the_same_numbers_again():
+    draws = Dataset.range(1000).map(lambda _: random.random())
+    first, state = state_after(local(draws.batch(64)), 7)
+    assert len(set(np.concatenate([*first, *resumed(local(draws.batch(8)), state)]))) == 1000
+
+
+def test_files_may_move_but_not_change(tmp_path):
+    for folder, text in (("train", "a\nb\n"), ("moved", "a\nb\n"), ("other", "c\nd\n")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "0.txt").write_text(text)
+    state = state_after(local(Dataset.from_text(tmp_path / "train")), 1)[1]
+    assert list(resumed(local(Dataset.from_text(tmp_path / "moved")), state)) == ["b"]
+    with pytest.raises(errors.FailedPrecondition, match="list of files"):
+        resumed(local(Dataset.from_text(tmp_path / "other")), state)
 
 
 def test_set_epoch_keeps_a_restored_position_in_that_epoch_only():
@@ -211,7 +264,7 @@ def test_the_ledger_of_an_endless_pipeline_stays_small():
     shards = Dataset.from_shards(range(50), lambda n: range(n % 7), interleave=4).filter(coin).take(40)
     loader = local(Dataset.mix([shards.repeat(), Dataset.range(9).repeat().filter(coin)]).shuffle(5).batch(2))
     sizes = [
-        sum(1 + len(record.sizes) // 8 for record in loader._runs[-1]._ledger.records())
+        sum(1 + len(record.sizes) // 8 for record in loader._run._ledger.records())
         for _ in itertools.islice(loader, 0, 3000, 50)
     ]
     assert max(sizes) < 150
@@ -239,7 +292,7 @@ def named(name, source):
 
 MEMBERS = {
     "indexed": named("indexed", Dataset.range(150).shuffle()),
-    "filtered": named("filtered", Dataset.range(90).shuffle().filter(coin).shuffle(6).repeat(2)),
+    "filtered": named("filtered", Dataset.range(90).shuffle().filter(lambda x: x % 4).shuffle(6).repeat(2)),
     "stream": named("stream", STREAM.shuffle(11)),
     "short": named("short", Dataset.range(7)),
 }
@@ -254,17 +307,17 @@ recipes = st.lists(st.tuples(st.sampled_from(list(MEMBERS)), st.integers(1, 4)),
 
 
 def run_recipes(plans, after, make):
-    """The elements of one epoch, through each (weights, batch size, steps) in turn."""
+    """The elements of one epoch, through each (weights, batch size, steps) in turn, and whether it ended."""
     (finish, flatten), state, elements = AFTER_A_MIX[after], None, []
     for weights, size, steps in plans:
         mix = Dataset.mix({name: MEMBERS[name] for name in weights}, weights, stop="all")
         with make(finish(mix, size).with_options(split_size=8)) as loader:
             if state is not None and resumed(loader, state).epoch:
-                break
+                return elements, True
             loader.set_epoch(0)
             received, state = state_after(loader, steps)
         elements += flatten(received)
-    return elements, state
+    return elements, state["epoch"] == 1
 
 
 @settings(max_examples=settings().max_examples * 3 // 4)
@@ -277,13 +330,14 @@ def test_each_member_of_a_changed_mix_goes_on_from_its_own_cursor(plans, after):
         plans = [(collections.ChainMap(*(one[0] for one in plans[n::-1])), *plan[1:]) for n, plan in enumerate(plans)]
     plans = [*((dict(weights), size, steps) for weights, size, steps in plans)]
     plans.append((plans[-1][0], 3, 10_000))
-    elements, state = run_recipes(plans, after, local)
-    assert state["epoch"] == 1 or not elements
-    for name in {name for name, _ in elements}:
-        own = [value for member, value in elements if member == name]
-        assert len(own) == len(set(own)) or name == "filtered"
-        if name != "filtered" and name in plans[-1][0] and len(elements) > sum(n * k for _, n, k in plans[:-1]) + 20:
-            assert len(own) == len(list(MEMBERS[name]))
+    elements, ended = run_recipes(plans, after, local)
+    assert ended
+    for name, member in MEMBERS.items():
+        own = collections.Counter(element for element in elements if element[0] == name)
+        if all(name in weights for weights, _, _ in plans):
+            assert own == collections.Counter(member)
+        else:
+            assert own <= collections.Counter(member)
 
 
 @pytest.mark.parametrize("after", AFTER_A_MIX)

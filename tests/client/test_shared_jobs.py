@@ -90,7 +90,7 @@ def test_a_newcomer_joins_the_open_epoch_and_never_an_empty_one(cluster):
 
 def test_a_client_that_the_others_have_left_nothing_says_so(cluster, caplog):
     with clients(Dataset.range(99), cluster, 2) as (quick, slow):
-        assert (len(list(quick)), list(slow)) == (99, [])
+        assert [len(list(loader)) for loader in (quick, quick, quick, slow, slow, slow)] == [99, 99, 99, 0, 0, 0]
         assert "had claimed all of epoch 0" in caplog.text
         slow.set_epoch(7)
         assert len(list(slow)) == 99

@@ -285,3 +285,17 @@ def test_a_long_list_of_tasks_is_cut_short():
 def test_a_group_error_survives_pickling():
     error = pickle.loads(pickle.dumps(GroupError("task 3 died", 3)))
     assert (str(error), error.source) == ("task 3 died", 3)
+
+
+@pytest.mark.parametrize("rerun", [False, True])
+def test_an_error_reaches_a_task_that_comes_after_all_others_have_left_unless_it_starts_a_new_run(world, rerun):
+    first = world.join(0, 2)
+    first.report("no such file")
+    first.reset()
+    tasks = [world.join(task, 2) for task in (1, 0)[: 1 + rerun]]
+    call = tasks[0].get("key", timeout=99)
+    for _ in range(2):
+        world.advance(6)
+        for task in tasks:
+            task.beat()
+    assert waits(call) if rerun else failed(call, GroupError, "task 0 reported: no such file")

@@ -61,7 +61,7 @@ def run_journaled(path, scenario):
 def test_a_journal_of_version_1_opens():
     state = replay(VERSION_1, "journal").state
     assert (list(state.datasets), state.jobs_by_key, state.clients) == (["kept"], {("train", 3, False): 10}, {20: 10})
-    assert (state.jobs[10].tasks_created, [address.epoch for address in state.jobs[10].begun]) == (6, [7])
+    assert [address.epoch for address in state.jobs[10].begun] == [7]
     response = Dispatcher(lambda: 0, state=state).get_tasks(pb.GetTasksRequest(job_client_id=20))
     assert response.version == 12
     assert [(task.task_id, task.copy, task.worker_address) for task in response.tasks] == [(31, 5, "127.0.0.1:2")]

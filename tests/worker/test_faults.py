@@ -262,3 +262,34 @@ def test_a_sample_that_never_returns_is_logged_with_its_stack_and_raises_at_the_
             assert f"in {hang.__name__}" in text
         wait_until(lambda: not statuses(cluster)[0].tasks)
         assert list(Dataset.range(3).distribute(cluster, timeout=60)) == [0, 1, 2]
+
+
+def test_a_setup_that_never_returns_is_named_at_the_timeout_but_draws_no_warning(caplog):
+    with ds.LocalCluster(executors=1) as cluster:
+        assert list(Dataset.range(1).map(lambda _: wait_for_ever.__name__).distribute(cluster))
+        with pytest.raises(errors.DeadlineExceeded, match=r"(?s)ran setup\(\).*in wait_for_ever"):
+            list(Dataset.range(9).map(max, setup=wait_for_ever).distribute(cluster, timeout=4))
+    assert "stuck" not in caplog.text
+
+
+def test_a_worker_that_replaces_another_adds_no_copy_to_parallel_epochs(faulty):
+    with read(Dataset.range(9000), faulty, processing_mode="parallel_epochs", prefetch_bytes=9999) as loader:
+        elements = iter(loader)
+        received = list(itertools.islice(elements, 3000))
+        faulty.workers[0].stop()
+        wait_until(lambda: len(ds.DispatcherClient(faulty.address).get_workers()) == 1)
+        faulty.mend()
+        assert sorted([*received, *elements]) == sorted(2 * list(range(9000)))
+
+
+def test_a_cheap_last_stage_does_not_wait_to_gather_a_long_run(cluster, tmp_path):
+    gate = Gate(tmp_path)
+
+    def load(x):
+        time.sleep(0.001)
+        return x < 1000 or not ds.context().epoch or gate.wait()
+
+    with Dataset.range(2000).filter(load).batch(4).map(len).distribute(cluster, timeout=30) as loader:
+        list(loader)  # from then on, the last stage is known to be quick
+        assert len(list(itertools.islice(loader, 100))) == 100
+        gate.open()
