@@ -14,6 +14,8 @@ from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError
 from dataservice.wire.messages import valid_text
 
+_LAST_CALLS_SECONDS = 0.2
+
 
 def _directory(text: str) -> Path:
     if not text:  # such as an unset shell variable
@@ -77,6 +79,8 @@ async def _serve(options: argparse.Namespace) -> None:
     await stopped.wait()
     await server.stop()
     await running
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:  # gRPC prints a traceback for each that is cancelled
+        await asyncio.wait(calls, timeout=_LAST_CALLS_SECONDS)
 
 
 if __name__ == "__main__":
