@@ -329,7 +329,6 @@ class GetElementResponse(google.protobuf.message.Message):
     TASK_ENDED_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     RECORDS_FIELD_NUMBER: builtins.int
-    RETIRED_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
     STUCK_FIELD_NUMBER: builtins.int
     IN_SETUP_FIELD_NUMBER: builtins.int
@@ -356,10 +355,8 @@ class GetElementResponse(google.protobuf.message.Message):
     def part(self) -> global___GetElementResponse.Part: ...
     records: builtins.bytes
     """Records, which must be entered before the frame is used"""
-    retired: builtins.bool
-    """the task has nothing more for this follower"""
     goodbye: builtins.bool
-    """the worker is leaving, and the reader should close the connection"""
+    """the worker is leaving. Followers that got no error lose nothing, and should hang up"""
     stuck: builtins.str
     """where an executor has been for long"""
     in_setup: builtins.bool
@@ -380,13 +377,12 @@ class GetElementResponse(google.protobuf.message.Message):
         task_ended: builtins.bool = ...,
         part: global___GetElementResponse.Part | None = ...,
         records: builtins.bytes = ...,
-        retired: builtins.bool = ...,
         goodbye: builtins.bool = ...,
         stuck: builtins.str = ...,
         in_setup: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["error", b"error", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "retired", b"retired", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
 
 global___GetElementResponse = GetElementResponse
 

@@ -17,7 +17,7 @@ from dataservice.dispatcher.core import Dispatcher
 from dataservice.dispatcher.journal import Journal
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError, InvalidArgument, NotFound
-from dataservice.rpc.channel import CODES, SERVER_OPTIONS, VERSION_KEY
+from dataservice.rpc.channel import CODES, METADATA, SERVER_OPTIONS, VERSION_KEY
 from dataservice.rpc.seal import serialize, unsealed
 from dataservice.wire.blobs import BlobWriter
 from dataservice.wire.messages import check_version, valid_text
@@ -262,6 +262,6 @@ class DispatcherServer:
             except Exception as error:
                 logger.exception("%s failed", name)
                 code, message = grpc.StatusCode.INTERNAL, f"the dispatcher failed in {name}: {error!r}"
-            await context.abort(code, valid_text(message))
+            await context.abort(code, valid_text(message), METADATA)
 
         return handle

@@ -78,7 +78,6 @@ class Follower:
         self._opening = self._incarnation = 0
         self._inbox = Inbox(reading.bell)
         self._followed: dict[Connection, int] = {}
-        self._retired: set[int] = set()
         self._unclosed: dict[int, int] = {}
         """By task, an opening whose end it may not have heard of."""
         self._arrived: dict[int, list[Delivery]] = {}
@@ -107,9 +106,8 @@ class Follower:
     def _poll(self) -> Piece | None:
         """The next piece, if it is here."""
         version = self._links.version
-        lost = version is not self._version and self._lost_task()
         fault = self._read_inbox()
-        if fault is None and lost and self._lost_task():  # it may have said that it has nothing more
+        if fault is None and version is not self._version and self._lost_task():
             fault = self._links.last_loss or "a worker left"
         if fault is not None:
             self._break(fault)
@@ -144,8 +142,6 @@ class Follower:
                 if not isinstance(error, (Unavailable, NotFound, DataLoss)):
                     raise error
                 return str(error)
-            elif response.retired:
-                self._retired.add(self._followed.pop(connection, 0))
             elif response.stuck:
                 self._reading.stuck[response.stuck] = response.in_setup
             else:
@@ -256,14 +252,17 @@ class Follower:
 
     def _connections(self) -> tuple[dict[Connection, int], int]:
         """To the tasks that are to be followed, and how many such there are."""
-        links = [link for link in self._links.by_task.values() if link.task.task_id not in self._retired]
+        links = list(self._links.by_task.values())
         if self._reading.one_worker_each:
             own = [link for link in links if link.task.copy == self._address.copy]
             links = [link for link in links if link.connection in self._followed] or own or links[:1]
         return {connection: link.task.task_id for link in links if (connection := link.connection)}, len(links)
 
     def _lost_task(self) -> bool:
-        return bool(self._followed.keys() - self._connections()[0].keys())
+        gone = self._followed.keys() - self._connections()[0].keys()
+        for connection in [connection for connection in gone if connection.retired]:
+            del self._followed[connection]
+        return not all(connection.retired for connection in gone)
 
     def _request(self) -> GetElementRequest.Follow | None:
         """None while it cannot be followed yet."""
@@ -332,4 +331,4 @@ class Follower:
         self._arrived.clear()
         self._unwalked.clear()
         self._tell_all(GetElementRequest(close=True))
-        self._opening, self._followed, self._retired = 0, {}, set()
+        self._opening, self._followed = 0, {}

@@ -77,6 +77,7 @@ class TaskLink:
     def _route(self, connection: Connection, reply: Reply) -> None:
         if reply.response.goodbye:
             self._closed.set()
+            connection.retired = True
         else:
             self._links.route(connection, reply)
 

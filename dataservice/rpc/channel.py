@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from dataservice import arguments, errors
 from dataservice.rpc import seal
@@ -60,7 +61,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
 ]
-_METADATA = ((VERSION_KEY, str(PROTOCOL_VERSION)),)
+METADATA = ((VERSION_KEY, str(PROTOCOL_VERSION)),)
 
 Response = TypeVar("Response")
 
@@ -97,7 +98,7 @@ class Channel:
                 self._channel = grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
             if name not in self._methods:
                 path = f"/dataservice.v1.{self._service}/{name}"
-                parse = seal.parser(response, required=True) if self._service == "Dispatcher" else response.FromString
+                parse = None if shape.endswith("unary") else response.FromString  # gRPC would log a traceback
                 self._methods[name] = getattr(self._channel, shape)(path, _serialize, parse)
             return self._methods[name]
 
@@ -108,8 +109,17 @@ class Channel:
         shape = "stream_unary" if isinstance(request, Iterator) else "unary_unary"
         with self.translating():
             method = self._method(shape, name, response)
-            answer: Response = method(request, timeout=timeout, metadata=_METADATA, wait_for_ready=wait)
-            return answer
+            data = method(request, timeout=timeout, metadata=METADATA, wait_for_ready=wait)
+        answer: Response = self._parse(data, response)
+        return answer
+
+    def _parse(self, data: bytes | None, response: Any) -> Any:
+        """Damage to gRPC's own framing can leave a call with a good status and no message."""
+        with contextlib.suppress(DecodeError, errors.DataLoss):
+            if data is not None:
+                return response.FromString(seal.unsealed(data, required=self._service == "Dispatcher"))
+        self._suspect = self._channel if self._renews else None
+        raise errors.DataLoss(f"an answer of the {self._noun} at {self.address} arrived damaged")
 
     def begin(
         self,
@@ -124,13 +134,13 @@ class Channel:
         def finish(call: Any) -> None:
             try:
                 with self.translating(channel):
-                    result = call.result()
+                    result = self._parse(call.result(), response)
             except errors.DataServiceError as error:
                 result = error
             done(result)
 
         with self.translating():
-            call = self._method("unary_unary", name, response).future(request, timeout=timeout, metadata=_METADATA)
+            call = self._method("unary_unary", name, response).future(request, timeout=timeout, metadata=METADATA)
         channel = self._channel
         call.add_done_callback(finish)
         return call
@@ -139,7 +149,7 @@ class Channel:
         """An iterator of responses with `cancel()`. Read it within `translating()`."""
         shape = "stream_stream" if isinstance(request, Iterator) else "unary_stream"
         with self.translating():
-            return self._method(shape, name, response)(request, metadata=_METADATA)
+            return self._method(shape, name, response)(request, metadata=METADATA)
 
     @contextlib.contextmanager
     def translating(self, channel: grpc.Channel | None = None) -> Iterator[None]:
@@ -163,10 +173,10 @@ class Channel:
         if self._closed:
             return self._cancelled()
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            own = (error.details() or "").startswith(("the ", "split "))  # the server's words, and not gRPC's
-            return errors.Unavailable(
-                f"{peer}: {error.details()}" if own else f"cannot reach {peer}: {error.details()}"
-            )
+            own = any(
+                key == VERSION_KEY for key, _ in error.trailing_metadata() or ()
+            )  # the server's words, not gRPC's
+            return errors.Unavailable(error.details() if own else f"cannot reach {peer}: {error.details()}")
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.DeadlineExceeded(f"{peer} did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:

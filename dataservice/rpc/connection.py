@@ -53,6 +53,8 @@ class Connection:
 
     def __init__(self, link: _Link, transport: str) -> None:
         self.transport, self.closed = transport, False
+        self.retired = False
+        """Whether the worker has left in good order."""
         self._link, self._pool, self._process = link, BufferPool(), os.getpid()
         self._files: dict[int, SlotMappings] = {}
         self._outbox: collections.deque[GetElementRequest] = collections.deque()

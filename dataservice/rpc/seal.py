@@ -3,7 +3,6 @@
 It is the message's last field, with a number that no message uses, so a plain gRPC peer may ignore it or leave it out.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from dataservice._native.link import crc32c
@@ -28,8 +27,3 @@ def unsealed(data: bytes, required: bool = False) -> bytes:
 
 def serialize(message: Any) -> bytes:
     return sealed(message.SerializeToString())
-
-
-def parser(kind: Any, required: bool) -> Callable[[bytes], Any]:
-    """What it raises, gRPC turns into the status INTERNAL."""
-    return lambda data: kind.FromString(unsealed(data, required))

@@ -42,8 +42,8 @@ class Followed(Opening):
         if response.skips or response.end_of_splits:
             self._reader.tell(self.news(self.number, response))
 
-    def audience(self) -> list[tuple[Reader, int]]:
-        return [(self._reader, self.number)]
+    def audience(self) -> list[Reader]:
+        return [self._reader]
 
     def taken(self, first: int) -> None:
         self.root.drop(first)

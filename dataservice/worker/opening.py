@@ -244,8 +244,8 @@ class Opening:
     def _all_sent(self) -> bool:
         return True
 
-    def audience(self) -> list[tuple[Reader, int]]:
-        """Those who follow it, each with the number under which it does."""
+    def audience(self) -> list[Reader]:
+        """Those who follow it."""
         return []
 
     def news(self, number: int, response: pb.GetSplitResponse) -> GetElementResponse:

@@ -150,8 +150,8 @@ class Shared(Opening):
             self.detach(follower)
         return False
 
-    def audience(self) -> list[tuple[Reader, int]]:
-        return [(follower.reader, tag) for tag, follower in self.followers.items()]
+    def audience(self) -> list[Reader]:
+        return [follower.reader for follower in self.followers.values()]
 
     def moved(self, follower: Follower, taken: Kept | None = None) -> None:
         self._marks[follower.client_id] = follower.cursor

@@ -4,17 +4,16 @@ import dataclasses
 import logging
 import secrets
 from collections.abc import Callable
-from typing import NamedTuple
 
 from dataservice._protos import dispatcher_pb2, types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
-from dataservice.dataset import breadcrumb
 from dataservice.dataset.scope import ENDLESS
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, NotFound, Unavailable
-from dataservice.wire.messages import address_of, error_of, valid_text
+from dataservice.wire.messages import address_of, error_of
 from dataservice.wire.pace import LINGER_SECONDS
 from dataservice.worker import blame
 from dataservice.worker.delivery import Addressed, Followed, Pull, Pulled
+from dataservice.worker.inquiries import Inquiries
 from dataservice.worker.opening import Opening, Reader, Selection
 from dataservice.worker.pool import Executor, Pool, Process, Run
 from dataservice.worker.shared import Cache, Shared
@@ -25,18 +24,6 @@ logger = logging.getLogger("dataservice.worker")
 _IDLE_POOL_SECONDS = 60.0
 _KEPT_SPLITS = 4
 _IDLE_OPENINGS = 4
-_STACK_SECONDS = 0.05
-_MAX_REPORT = 8000
-
-
-class _Inquiry(NamedTuple):
-    """A reader's question for an executor's stack, which takes a moment to be written."""
-
-    reader: Reader
-    response: GetElementResponse
-    executor: Executor
-    process: Process
-    at: float
 
 
 class Supervisor:
@@ -52,7 +39,7 @@ class Supervisor:
         self.tasks: dict[int, Task] = {}
         self._pools = [Pool(info.executors, info.address, spawn, clock)]
         self._cache, self._draining = Cache(cache_bytes), False
-        self._inquiries: list[_Inquiry] = []
+        self._inquiries = Inquiries(info.address)
         self._pool_of: dict[int, Pool] = {}
 
     # Tasks
@@ -150,32 +137,12 @@ class Supervisor:
             self._close(opening)
 
     def _help(self, reader: Reader, request: GetElementRequest, opening: Opening) -> None:
-        pool, now = self._pool_of[opening.task.id], self._clock()
+        pool = self._pool_of[opening.task.id]
         pool.back_up(opening)
         if pool.idle_executors() and not self._draining:
             opening.awaited = request.awaited
-        for executor in pool.executors if request.awaited.report else ():
-            (crumb, since), process = executor.crumb, executor.process
-            in_user_code = executor.runs and crumb not in (breadcrumb.STARTING, breadcrumb.FETCHING)
-            if process is not None and in_user_code and now - since >= request.awaited.seconds / 2:
-                run = executor.runs[0]
-                whose = "" if run.opening.task is opening.task else ", for another job"
-                text = f"an executor of the worker at {self._info.address} has spent {now - since:.1f} s"
-                response = GetElementResponse(task_id=request.task_id, opening=request.opening)
-                response.stuck, response.in_setup = (
-                    f"{text} {blame.place(run, crumb)}{whose}",
-                    crumb == breadcrumb.IN_SETUP,
-                )
-                if run.void_at is None and not run.opening.closed:
-                    process.request_stack()
-                    self._inquiries.append(_Inquiry(reader, response, executor, process, now))
-
-    def _answer_inquiries(self, now: float) -> None:
-        while self._inquiries and now - self._inquiries[0].at > _STACK_SECONDS:
-            reader, response, executor, process, _ = self._inquiries.pop(0)
-            if executor.process is process:
-                response.stuck = valid_text(blame.with_stack(response.stuck, process.stack()), _MAX_REPORT)
-                reader.tell(response)
+        if request.awaited.report:
+            self._inquiries.ask(reader, request, pool, self._clock())
 
     def _fetch(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         for part in request.fetch.parts:
@@ -322,13 +289,12 @@ class Supervisor:
         return all(opening.may_leave for task in self.tasks.values() for opening in task.openings.values())
 
     def retire(self) -> set[Reader]:
-        """Tells the followers that lose nothing with this worker. Returns the readers that must yet hang up."""
-        readers = set()
-        for task in self.tasks.values():
-            for opening in task.openings.values():
-                for reader, number in opening.audience():
-                    readers.add(reader)
-                    reader.tell(GetElementResponse(task_id=task.id, opening=number, retired=opening.may_leave))
+        """Returns the readers that must yet hang up."""
+        readers: set[Reader] = set()
+        for opening in [opening for task in self.tasks.values() for opening in task.openings.values()]:
+            readers.update(opening.audience())
+            if not opening.may_leave:
+                self._close(opening, Unavailable(f"the worker at {self._info.address} is leaving"))
         for reader in readers:
             reader.tell(GetElementResponse(goodbye=True))
         return readers
@@ -344,7 +310,7 @@ class Supervisor:
             for rank, opening in enumerate(unfollowed):
                 if rank >= _IDLE_OPENINGS or now - opening.idle_since > LINGER_SECONDS:
                     self._close(opening)
-        self._answer_inquiries(now)
+        self._inquiries.answer(now)
         idle = [pool for pool in self._pools if not pool.tasks and now - pool.idle_since > _IDLE_POOL_SECONDS]
         self._retire(idle[: len(self._pools) - 1])
         for pool in self._pools:

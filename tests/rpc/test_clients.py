@@ -4,12 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.processes import Gate, free_port, statuses, wait_until
 
 import dataservice as ds
 from dataservice import Dataset, ProcessingMode, errors
 from dataservice._native.link import Link
+from dataservice._protos.dispatcher_pb2 import GetWorkersResponse
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
+from dataservice.rpc import seal
 from dataservice.rpc.addresses import split_address
 
 SQUARES = Dataset.range(100).map(lambda x: x * x)
@@ -216,3 +220,19 @@ def test_a_peer_of_another_version_or_none_is_refused_and_the_servers_go_on(clus
         stranger.sendall(b"GET /index.html HTTP/1.0")
         assert stranger.recv(1) == b""
     assert list(SQUARES.distribute(cluster, transport="tcp")) == list(SQUARES)
+
+
+def test_a_plain_grpc_client_of_protocol_version_1_is_still_served(cluster):
+    with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers", None, GetWorkersResponse.FromString)
+        assert len(call(b"", metadata=[("dataservice-version", "1")], timeout=30).workers) == 1
+
+
+@given(st.binary(max_size=40), st.data())
+def test_any_flipped_bit_of_a_sealed_message_is_noticed(body, data):
+    message = bytearray(seal.sealed(body))
+    assert seal.unsealed(bytes(message), required=True) == body
+    bit = data.draw(st.integers(0, 8 * len(message) - 1))
+    message[bit // 8] ^= 1 << bit % 8
+    with pytest.raises(errors.DataLoss):
+        seal.unsealed(bytes(message), required=True)

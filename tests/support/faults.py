@@ -14,7 +14,7 @@ import psutil
 from support.processes import free_port, wait_until
 from support.proxy import OUTSIDE, Proxy
 
-_ports_passed = itertools.count(10)
+_ports_passed = itertools.count(100)
 
 
 def _proxy():

@@ -58,7 +58,8 @@ class Tally:
 
 def free_port(passed=0):
     """Below the range that the kernel hands out, so that no other socket takes it meanwhile."""
-    for port in range(20_000 + os.getpid() % 100 * 100 + passed, 32_000):
+    share = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4
+    for port in range(20_000 + 3000 * share + os.getpid() % 50 + passed, 32_000):
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
