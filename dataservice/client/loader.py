@@ -210,8 +210,8 @@ class Loader:
             run = Epoch(plan, place, self._job, self._options)
         if former is not None and (former.finished or former.is_over):
             run.before, former.before = former, None
-        self._restore(None)
         self._epoch, self._epoch_was_set, self._run = place.epoch + 1, False, run
+        self._restore(None)
         former = former if former is not None and former.open else None
         if ranks is not None:
             ranks.begin(place.epoch)

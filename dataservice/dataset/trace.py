@@ -86,11 +86,12 @@ class Trace:
         split = first + same // ROW
         if split < stop or ((record.ended or record.failed) and stop < self.stop) or differing is not None:
             differing = split if split < self.stop else differing
-            del self._edges[split - self.first + 1 :], self._sizes[(split - self.first) * ROW :]
-            del self.skips[bisect.bisect_left(self.skips, (split, 0)) :]
-            self._edges += itertools.accumulate(counts_of(sizes[same:]), initial=self._edges.pop())
-            self._sizes += sizes[same:]
-            self.skips += sorted(skip for skip in record.skips if skip[0] >= split)
+            edges = list(itertools.accumulate(counts_of(sizes[same:]), initial=self.start_of(split)))
+            # In one step, since a signal handler may ask for a cursor.
+            self._edges[split - self.first :], self._sizes[(split - self.first) * ROW :] = edges, sizes[same:]
+            self.skips[bisect.bisect_left(self.skips, (split, 0)) :] = sorted(
+                one for one in record.skips if one[0] >= split
+            )
             self.ended = self.failed = False
         if stop == self.stop:
             self.ended |= record.ended

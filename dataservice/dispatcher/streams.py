@@ -92,7 +92,7 @@ class PlannedStream(Stream):
         self.split_count: int | None = None
         self.outstanding: collections.Counter[int] = collections.Counter()
         """For each task that ever held a lease, the splits that it has not counted yet."""
-        self.leases: collections.deque[Leased] = collections.deque(maxlen=_REMEMBERED_LEASES)
+        self.leases: collections.deque[Leased] = collections.deque()
         self.owner: int | None = None
         """The task that has the shard open."""
         self.backed_up_to, self.leased_at = 0, opening.clock()
@@ -107,6 +107,9 @@ class PlannedStream(Stream):
         self.leases.append(Leased(task_id, self.next_split, stop, self.leased_at, records, splits))
         self.next_split, self.owner = stop, task_id
         self.outstanding[task_id] += splits
+        is_counted = self.reader is not None or self.stage.boundaries or self._opening.placed
+        if len(self.leases) > _REMEMBERED_LEASES and not is_counted:
+            self.leases.popleft()
 
     def lease_of(self, split: int) -> Leased | None:
         return next((lease for lease in reversed(self.leases) if lease.first <= split < lease.stop), None)

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -52,3 +54,18 @@ def test_a_state_of_version_1_resumes(name):
     loader = PIPELINES[name][1].distribute(executors=0)
     loader.load_state_dict(STORED[name]["state"])
     assert [plain(element) for element in itertools.islice(loader, 3)] == STORED[name]["next"]
+
+
+def files(folder):
+    """Of an indexed and of a streamed source, with the same bytes on any machine."""
+    text = "".join(f"{number}\n" for number in range(99)).encode()
+    (folder / "plain.txt").write_bytes(text)
+    header, trailer = b"\x1f\x8b\x08" + bytes(7), struct.pack("<II", zlib.crc32(text), len(text))
+    (folder / "packed.gz").write_bytes(header + struct.pack("<BHH", 1, len(text), 0xFFFF ^ len(text)) + text + trailer)
+    return Dataset.from_csv(folder / "plain.txt", names=["n"]).zip(Dataset.from_jsonl(folder / "packed.gz"))
+
+
+def test_a_state_of_version_1_over_files_resumes(tmp_path):
+    loader = files(tmp_path).distribute(executors=0)
+    loader.load_state_dict(STORED["files"]["state"])
+    assert next(iter(loader)) == ({"n": "40"}, 40)
