@@ -2,18 +2,18 @@
 
     python benchmarks/soak.py [--minutes 30]
 
-The dispatcher, two workers, their executors and this client live throughout. A third worker is killed or drained
+The dispatcher, two workers and this client live throughout. A third worker is killed or drained
 every few seconds, connections are cut and damaged, and jobs come and go. It compares the medians of the second
 and the last sixth of the run, and exits with status 1 if anything has grown. Needs psutil.
 """
 
 import argparse
+import array
 import collections
 import contextlib
 import itertools
 import logging
 import random
-import statistics
 import subprocess
 import sys
 import time
@@ -109,7 +109,11 @@ def measure(cluster):
 
 
 def soak(seconds):
-    rng, samples, lives = random.Random(0), collections.defaultdict(list), collections.defaultdict(set)
+    rng, samples, lives = (
+        random.Random(0),
+        collections.defaultdict(lambda: array.array("f")),
+        collections.defaultdict(set),
+    )
     steps = faults = 0
     with FaultyCluster(journal=True, timeout=10, log=subprocess.DEVNULL) as cluster, contextlib.ExitStack() as stack:
         running, began = readers(stack, cluster.address, rng), time.monotonic()
@@ -118,17 +122,18 @@ def soak(seconds):
             if now > faults * FAULT_SECONDS:
                 do_a_fault(cluster, rng)
                 faults += 1
-            if now > len(samples["client"]) * SAMPLE_SECONDS:
+            if now > len(samples["client"]) / (1 + len(MEASURES)) * SAMPLE_SECONDS:
                 for name, pid, values in measure(cluster):
-                    samples[name].append((now, values))
+                    samples[name].extend((now, *values))
                     lives[name].add(pid)
             time.sleep(STEP_SECONDS)  # the training step
     print(f"{seconds / 60:g} minutes, {steps:,} batches, {faults} faults")
     print(f"| Process | Lives | {' | '.join(MEASURES)} |\n|---|--:|{'--:|' * len(MEASURES)}")
     grown = False
     for name, series in samples.items():
-        early, late = (np.array([v for at, v in series if int(6 * at / seconds) == sixth]).T for sixth in (1, 5))
-        pairs = [(statistics.median(one), statistics.median(other)) for one, other in zip(early, late, strict=True)]
+        rows = np.array(series).reshape(-1, 1 + len(MEASURES))
+        early, late = (np.median(rows[6 * rows[:, 0] // seconds == sixth, 1:], axis=0) for sixth in (1, 5))
+        pairs = list(zip(early, late, strict=True))
         grown |= any(last - first > slack for (first, last), slack in zip(pairs, MEASURES.values(), strict=True))
         print(f"| {name} | {len(lives[name])} | {' | '.join(f'{first:.0f} → {last:.0f}' for first, last in pairs)} |")
     return grown

@@ -45,7 +45,7 @@ class Trace:
     def __init__(self, record: Record) -> None:
         self.address, self.reader, self.passes = record[:3]
         self.first = record.first_split
-        self._edges = [record.start]
+        self._edges = array.array("q", [record.start])
         self._sizes = bytearray()
         self.skips: list[tuple[int, int]] = []
         self.ended = self.failed = False
@@ -79,14 +79,14 @@ class Trace:
             first, start, sizes = self.first, start + sum(counts_of(sizes[:passed])), sizes[passed:]
         if first > self.stop or start != self.start_of(first):
             differing = first
-            self.first, self._edges, self._sizes, self.skips = first, [start], bytearray(), []
+            self.first, self._edges, self._sizes, self.skips = first, array.array("q", [start]), bytearray(), []
         same, held = 0, self.sizes(first, stop)
         while same < len(held) and held[same : same + ROW] == sizes[same : same + ROW]:
             same += ROW
         split = first + same // ROW
         if split < stop or ((record.ended or record.failed) and stop < self.stop) or differing is not None:
             differing = split if split < self.stop else differing
-            edges = list(itertools.accumulate(counts_of(sizes[same:]), initial=self.start_of(split)))
+            edges = array.array("q", itertools.accumulate(counts_of(sizes[same:]), initial=self.start_of(split)))
             # In one step, since a signal handler may ask for a cursor.
             self._edges[split - self.first :], self._sizes[(split - self.first) * ROW :] = edges, sizes[same:]
             self.skips[bisect.bisect_left(self.skips, (split, 0)) :] = sorted(

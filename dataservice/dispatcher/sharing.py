@@ -18,7 +18,7 @@ from dataservice.wire.pace import LINGER_SECONDS
 _AHEAD_SPLITS = 32  # for each client: how far past an opening's leases it may join
 _IDLE_OPENINGS = 4
 _SETTLE_SECONDS = 0.25
-_COMPARED_SPLITS = 1 << 16
+_COMPARED_SPLITS = 1 << 14
 _COMPARED_STREAMS = 16
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ CODES: dict[type[errors.DataServiceError], grpc.StatusCode] = {
 }
 _KINDS = {code: kind for kind, code in CODES.items()}
 
+_FORMER_SECONDS = 10.0
 _GARBLED = {
     grpc.StatusCode.DATA_LOSS,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -85,14 +87,19 @@ class Channel:
         self._suspect: grpc.Channel | None = None
         self._former: grpc.Channel | None = None
         """It stays open for the calls that are still under way."""
+        self._former_until = 0.0
 
     def _method(self, shape: str, name: str, response: Any) -> Any:
         with self._lock:
             if self._closed:
                 raise self._cancelled()
-            if self._channel is not None and self._channel is self._suspect:
-                if self._former is not None:  # closing waits for its callbacks, which may want this lock
-                    threading.Thread(target=self._former.close, name="dataservice-close", daemon=True).start()
+            renew = self._channel is not None and self._channel is self._suspect
+            if self._former is not None and (renew or time.monotonic() > self._former_until):
+                # Closing waits for its callbacks, which may want this lock.
+                threading.Thread(target=self._former.close, name="dataservice-close", daemon=True).start()
+                self._former = None
+            if renew:
+                self._former_until = time.monotonic() + _FORMER_SECONDS
                 self._former, self._channel, self._suspect, self._methods = self._channel, None, None, {}
             if self._channel is None:
                 self._channel = grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
@@ -164,7 +171,7 @@ class Channel:
         except ValueError:  # what gRPC raises on a closed channel
             if self._closed:
                 raise self._cancelled() from None
-            if self._former is not None:
+            if self._former_until:
                 raise errors.Unavailable(f"the connection to the {self._noun} at {self.address} was renewed") from None
             raise
 

@@ -132,7 +132,7 @@ def test_a_bad_argument_is_refused_and_harms_nothing(join, call, kind):
 
 
 def test_another_protocol_version_is_refused(join, monkeypatch):
-    monkeypatch.setattr(channel, "_METADATA", ((channel.VERSION_KEY, "0"),))
+    monkeypatch.setattr(channel, "METADATA", ((channel.VERSION_KEY, "0"),))
     with pytest.raises(errors.FailedPrecondition, match="version 0"):
         join(0, 1)
 
