@@ -14,7 +14,7 @@ extensions = [
         include_dirs=["_native", numpy.get_include()],
         depends=[header.as_posix() for header in Path("_native").glob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-O3", "-g0"],
+        extra_compile_args=["-g0"] if "-O" in os.environ.get("CFLAGS", "") else ["-g0", "-O3"],
     )
     for source in sorted(Path("_native").glob("*.pyx"))
 ]
