@@ -27,7 +27,9 @@ class Claims:
         self.board.CopyFrom(board)
         self._store, self._clock = store, clock
         self._opens_at, self._patience = opens_at, patience
-        self._absent: dict[int, float] = {}
+        self._absent = {
+            token: clock() + patience for token, member in board.members.items() if not member.job_client_id
+        }
         """The members of an earlier process, which may hold a later board. By token, until when they are awaited."""
         self._adopted = board.version
         self._reading_from: dict[int, int] = {}
@@ -41,6 +43,10 @@ class Claims:
     def _check_in(self, client_id: int, check_in: pb.CheckIn) -> pb.Board.Member:
         members = self.board.members
         if check_in.token not in members or members[check_in.token].job_client_id != client_id:
+            if check_in.token not in members and 0 < check_in.board.version <= self._adopted:
+                # It was given up for lost, and the epochs that the others have finished since are forgotten.
+                lowest = min([*self.board.next_splits, *(member.epoch for member in members.values())], default=0)
+                self.board.forgotten_below = max(self.board.forgotten_below, lowest)
             self._adopt(check_in.board)
             if check_in.token not in members:
                 epochs = (member.epoch for member in members.values())
