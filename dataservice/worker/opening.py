@@ -58,7 +58,8 @@ class Opening:
         self.awaited: types_pb2.Awaited | None = None
         self.overtaken = self.placed = self.floor_is_news = False
         self.passed = self.floor = 0
-        self._alone = self._drained = self._complete = self._told_draining = False
+        self._alone = self._drained = self._complete = False
+        self._told_draining = self._known_draining = False
         self._counts: list[types_pb2.Count] = []
         self._calls: list[pb.GetSplitRequest] = []
         self._called_at = self._ran_at = -1.0
@@ -98,7 +99,8 @@ class Opening:
     def next_call(self) -> pb.GetSplitRequest | None:
         """The GetSplit call to make now, if any."""
         reports, draining = self._reports, self.task.draining
-        urgent = self.awaited is not None or self.overtaken or self.floor_is_news or draining != self._told_draining
+        news = self.overtaken or self.floor_is_news or draining != self._told_draining
+        urgent = news or self.awaited is not None
         if len(self._calls) > (1 if reports or urgent else 0):
             return None
         wanted, now = 0 if draining or self.split_count is not None else self._wanted(), self.task.clock()
@@ -166,6 +168,7 @@ class Opening:
         if response.readers:  # else a later call has replaced this one
             self._alone, self.placed = response.alone, response.placed
             self._complete |= response.complete
+            self._known_draining |= request.draining
         dropped = []
         for release in response.releases:
             stream = self.streams.get(address_of(release.address))
@@ -226,9 +229,9 @@ class Opening:
     @property
     def may_leave(self) -> bool:
         """While the worker drains: whether the others can go on without a loss, or there are no others."""
-        if self.start is None or (self._alone and self._told_draining):
+        if self.start is None or (self._alone and self._known_draining):
             return not any(stream.running for stream in self.streams.values())
-        if not self._told_draining or (self._reports and self._counts) or self._asking or not self._all_sent:
+        if not self._known_draining or (self._reports and self._counts) or self._asking or not self._all_sent:
             return False
         if any(call.counts or not call.draining for call in self._calls):
             return False
