@@ -25,7 +25,7 @@ from dataservice.rpc.addresses import split_address
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.connection import COMPRESSIONS, TRANSPORTS
 from dataservice.rpc.dispatcher_client import register
-from dataservice.rpc.modes import ProcessingMode
+from dataservice.rpc.modes import ProcessingMode, is_claimed
 from dataservice.wire.definition import PackedDataset, pack
 
 logger = logging.getLogger("dataservice")
@@ -102,7 +102,7 @@ class _Settings:
         ranks = RankWatch(name, read.share, time.monotonic) if name is not None and self._in_rounds else None
         job = Job(_address(service), dataset, plan, creation, self._links, tend_own, ranks)
         job.start(read.timeout)
-        shared, claiming = key is not None or self._in_rounds, name is not None and not self._in_rounds
+        shared, claiming = key is not None or self._in_rounds, is_claimed(creation)
         return Loader(job, dataclasses.replace(read, shared=shared, claiming=claiming), self._convert)
 
 

@@ -17,6 +17,7 @@ from dataservice.reader.errands import COPY_BITS, JobClient, Member
 from dataservice.reader.links import Links
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import register
+from dataservice.rpc.modes import is_claimed
 from dataservice.wire.definition import PackedDataset
 
 logger = logging.getLogger("dataservice")
@@ -106,14 +107,9 @@ class Job:
             text = f"{error}, since it has restarted without --work-dir. Register the dataset again"
             raise (Unavailable if time.monotonic() - self._lost_at < _RESTORE_SECONDS else NotFound)(text) from None
         self.client.id, self._version, self._staffed_at = client_id, 0, time.monotonic()
-        if self._claims and self.client.member is None:
+        if is_claimed(self._creation) and self.client.member is None:
             self.client.member = Member((self.plan.options.epoch or 0) << COPY_BITS)
         self._hear(self._channel.call("GetTasks", self._request(0), pb.GetTasksResponse, timeout))
-
-    @property
-    def _claims(self) -> bool:
-        key = self._creation.job_key
-        return bool(key.name) and not key.of_dataset and not self._creation.num_consumers
 
     def _run(self) -> None:
         reported_at = None

@@ -99,10 +99,11 @@ def _shard_pieces(stage: Stage, recorder: Recorder) -> Pieces:
 
 def inline_pieces(plan: Plan, address: Address, ledger: Ledger | None, skips: SkipLog) -> Pieces:
     def pieces(recorder: Recorder) -> Pieces:
-        stage, supply = plan.stages[recorder.address.stage], Supply(pieces, ledger, skips)
+        stage = plan.stages[recorder.address.stage]
         return _shard_pieces(stage, recorder) if stage.reads_shards else stage_pieces(stage, recorder, supply)
 
-    recorder = Supply(pieces, ledger, skips).recorder(address)
+    supply = Supply(pieces, ledger, skips)
+    recorder = supply.recorder(address)
     return checked(pieces(recorder), recorder, skips)
 
 

@@ -66,19 +66,20 @@ class Ledger:
         with self._lock:
             return [trace.record() for trace in self._traces.values()]
 
-    def at_split(self, address: Address, split: int) -> Mark:
-        """For any stream, all of whose splits below this one have been recorded since the latest base."""
+    def _walk_to(self, address: Address, split: int) -> tuple[Any, Walk]:
         position = self.plan.stages[address.stage].start_of(split)
         with self._walking(None) as walk:
-            return Mark(walk.split(address, split, Span(position, position)), walk.checks)
+            return walk.split(address, split, Span(position, position)), walk
+
+    def at_split(self, address: Address, split: int) -> Mark:
+        """For any stream, all of whose splits below this one have been recorded since the latest base."""
+        cursor, walk = self._walk_to(address, split)
+        return Mark(cursor, walk.checks)
 
     def repeats(self, address: Address, split: int, mark: Mark) -> bool:
         """Whether the records since then lead to the same place."""
-        position = self.plan.stages[address.stage].start_of(split)
-        with self._walking(None) as walk:
-            return bool(walk.split(address, split, Span(position, position)) == mark.cursor) and walk.agrees(
-                mark.checks
-            )
+        cursor, walk = self._walk_to(address, split)
+        return cursor == mark.cursor and walk.agrees(mark.checks)
 
     def at(self, position: int, exactly: bool = False) -> tuple[Any, Walk]:
         """The cursor from the start of the position's split, or `exactly` from there if the stage keeps its count."""
@@ -120,8 +121,7 @@ class Ledger:
     def settle_at_split(self, split: int) -> Any:
         """The same for a ledger that is asked only by split. Returns the cursor."""
         position = self.plan.stages[self.address.stage].start_of(split)
-        with self._walking(None) as walk:
-            cursor = walk.split(self.address, split, Span(position, position))
+        cursor, walk = self._walk_to(self.address, split)
         self._settle(position, cursor, walk, position)
         return cursor
 

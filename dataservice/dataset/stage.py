@@ -53,8 +53,8 @@ class Stage:
         self.has_code = any(step.has_code for step in self.steps)
         self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
-        self.skipping = [step.number for step in self.tail if isinstance(step, IgnoreErrors)]
         self._limits = {step.number: step.limit for step in self.tail if isinstance(step, IgnoreErrors)}
+        self.skipping = list(self._limits)
         resplits = [step.split_size for step in self.boundaries if step.split_size is not None]
         usual = LONG_SPLIT_SIZE if any(step.wants_long_splits for step in self.tail) else SPLIT_SIZE
         self.split_length = divide_up(min(resplits, default=split_size or usual), self.head.weight)

@@ -12,6 +12,7 @@ from dataservice.dispatcher.sharing import SharedOpening, Sharing
 from dataservice.dispatcher.state import Job
 from dataservice.dispatcher.workforce import Workforce
 from dataservice.errors import InvalidArgument, Unavailable
+from dataservice.rpc.modes import is_claimed
 from dataservice.wire.messages import address_of
 
 _REMEMBERED = 1024
@@ -79,10 +80,9 @@ class Running:
         return self.openings[key]
 
     def join(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
-        address, job = address_of(request.address), self._job.request
+        address = address_of(request.address)
         self.check_readable(address)
-        claiming = job.HasField("job_key") and not job.job_key.of_dataset and not job.num_consumers
-        response = self.sharing.join(request, claiming)
+        response = self.sharing.join(request, is_claimed(self._job.request))
         if response.opening in self.sharing.openings:
             self.openings[response.opening, address] = self.sharing.openings[response.opening]
         self.sharing.collect()

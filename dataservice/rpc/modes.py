@@ -1,8 +1,12 @@
-"""How the workers of a job share an epoch."""
+"""How the workers of a job, and its clients, share an epoch."""
 
 import enum
+from typing import TYPE_CHECKING
 
 from dataservice.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from dataservice._protos.dispatcher_pb2 import GetOrCreateJobRequest
 
 
 class ProcessingMode(enum.Enum):
@@ -21,3 +25,8 @@ class ProcessingMode(enum.Enum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+def is_claimed(job: "GetOrCreateJobRequest") -> bool:
+    """Whether the job's clients claim its splits, first come, first served."""
+    return job.HasField("job_key") and not job.job_key.of_dataset and not job.num_consumers
