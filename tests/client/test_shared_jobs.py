@@ -117,8 +117,11 @@ def test_the_others_go_on_without_what_a_dead_client_had_claimed(cluster):
         assert victim.stdout.readline() == b"0\n"
         victim.kill()
         received = list(survivor)
-        assert received == list(range(received[0], 3200))
-        assert 32 <= received[0] <= 32 * 5
+        # A claim that the victim had already sent may land after the survivor's first.
+        lost = {element // 32 for element in set(range(3200)).difference(received)}
+        assert received == [element for element in range(3200) if element // 32 not in lost]
+        assert 0 in lost
+        assert len(lost) <= 5
         assert list(survivor) == list(range(3200))
 
 
