@@ -51,6 +51,7 @@ class _Settings:
         transport: str = "auto",
         prefetch_bytes: int | None = None,
         framework: str | None = None,
+        device: Any = None,
         timeout: float | None = None,
     ) -> None:
         arguments.one_of("compression", compression, COMPRESSIONS)

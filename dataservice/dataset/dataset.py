@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
 from dataservice.dataset import building, inline
@@ -341,7 +341,7 @@ class Dataset(FileSources):
         *,
         processing_mode: "str | ProcessingMode" = "distributed_epoch",
         job_name: str | None = None,
-        num_consumers: int | None = None,
+        num_consumers: int | Literal["auto"] | None = None,
         consumer_index: int | None = None,
         remainder: str = "drop",
         ordered: bool = True,
@@ -350,6 +350,7 @@ class Dataset(FileSources):
         prefetch_bytes: int | None = None,
         executors: int | None = None,
         framework: str | None = None,
+        device: Any = None,
         timeout: float | None = None,
     ) -> "Loader":
         """A loader that yields what `iter(self)` yields, computed by workers.
@@ -375,6 +376,7 @@ class Dataset(FileSources):
             transport=transport,
             prefetch_bytes=prefetch_bytes,
             framework=framework,
+            device=device,
             timeout=timeout,
         )
 
