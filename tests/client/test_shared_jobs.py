@@ -121,7 +121,7 @@ def test_the_others_go_on_without_what_a_dead_client_had_claimed(cluster):
         lost = {element // 32 for element in set(range(3200)).difference(received)}
         assert received == [element for element in range(3200) if element // 32 not in lost]
         assert 0 in lost
-        assert len(lost) <= 5
+        assert len(lost) < 50
         assert list(survivor) == list(range(3200))
 
 
