@@ -202,6 +202,7 @@ class GetTasksRequest(google.protobuf.message.Message):
     CONSUMER_FIELD_NUMBER: builtins.int
     CHECK_IN_FIELD_NUMBER: builtins.int
     MAY_MERGE_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     epoch: builtins.int
     """for job_finished"""
@@ -216,6 +217,8 @@ class GetTasksRequest(google.protobuf.message.Message):
         """where clients claim splits"""
     may_merge: builtins.bool
     """as last heard"""
+    @property
+    def usage(self) -> global___Usage: ...
     def __init__(
         self,
         *,
@@ -226,11 +229,48 @@ class GetTasksRequest(google.protobuf.message.Message):
         consumer: global___Consumer | None = ...,
         check_in: global___CheckIn | None = ...,
         may_merge: builtins.bool = ...,
+        usage: global___Usage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "may_merge", b"may_merge", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "may_merge", b"may_merge", "usage", b"usage", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetTasksRequest = GetTasksRequest
+
+@typing_extensions.final
+class Usage(google.protobuf.message.Message):
+    """What a training loop has done. All but the last two only grow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAITED_SECONDS_FIELD_NUMBER: builtins.int
+    RUNNING_SECONDS_FIELD_NUMBER: builtins.int
+    ELEMENTS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    NETWORK_BYTES_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    waited_seconds: builtins.float
+    running_seconds: builtins.float
+    """within an epoch, waits included"""
+    elements: builtins.int
+    bytes: builtins.int
+    network_bytes: builtins.int
+    epoch: builtins.int
+    position: builtins.int
+    def __init__(
+        self,
+        *,
+        waited_seconds: builtins.float = ...,
+        running_seconds: builtins.float = ...,
+        elements: builtins.int = ...,
+        bytes: builtins.int = ...,
+        network_bytes: builtins.int = ...,
+        epoch: builtins.int = ...,
+        position: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["bytes", b"bytes", "elements", b"elements", "epoch", b"epoch", "network_bytes", b"network_bytes", "position", b"position", "running_seconds", b"running_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
+
+global___Usage = Usage
 
 @typing_extensions.final
 class Consumer(google.protobuf.message.Message):
@@ -886,27 +926,50 @@ class WorkerInfo(google.protobuf.message.Message):
 global___WorkerInfo = WorkerInfo
 
 @typing_extensions.final
+class WorkerLoad(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUSY_SECONDS_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    busy_seconds: builtins.float
+    """of all its executors, since it started"""
+    draining: builtins.bool
+    def __init__(
+        self,
+        *,
+        busy_seconds: builtins.float = ...,
+        draining: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["busy_seconds", b"busy_seconds", "draining", b"draining"]) -> None: ...
+
+global___WorkerLoad = WorkerLoad
+
+@typing_extensions.final
 class WorkerHeartbeatRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_FIELD_NUMBER: builtins.int
     CURRENT_TASKS_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
     @property
     def worker(self) -> global___WorkerInfo: ...
     @property
     def current_tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     wait_seconds: builtins.float
     """for there to be news"""
+    @property
+    def load(self) -> global___WorkerLoad: ...
     def __init__(
         self,
         *,
         worker: global___WorkerInfo | None = ...,
         current_tasks: collections.abc.Iterable[builtins.int] | None = ...,
         wait_seconds: builtins.float = ...,
+        load: global___WorkerLoad | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["current_tasks", b"current_tasks", "wait_seconds", b"wait_seconds", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["load", b"load", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["current_tasks", b"current_tasks", "load", b"load", "wait_seconds", b"wait_seconds", "worker", b"worker"]) -> None: ...
 
 global___WorkerHeartbeatRequest = WorkerHeartbeatRequest
 
@@ -993,15 +1056,38 @@ class TaskProgress(google.protobuf.message.Message):
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "closed", b"closed", "opening", b"opening"]) -> None: ...
 
+    @typing_extensions.final
+    class StepSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TASK_ID_FIELD_NUMBER: builtins.int
     SPLITS_COMPUTED_FIELD_NUMBER: builtins.int
     ELEMENTS_COMPUTED_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    WORKER_SECONDS_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     splits_computed: builtins.int
     elements_computed: builtins.int
     @property
     def ended(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskProgress.Ended]: ...
+    @property
+    def step_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """An account is a step's number, or the complement of a stage's for its fetching and writing."""
+    worker_seconds: builtins.float
+    """that the worker's executors have spent on any job since the task began"""
     def __init__(
         self,
         *,
@@ -1009,8 +1095,10 @@ class TaskProgress(google.protobuf.message.Message):
         splits_computed: builtins.int = ...,
         elements_computed: builtins.int = ...,
         ended: collections.abc.Iterable[global___TaskProgress.Ended] | None = ...,
+        step_seconds: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        worker_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["elements_computed", b"elements_computed", "ended", b"ended", "splits_computed", b"splits_computed", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["elements_computed", b"elements_computed", "ended", b"ended", "splits_computed", b"splits_computed", "step_seconds", b"step_seconds", "task_id", b"task_id", "worker_seconds", b"worker_seconds"]) -> None: ...
 
 global___TaskProgress = TaskProgress
 
@@ -1045,3 +1133,138 @@ class GetWorkersResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing_extensions.Literal["workers", b"workers"]) -> None: ...
 
 global___GetWorkersResponse = GetWorkersResponse
+
+@typing_extensions.final
+class GetOverviewRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+    job_client_id: builtins.int
+    """only this client's job, and no workers"""
+    def __init__(
+        self,
+        *,
+        job_client_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["job_client_id", b"job_client_id"]) -> None: ...
+
+global___GetOverviewRequest = GetOverviewRequest
+
+@typing_extensions.final
+class JobOverview(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class StepSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    DATASET_ID_FIELD_NUMBER: builtins.int
+    PIPELINE_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    CLIENTS_FIELD_NUMBER: builtins.int
+    NUM_CONSUMERS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    EXECUTORS_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    WORKER_SECONDS_FIELD_NUMBER: builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    name: builtins.str
+    dataset_id: builtins.str
+    pipeline: builtins.str
+    """shortened"""
+    length: builtins.int
+    """of an epoch"""
+    clients: builtins.int
+    num_consumers: builtins.int
+    @property
+    def usage(self) -> global___Usage:
+        """the sum over all clients that it has had, with the furthest position"""
+    workers: builtins.int
+    executors: builtins.int
+    @property
+    def step_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """sums of TaskProgress, only where one job was asked for"""
+    worker_seconds: builtins.float
+    busy_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        name: builtins.str = ...,
+        dataset_id: builtins.str = ...,
+        pipeline: builtins.str = ...,
+        length: builtins.int | None = ...,
+        clients: builtins.int = ...,
+        num_consumers: builtins.int = ...,
+        usage: global___Usage | None = ...,
+        workers: builtins.int = ...,
+        executors: builtins.int = ...,
+        step_seconds: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        worker_seconds: builtins.float = ...,
+        busy_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_length", b"_length", "length", b"length", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_length", b"_length", "busy_seconds", b"busy_seconds", "clients", b"clients", "dataset_id", b"dataset_id", "executors", b"executors", "job_id", b"job_id", "length", b"length", "name", b"name", "num_consumers", b"num_consumers", "pipeline", b"pipeline", "step_seconds", b"step_seconds", "usage", b"usage", "worker_seconds", b"worker_seconds", "workers", b"workers"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_length", b"_length"]) -> typing_extensions.Literal["length"] | None: ...
+
+global___JobOverview = JobOverview
+
+@typing_extensions.final
+class WorkerOverview(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
+    TASKS_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___WorkerInfo: ...
+    @property
+    def load(self) -> global___WorkerLoad: ...
+    tasks: builtins.int
+    def __init__(
+        self,
+        *,
+        info: global___WorkerInfo | None = ...,
+        load: global___WorkerLoad | None = ...,
+        tasks: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["info", b"info", "load", b"load"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["info", b"info", "load", b"load", "tasks", b"tasks"]) -> None: ...
+
+global___WorkerOverview = WorkerOverview
+
+@typing_extensions.final
+class Overview(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobOverview]: ...
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerOverview]: ...
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[global___JobOverview] | None = ...,
+        workers: collections.abc.Iterable[global___WorkerOverview] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["jobs", b"jobs", "workers", b"workers"]) -> None: ...
+
+global___Overview = Overview

@@ -329,6 +329,22 @@ class Count(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing_extensions.final
+    class StepSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ADDRESS_FIELD_NUMBER: builtins.int
     FIRST_SPLIT_FIELD_NUMBER: builtins.int
     SPLITS_FIELD_NUMBER: builtins.int
@@ -339,6 +355,7 @@ class Count(google.protobuf.message.Message):
     NOTES_FIELD_NUMBER: builtins.int
     UNFETCHED_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
     @property
     def address(self) -> global___Address: ...
     first_split: builtins.int
@@ -354,6 +371,9 @@ class Count(google.protobuf.message.Message):
         """nothing was computed, since the inputs could not be fetched"""
     sizes: builtins.bytes
     """for each split, as uint32: its elements, and the CRC32C of their source indices"""
+    @property
+    def step_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """from an executor to its supervisor: `seconds`, by account"""
     def __init__(
         self,
         *,
@@ -367,9 +387,10 @@ class Count(google.protobuf.message.Message):
         notes: global___Notes | None = ...,
         unfetched: global___Error | None = ...,
         sizes: builtins.bytes = ...,
+        step_seconds: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["address", b"address", "notes", b"notes", "unfetched", b"unfetched"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "sizes", b"sizes", "splits", b"splits", "unfetched", b"unfetched"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "sizes", b"sizes", "splits", b"splits", "step_seconds", b"step_seconds", "unfetched", b"unfetched"]) -> None: ...
 
 global___Count = Count
 

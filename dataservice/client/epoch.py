@@ -59,6 +59,10 @@ class Epoch:
         return remote_pieces(self._job, options, ledger, position, skips, self._waiter)
 
     @property
+    def number(self) -> int:
+        return self.origin.epoch
+
+    @property
     def rounds(self) -> int:
         return (self.position - self.origin.position) // self._share.consumers
 

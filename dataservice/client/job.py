@@ -15,6 +15,7 @@ from dataservice.dataset.plan import Plan
 from dataservice.errors import Cancelled, DataLoss, DataServiceError, DeadlineExceeded, Internal, NotFound, Unavailable
 from dataservice.reader.errands import COPY_BITS, JobClient, Member
 from dataservice.reader.links import Links
+from dataservice.reader.meter import Meter
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import register
 from dataservice.rpc.modes import is_claimed
@@ -51,6 +52,8 @@ class Job:
     ) -> None:
         self._channel, self._dataset, self._creation = Channel("Dispatcher", address, renews=True), dataset, creation
         self.client, self.ranks = JobClient(self._channel), ranks
+        self.meter = Meter()
+        self._work_before = self._work = pb.JobOverview()
         self._lost_at: float | None = None
         """Since when a dispatcher that once had the job has not known it."""
         self.plan, self.links, self._tend = plan, links, tend
@@ -107,9 +110,26 @@ class Job:
             text = f"{error}, since it has restarted without --work-dir. Register the dataset again"
             raise (Unavailable if time.monotonic() - self._lost_at < _RESTORE_SECONDS else NotFound)(text) from None
         self.client.id, self._version, self._staffed_at = client_id, 0, time.monotonic()
+        if self._creation.HasField("job_key"):
+            self._work_before = self._overview(timeout) or self._work_before
         if is_claimed(self._creation) and self.client.member is None:
             self.client.member = Member((self.plan.options.epoch or 0) << COPY_BITS)
         self._hear(self._channel.call("GetTasks", self._request(0), pb.GetTasksResponse, timeout))
+
+    def _overview(self, timeout: float) -> pb.JobOverview | None:
+        request = pb.GetOverviewRequest(job_client_id=self.client.id)
+        with contextlib.suppress(DataServiceError):
+            return self._channel.call("GetOverview", request, pb.Overview, timeout).jobs[0] if self.client.id else None
+        return None
+
+    def work(self) -> pb.JobOverview:
+        """What the workers have done since this client joined, or the last that was heard of that."""
+        if (latest := self._overview(_CLOSE_SECONDS)) is not None:
+            latest.worker_seconds = max(0.0, latest.worker_seconds - self._work_before.worker_seconds)
+            for account, seconds in self._work_before.step_seconds.items():
+                latest.step_seconds[account] = max(0.0, latest.step_seconds[account] - seconds)
+            self._work = latest
+        return self._work
 
     def _run(self) -> None:
         reported_at = None
@@ -153,6 +173,7 @@ class Job:
             known_version=self._version,
             wait_seconds=wait,
             may_merge=self.client.may_merge,
+            usage=self.meter.usage(),
             consumer=self.ranks.consumer if self.ranks else None,
             check_in=self.client.member.check_in() if self.client.member else None,
         )
@@ -185,6 +206,8 @@ class Job:
     def _finish(self) -> None:
         self.links.close(_CLOSE_SECONDS)
         if self.client.id:
+            if self._unreachable is None and self.meter.bytes:
+                self.work()  # for stats() after close()
             with contextlib.suppress(DataServiceError):
                 request = pb.ReleaseJobClientRequest(job_client_id=self.client.id)
                 self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)

@@ -13,6 +13,7 @@ from dataservice import arguments, nest
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
 from dataservice.client.job import Job
 from dataservice.client.pieces import ReadOptions
+from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
 from dataservice.dataset.dataset import known_length
 from dataservice.dataset.plan import Plan
@@ -20,6 +21,7 @@ from dataservice.dataset.resume import Place, place_of, state_of
 from dataservice.dataset.scope import ENDLESS
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.reader.errands import COPY_BITS
+from dataservice.reader.meter import Meter
 
 logger = logging.getLogger("dataservice")
 
@@ -58,6 +60,7 @@ class Loader:
         """The one that the loop is in."""
         self._closed, self._process = False, os.getpid()
         self._job = source if isinstance(source, Job) else None
+        self._meter = self._job.meter if self._job else Meter()
         self._finalizer = weakref.finalize(self, _close, source, self._process) if isinstance(source, Job) else None
 
     @property
@@ -129,8 +132,13 @@ class Loader:
         return iterator
 
     def stats(self) -> dict[str, Any]:
-        """Of the latest epoch. "skipped": the failures that `ignore_errors` has skipped."""
-        return {"skipped": self._run.skips.total if self._run else 0}
+        """Where the time has gone since the loader began, with a "verdict". docs/tuning.md lists the keys."""
+        job, meter = self._job, self._meter
+        plan = self._source if isinstance(self._source, Plan) else self._source.plan
+        usage, budgeted = meter.usage(), self._options.prefetch_bytes is not None
+        startup = usage.waited_seconds if meter.startup_seconds is None else meter.startup_seconds
+        stats = Stats(plan, usage, startup, job.work() if job else None, budgeted)
+        return stats.as_dict() | {"skipped": self._run.skips.total if self._run else 0}
 
     def close(self) -> None:
         """Ends the job. Batches stay valid. An iterator, in any thread, raises Cancelled."""
@@ -183,8 +191,8 @@ class Loader:
             return
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        with self._begin(plan, place) as run:
-            while (stretch := run.take()) is not None:
+        with self._begin(plan, place) as run, self._meter.following(run):
+            while (stretch := self._meter.waiting_for(run.take)) is not None:
                 elements, indices = stretch
                 for index in indices:
                     # In a list, so that this generator does not keep the batch alive while it is suspended.

@@ -59,6 +59,7 @@ class Dispatcher:
         self._running: dict[int, Running] = {}
         self._deadlines: dict[str, dict[Hashable, float]] = collections.defaultdict(dict)
         self._worker_at: dict[str, int] = {}
+        self.loads: dict[int, pb.WorkerLoad] = {}
         self._rebuild_soft_state()
 
     def _rebuild_soft_state(self) -> None:
@@ -152,6 +153,8 @@ class Dispatcher:
 
     def check_in(self, request: pb.GetTasksRequest) -> None:
         running = self._running[self.job_of(request.job_client_id)]
+        if request.HasField("usage"):
+            running.accounts.usage[request.job_client_id] = request.usage
         if request.HasField("consumer"):
             running.consumers[request.job_client_id] = request.consumer, self._clock()
         if request.HasField("check_in"):
@@ -176,7 +179,7 @@ class Dispatcher:
         for task_id, task in job.tasks.items() if job.version != request.known_version else ():
             worker, progress = (
                 self.state.workers[task.worker_id].info,
-                running.progress.get(task_id, pb.TaskProgress()),
+                running.accounts.progress.get(task_id, pb.TaskProgress()),
             )
             response.tasks.add(
                 task_id=task_id,
@@ -280,7 +283,7 @@ class Dispatcher:
         for progress in request.tasks:
             if progress.task_id in self.state.tasks:
                 job_id = self.state.tasks[progress.task_id].job_id
-                self._running[job_id].progress[progress.task_id] = progress
+                self._running[job_id].accounts.progress[progress.task_id] = progress
                 for ended in progress.ended:
                     key = ended.opening or job_id, address_of(ended.address)
                     self._running[job_id].end(progress.task_id, key, ended.closed)
@@ -290,6 +293,15 @@ class Dispatcher:
     def get_workers(self) -> list[pb.WorkerInfo]:
         return [worker.info for worker in self.state.workers.values()]
 
+    def overview(self, client_id: int = 0) -> pb.Overview:
+        if client_id:
+            job_id = self.job_of(client_id)
+            return pb.Overview(jobs=[self._running[job_id].overview(job_id, by_step=True)])
+        overview = pb.Overview(jobs=[one.overview(job_id, by_step=False) for job_id, one in self._running.items()])
+        for worker_id, worker in self.state.workers.items():
+            overview.workers.add(info=worker.info, load=self.loads.get(worker_id), tasks=len(worker.tasks))
+        return overview
+
     def drop_worker(self, worker_id: int) -> None:
         worker = self.state.workers.get(worker_id)
         if worker is None:
@@ -298,6 +310,7 @@ class Dispatcher:
             self._running[task.job_id].drop_task(task_id)
             self.changed.add(task.job_id)
         del self._worker_at[worker.info.address]
+        self.loads.pop(worker_id, None)
         self._deadlines["worker"].pop(worker_id, None)
         self.state.apply(Update(drop_worker=worker_id))
 

@@ -5,7 +5,10 @@ from typing import TypeVar
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice.dataset.scope import Address
+from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.plan import Plan
+from dataservice.dataset.scope import ENDLESS, Address
+from dataservice.dispatcher.accounts import Accounts
 from dataservice.dispatcher.claims import Claims
 from dataservice.dispatcher.opening import Opening
 from dataservice.dispatcher.sharing import SharedOpening, Sharing
@@ -13,9 +16,11 @@ from dataservice.dispatcher.state import Job
 from dataservice.dispatcher.workforce import Workforce
 from dataservice.errors import InvalidArgument, Unavailable
 from dataservice.rpc.modes import is_claimed
-from dataservice.wire.messages import address_of
+from dataservice.wire.messages import address_of, valid_text
 
 _REMEMBERED = 1024
+_LISTED_STEPS = 12
+_MAX_PIPELINE_TEXT = 1000
 _GATHER_SECONDS = 5.0  # for which a dataset's first trainer leaves its splits in the cache for others
 
 Key = TypeVar("Key")
@@ -26,6 +31,11 @@ def _remember(recent: dict[Key, None], key: Key) -> None:
     recent[key] = None
     if len(recent) > _REMEMBERED:
         del recent[next(iter(recent))]
+
+
+def _shortened(plan: Plan) -> str:
+    labels = [step.label for step in plan.steps[-_LISTED_STEPS:] if not isinstance(step, Boundary)]
+    return valid_text(" -> ".join(["..."] * (len(plan.steps) > _LISTED_STEPS) + labels), _MAX_PIPELINE_TEXT)
 
 
 class Running:
@@ -40,7 +50,7 @@ class Running:
         self._closed: dict[OpeningKey, None] = dict.fromkeys((job_id, address) for address in job.begun)
         self.finished: dict[tuple[int, int], None] = {}
         """(epoch, copy)"""
-        self.progress: dict[int, pb.TaskProgress] = {}
+        self.accounts = Accounts()
         self.consumers: dict[int, tuple[pb.Consumer, float]] = {}
         """By job client, its latest report and when that came."""
         self._gather_until = force.clock() + _GATHER_SECONDS
@@ -49,6 +59,24 @@ class Running:
         for consumer, at in self.consumers.values():
             consumer.age_seconds = self.force.clock() - at
             yield consumer
+
+    def overview(self, job_id: int, by_step: bool) -> pb.JobOverview:
+        request, plan, workers = self._job.request, self.force.plan, self.force.workers
+        overview = self.accounts.sums(by_step)
+        overview.MergeFrom(
+            pb.JobOverview(
+                job_id=job_id,
+                name="" if request.job_key.of_dataset else request.job_key.name,
+                dataset_id=request.dataset_id,
+                pipeline=_shortened(plan),
+                length=None if plan.length == ENDLESS else plan.length,
+                clients=len(self._job.clients),
+                num_consumers=request.num_consumers,
+                workers=len(workers),
+                executors=sum(worker.executors for worker in workers.values()),
+            )
+        )
+        return overview
 
     def _readers(self, opening: Opening) -> int:
         """Those that have left count too, since the worker still remembers them."""
@@ -116,7 +144,7 @@ class Running:
         self._changed(key)
 
     def drop_task(self, task_id: int) -> None:
-        self.progress.pop(task_id, None)
+        self.accounts.drop_task(task_id)
         for key, opening in list(self.openings.items()):
             if opening.lose(task_id):
                 self.close(key)
@@ -125,6 +153,7 @@ class Running:
 
     def drop_client(self, client_id: int) -> None:
         self.consumers.pop(client_id, None)
+        self.accounts.drop_client(client_id)
         self.sharing.leave(client_id)
         self.claims.drop(client_id)
 

@@ -196,6 +196,7 @@ class DispatcherServer:
     async def WorkerHeartbeat(self, request: pb.WorkerHeartbeatRequest) -> pb.WorkerHeartbeatResponse:
         known = request.worker.worker_id in self._core.state.workers
         worker_id, current = self._core.register_worker(request.worker), set(request.current_tasks)
+        self._core.loads[worker_id] = request.load
         if not known:
             logger.info("worker %s joined", request.worker.address)
 
@@ -214,6 +215,9 @@ class DispatcherServer:
     async def WorkerUpdate(self, request: pb.WorkerUpdateRequest) -> pb.Empty:
         self._core.worker_update(request)
         return pb.Empty()
+
+    async def GetOverview(self, request: pb.GetOverviewRequest) -> pb.Overview:
+        return self._core.overview(request.job_client_id)
 
     async def GetWorkers(self, request: pb.Empty) -> pb.GetWorkersResponse:
         return pb.GetWorkersResponse(workers=self._core.get_workers())

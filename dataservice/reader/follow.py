@@ -20,6 +20,7 @@ from dataservice.dataset.trace import ROW, counts_of
 from dataservice.errors import DataLoss, NotFound, Unavailable
 from dataservice.reader.delivery import Delivery
 from dataservice.reader.links import Bell, Inbox, Links
+from dataservice.reader.meter import Meter
 from dataservice.rpc.connection import Connection
 from dataservice.wire.messages import Part, address_message, cursor_text, error_of, records_of, skips_of
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
@@ -41,6 +42,7 @@ class Reading:
     links: Links
     bell: Bell
     skips: SkipLog
+    meter: Meter
     budget: int
     """For each stream, over all workers. 0: enough to keep the executors busy."""
     one_worker_each: bool
@@ -134,6 +136,8 @@ class Follower:
             response, frame = reply
             if frame is not None and frame.address != self._address:
                 return f"a worker sent a frame of {frame.address} for {self._address}"
+            if frame is not None:
+                self._reading.meter.received(len(frame.data), connection.transport)
             if frame is not None or response.HasField("part"):
                 delivery = Delivery(connection, reply)
                 self._arrived.setdefault(delivery.part.first, []).append(delivery)

@@ -1,5 +1,6 @@
 """The process that runs user code: it computes splits and writes them into its tasks' shared files."""
 
+import collections
 import contextlib
 import gc
 import io
@@ -22,6 +23,7 @@ from dataservice.dataset.failure import Failure
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Address, Scope
 from dataservice.dataset.stage import OpenShard, Outcome, Stage
+from dataservice.dataset.stopwatch import Stopwatch
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.reader.fetch import Fetcher
 from dataservice.wire import definition, environment
@@ -44,6 +46,7 @@ class LoadedTask:
         self._arenas: dict[int, Arena] = {}
         self._shards: dict[tuple[int, Address], OpenShard] = {}
         self._fetcher = Fetcher()
+        self._stopwatches: dict[int, Stopwatch] = collections.defaultdict(Stopwatch)
         self.environment = load.dataset.environment
         self._place = f"on the worker at {load.worker_address}"
         blobs = [_map_blob(link.receive_descriptor(), blob.size) for blob in load.dataset.blobs]
@@ -80,13 +83,15 @@ class LoadedTask:
             writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
             writer.end_split()
             size = writer.finish(notes.SerializeToString())
+        seconds = time.perf_counter() - started
         return types_pb2.Count(
             address=run.address,
             first_split=run.first_split,
             splits=outcome.splits,
             elements=len(writer),
             bytes=size,
-            seconds=time.perf_counter() - started,
+            seconds=seconds,
+            step_seconds={} if setup_failure else self._stopwatches[address.stage].divide(self._stage(run), seconds),
             shard_ended=outcome.shard_ended,
             notes=notes,
             sizes=Frame(arena.view()).sizes,
@@ -101,8 +106,14 @@ class LoadedTask:
         return stage
 
     def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
-        address, splits = address_of(run.address), range(run.first_split, run.first_split + run.splits)
         stage = self._stage(run)
+        with self._stopwatches[stage.number].running(stage):
+            return self._run_stage(stage, run, arena, writer, enough)
+
+    def _run_stage(
+        self, stage: Stage, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]
+    ) -> Outcome:
+        address, splits = address_of(run.address), range(run.first_split, run.first_split + run.splits)
         if stage.reads_shards:
             shard = self._shards.setdefault((run.opening, address), OpenShard(stage, address))
             outcome = shard.run(splits, writer, enough)

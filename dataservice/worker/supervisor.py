@@ -38,7 +38,7 @@ class Supervisor:
         self._info, self._clock, self._spawn, self._get_split = info, clock, spawn, get_split
         self.tasks: dict[int, Task] = {}
         self._pools = [Pool(info.executors, info.address, spawn, clock)]
-        self._cache, self._draining = Cache(cache_bytes), False
+        self._cache, self._draining, self._busy_seconds = Cache(cache_bytes), False, 0.0
         self._inquiries = Inquiries(info.address)
         self._pool_of: dict[int, Pool] = {}
 
@@ -53,6 +53,7 @@ class Supervisor:
             self._pools.append(pool)
         pool.environment, task.draining = key, self._draining
         pool.tasks.append(task)
+        task.worker_seconds_before = self._busy_seconds
         self.tasks[task.id], self._pool_of[task.id] = task, pool
 
     def delete_task(self, task_id: int) -> None:
@@ -206,11 +207,16 @@ class Supervisor:
 
     def take_progress(self) -> dispatcher_pb2.WorkerUpdateRequest:
         tasks = [task for task in self.tasks.values() if task.unreported]
+        for task in tasks:
+            task.progress.worker_seconds = self._busy_seconds - task.worker_seconds_before
         request = dispatcher_pb2.WorkerUpdateRequest(tasks=[task.progress for task in tasks])
         for task in tasks:
             task.unreported = False
             del task.progress.ended[:]
         return request
+
+    def load(self) -> dispatcher_pb2.WorkerLoad:
+        return dispatcher_pb2.WorkerLoad(busy_seconds=self._busy_seconds, draining=self._draining)
 
     # Executors
 
@@ -218,6 +224,10 @@ class Supervisor:
         run = executor.runs.popleft()
         executor.prepared.add((run.opening.task.id, run.stream.address.stage))
         executor.began_at = self._clock()
+        self._busy_seconds += count.seconds
+        for account, seconds in count.step_seconds.items():
+            run.opening.task.progress.step_seconds[account] += seconds
+        count.ClearField("step_seconds")
         if run.void_at is not None or (count.HasField("unfetched") and run.twin is not None):
             self._give_up(run)
         elif count.HasField("unfetched"):

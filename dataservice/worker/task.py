@@ -38,6 +38,7 @@ class Task:
         self.seconds_used = 0.0
         self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
         self.unreported = False
+        self.worker_seconds_before = 0.0
         self.ended = self.draining = False
         self.timeout_seconds = 0.0
 

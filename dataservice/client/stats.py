@@ -1,0 +1,135 @@
+"""Turns what a loop and its workers have measured into `Loader.stats()`, with a verdict on what limits the speed."""
+
+import collections
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.dataset.plan import Plan
+from dataservice.dataset.shards import Interleave
+from dataservice.dataset.stopwatch import own_work_of
+
+HANDING_OVER = "handing over"
+"""In place of a step's name: fetching a stage's inputs, and writing its frames."""
+
+_NOTICEABLE_WAIT = 0.05
+_BUSY = 0.6
+_DOMINANT = 0.5
+_HEADROOM = 1.1
+
+
+def step_seconds(plan: Plan, by_account: dict[int, float]) -> dict[str, float]:
+    """By label, the costliest first."""
+    named: dict[str, float] = collections.defaultdict(float)
+    seen: collections.Counter[str] = collections.Counter()
+    readers = {step.number for stage in plan.stages for step in stage.boundaries}
+    for step in plan.steps:
+        seen[step.label] += 1
+        if step.number in by_account:
+            label = step.label if seen[step.label] == 1 else f"{step.label} #{seen[step.label]}"
+            named[HANDING_OVER if step.number in readers else label] += by_account[step.number]
+    for stage in plan.stages:
+        named[HANDING_OVER] += by_account.get(own_work_of(stage.number), 0)
+    return {label: named[label] for label in sorted(named, key=named.__getitem__, reverse=True) if named[label]}
+
+
+@dataclass
+class Stats:
+    """`work` is what the job's workers have done since this loader joined it. Without workers, it is None."""
+
+    plan: Plan | None
+    usage: pb.Usage
+    startup_seconds: float
+    work: pb.JobOverview | None
+    budgeted: bool
+
+    def __post_init__(self) -> None:
+        self._running = max(0.0, self.usage.running_seconds - self.startup_seconds)
+        self._waited = min(self._running, max(0.0, self.usage.waited_seconds - self.startup_seconds))
+        self._wait_share = self._waited / self._running if self._running else 0.0
+        self._accounts = dict(self.work.step_seconds) if self.work else {}
+        self._steps = step_seconds(self.plan, self._accounts) if self.plan else {}
+        self._busy = sum(self._steps.values())
+
+    def as_dict(self) -> dict[str, Any]:
+        bottleneck, verdict = self._judge()
+        return {
+            "verdict": verdict,
+            "bottleneck": bottleneck,
+            "wait_share": self._wait_share,
+            "seconds": self._running,
+            "startup_seconds": self.startup_seconds,
+            "elements": self.usage.elements,
+            "bytes": self.usage.bytes,
+            "network_bytes": self.usage.network_bytes,
+            "step_seconds": self._steps,
+            "workers": self.work.workers if self.work else 0,
+            "executors": self.work.executors if self.work else 0,
+            "workers_needed": self._workers_needed(),
+            "executors_needed": self._executors_needed(),
+        }
+
+    def _executors_needed(self) -> int | None:
+        """To do the same work in the time that the loop itself took."""
+        own = self._running - self._waited
+        return math.ceil(_HEADROOM * self._busy / own) if self._busy and own > 0 else None
+
+    def _workers_needed(self) -> int | None:
+        executors = self._executors_needed()
+        if executors is None or self.work is None or not self.work.executors:
+            return None
+        return math.ceil(executors * self.work.workers / self.work.executors)
+
+    def _judge(self) -> tuple[str | None, str]:
+        work, waited = self.work, f"the loop waited {self._wait_share:.0%} of the time"
+        if work is not None and not work.workers and self.usage.waited_seconds:
+            return "workers", "There are too few workers: the job has none."
+        if self.usage.elements < 2 or not self._running:
+            return None, "Too little has been read to tell."
+        if self._wait_share < _NOTICEABLE_WAIT:
+            return "trainer", f"The trainer is the bottleneck: {waited}{self._remedy(', and')}."
+        if work is None:
+            return "workers", f"There are too few workers: the pipeline runs in the loop's process, and {waited}."
+        if not self._busy:
+            return None, f"The workers have reported nothing yet, and {waited}."
+        if work.worker_seconds >= _BUSY * work.executors * self._running:
+            return self._judge_busy_workers(work, waited)
+        return self._judge_idle_workers(waited)
+
+    def _judge_busy_workers(self, work: pb.JobOverview, waited: str) -> tuple[str, str]:
+        step, seconds = next(iter(self._steps.items()))
+        if self._busy < _DOMINANT * work.worker_seconds:
+            others = f"other jobs take {1 - self._busy / work.worker_seconds:.0%} of their time"
+            return "workers", f"There are too few workers: {others}, and {waited}{self._remedy(';')}."
+        if seconds > _DOMINANT * self._busy and step != HANDING_OVER:
+            share = f"it takes {seconds / self._busy:.0%} of the workers' time"
+            return step, f"The step {step} is the bottleneck: {share}, and {waited}{self._remedy(';')}."
+        return "workers", f"There are too few workers: all are busy, and {waited}{self._remedy(';')}."
+
+    def _judge_idle_workers(self, waited: str) -> tuple[str, str]:
+        assert self.plan is not None
+        for step in self.plan.steps:
+            reader = step.input.input if isinstance(step, Interleave) else None
+            if reader is not None and self._accounts.get(reader.number, 0) > _DOMINANT * self._waited:
+                advice = "a shard is read by one executor, so use more shards at a time, or move work into a map"
+                return reader.label, f"The step {reader.label} is the bottleneck: {waited}; {advice}."
+        if self.usage.network_bytes > self.usage.bytes / 2 and self.usage.network_bytes > 1e5 * self._running:
+            rate = f"{self.usage.network_bytes / self._running / 1e6:,.1f} MB/s of elements"
+            return "network", f"The network is the bottleneck: at {rate}, {waited} while the workers had time to spare."
+        if self.budgeted:
+            return "prefetch", f"prefetch_bytes is the bottleneck: {waited} while the workers had time to spare."
+        costliest = next(iter(self._steps))
+        advice = "its splits are too few or too uneven to keep the executors busy"
+        return costliest, f"The step {costliest} is the bottleneck: {waited}; {advice}."
+
+    def _remedy(self, joint: str) -> str:
+        workers = self._workers_needed()
+        if workers is None:
+            return ""
+        executors = _counted(self._executors_needed() or 0, "executor")
+        return f"{joint} {_counted(workers, 'worker')} like these ({executors}) would suffice"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
