@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dataservice import errors
 
 if TYPE_CHECKING:
+    from dataservice.client.data_loader import DataLoader
     from dataservice.client.distribute import from_dataset_id, register_dataset
     from dataservice.client.loader import Loader
     from dataservice.cluster.local import LocalCluster
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DataLoader",
     "Dataset",
     "DispatcherClient",
     "Loader",
@@ -36,6 +38,7 @@ __all__ = [
 
 # Imported on first use, so that executors and programs that only iterate inline never load gRPC.
 _MODULES = {
+    "DataLoader": "client.data_loader",
     "Dataset": "dataset.dataset",
     "DispatcherClient": "rpc.dispatcher_client",
     "Loader": "client.loader",

@@ -7,8 +7,10 @@ import math
 import os
 import signal
 import socket
+import struct
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 IS_LINUX = sys.platform == "linux"
@@ -16,6 +18,10 @@ IS_LINUX = sys.platform == "linux"
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MADV_REMOVE = 9
 _PR_SET_PDEATHSIG = 1
+_UNBOUND = ("", "false", "disabled", "none")
+BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+"""By these, an OpenMP library pins the thread that loads it to one core."""
+
 _libc = ctypes.CDLL(None)
 
 
@@ -81,11 +87,39 @@ def die_with_parent() -> None:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
+def is_own_user(connection: socket.socket) -> bool:
+    """Whether the other end of a Unix socket belongs to this process's user."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def _allowed_cores(with_parent: bool = False) -> set[int]:
+    """Where OpenMP may have pinned this thread, its parent still has the cores that the program was given."""
+    cores = os.sched_getaffinity(0)
+    if with_parent or any(os.environ.get(name, "").lower() not in _UNBOUND for name in BINDING_VARIABLES):
+        with contextlib.suppress(OSError):
+            cores |= os.sched_getaffinity(os.getppid())
+    return cores
+
+
+@contextlib.contextmanager
+def unpinned(with_parent: bool = False) -> Iterator[None]:
+    """Processes that this thread starts within it may run on all allowed cores."""
+    if not IS_LINUX or (allowed := _allowed_cores(with_parent)) == (own := os.sched_getaffinity(0)):
+        yield
+        return
+    os.sched_setaffinity(0, allowed)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
     if not IS_LINUX:
         return os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0))
+    cores = len(_allowed_cores())
     with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))

@@ -3,8 +3,10 @@
 isort:skip_file
 Between a worker's supervisor and its executors, on a socket pair. A Run is answered by a Count."""
 import builtins
+import collections.abc
 import dataservice._protos.types_pb2
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import sys
 
@@ -27,17 +29,23 @@ class Command(google.protobuf.message.Message):
 
         DATASET_FIELD_NUMBER: builtins.int
         WORKER_ADDRESS_FIELD_NUMBER: builtins.int
+        EXECUTOR_FIELD_NUMBER: builtins.int
+        EXECUTORS_FIELD_NUMBER: builtins.int
         @property
         def dataset(self) -> dataservice._protos.types_pb2.DatasetDef: ...
         worker_address: builtins.str
+        executor: builtins.int
+        executors: builtins.int
         def __init__(
             self,
             *,
             dataset: dataservice._protos.types_pb2.DatasetDef | None = ...,
             worker_address: builtins.str = ...,
+            executor: builtins.int = ...,
+            executors: builtins.int = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["dataset", b"dataset"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "worker_address", b"worker_address"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "executor", b"executor", "executors", b"executors", "worker_address", b"worker_address"]) -> None: ...
 
     @typing_extensions.final
     class Run(google.protobuf.message.Message):
@@ -56,6 +64,7 @@ class Command(google.protobuf.message.Message):
         CHANGES_FIELD_NUMBER: builtins.int
         ONE_BY_ONE_FIELD_NUMBER: builtins.int
         TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+        ORDER_FIELD_NUMBER: builtins.int
         opening: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
@@ -72,6 +81,8 @@ class Command(google.protobuf.message.Message):
         one_by_one: builtins.bool
         timeout_seconds: builtins.float
         """for a silent worker that holds inputs"""
+        @property
+        def order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
         def __init__(
             self,
             *,
@@ -88,9 +99,10 @@ class Command(google.protobuf.message.Message):
             changes: builtins.str = ...,
             one_by_one: builtins.bool = ...,
             timeout_seconds: builtins.float = ...,
+            order: collections.abc.Iterable[builtins.bytes] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "opening", b"opening", "slot", b"slot", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "opening", b"opening", "order", b"order", "slot", b"slot", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
 
     @typing_extensions.final
     class CloseShard(google.protobuf.message.Message):

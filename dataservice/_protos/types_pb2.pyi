@@ -465,6 +465,7 @@ class Start(google.protobuf.message.Message):
     CHANGES_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     SHARED_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
     cursor: builtins.str
     """JSON: where the earlier stages start. Empty: at their beginning"""
     changes: builtins.str
@@ -473,6 +474,9 @@ class Start(google.protobuf.message.Message):
     """of the dispatcher. No other one knows the opening's leases"""
     shared: builtins.bool
     """JoinOpening made it"""
+    @property
+    def order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """from a sampler, for each split. It goes no further than the workers"""
     def __init__(
         self,
         *,
@@ -480,8 +484,9 @@ class Start(google.protobuf.message.Message):
         changes: builtins.str = ...,
         incarnation: builtins.int = ...,
         shared: builtins.bool = ...,
+        order: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["changes", b"changes", "cursor", b"cursor", "incarnation", b"incarnation", "shared", b"shared"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["changes", b"changes", "cursor", b"cursor", "incarnation", b"incarnation", "order", b"order", "shared", b"shared"]) -> None: ...
 
 global___Start = Start
 

@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
-import dataclasses
 import math
 import time
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from dataservice.client.job import Job
 from dataservice.client.pieces import ReadOptions, remote_pieces
-from dataservice.client.ranks import Share
 from dataservice.client.waiter import Waiter
 from dataservice.dataset.drive import Pieces, SkipLog
 from dataservice.dataset.inline import inline_pieces
@@ -17,7 +16,8 @@ from dataservice.dataset.inputs import Piece
 from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_at, verify
-from dataservice.errors import FailedPrecondition
+from dataservice.errors import Cancelled, FailedPrecondition
+from dataservice.integrations.handover import Handover
 
 MAX_UNCONSUMED = 1024
 
@@ -42,6 +42,8 @@ class Epoch:
         self._pieces = self._open(self._ledger, origin.position, options, self.skips)
         self.position, self.counted = origin.position, self._ledger.first_position
         """Of the next round, which the loader moves as it yields, and of the end of the pieces so far."""
+        self._taken = origin.position
+        """Of the next round to take, which may be ahead of the loop."""
         self._held: collections.deque[tuple[int, Piece]] = collections.deque()
         self.open, self.finished = True, False
         self._ended = False
@@ -58,6 +60,13 @@ class Epoch:
             return inline_pieces(ledger.plan, ledger.address, ledger, skips)
         return remote_pieces(self._job, options, ledger, position, skips, self._waiter)
 
+    def is_for(self, job: Job | None, options: ReadOptions) -> bool:
+        return (job, options) == (self._job, self._options)
+
+    @property
+    def reshuffles(self) -> bool:
+        return self._plan.reshuffles
+
     @property
     def number(self) -> int:
         return self.origin.epoch
@@ -72,17 +81,19 @@ class Epoch:
         return self._is_over_at(self.position)
 
     def _is_over_at(self, position: int) -> bool:
-        plan = self._ledger.plan
-        length = self.counted if self._ended else plan.length if plan.indexed else None
+        length = self.counted if self._ended else self._known_length()
         return length is not None and length < position + self._share.least_round
+
+    def _known_length(self) -> int | None:
+        return self._ledger.plan.length if self._ledger.plan.indexed else None
 
     def count_round(self) -> None:
         """Waits until the next round is counted, or the epoch has ended. An error is kept until the loop is there."""
-        mine = self.position + self._share.index
+        mine = self._taken + self._share.index
         while True:
             while self._held and self._held[0][0] + self._held[0][1].count <= mine:
                 self._held.popleft()  # before the wait, or its memory would stay lent
-            if self.counted >= self.position + self._share.consumers or self._ended or self._error is not None:
+            if self.counted >= self._taken + self._share.consumers or self._ended or self._error is not None:
                 return
             self._pull()
 
@@ -92,17 +103,34 @@ class Epoch:
         if self._error is not None:
             raise self._error
         consumers, index = self._share.consumers, self._share.index
-        mine = self.position + index
-        if self.counted < self.position + self._share.least_round or (
+        mine = self._taken + index
+        if self.counted < self._taken + self._share.least_round or (
             mine >= self.counted and self._share.remainder == "uneven"
         ):
-            self.finished = True
             return None
         if mine >= self.counted:
-            return Stretch([self._element(mine % self.counted)], range(1))
-        start, piece = self._held[0]
-        stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
-        return Stretch(piece.content, range(mine - start, stop - start, consumers))
+            stretch = Stretch([self._element(mine % self.counted)], range(1))
+        else:
+            start, piece = self._held[0]
+            stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
+            stretch = Stretch(piece.content, range(mine - start, stop - start, consumers))
+        self._taken += len(stretch.indices) * consumers
+        return stretch
+
+    def elements(self, handover: Handover, take: Callable[[], Stretch | None]) -> Generator[list[Any], None, None]:
+        """Each in a list to be emptied, so that no suspended generator keeps it alive."""
+        send = handover.send
+        while (stretch := take()) is not None:
+            content, indices = stretch
+            for index in indices:
+                yield [send(content[index])]
+            del stretch, content  # or the frame's memory would stay lent during the wait for the next
+
+    def abandon(self) -> None:
+        """Ends another thread's wait in `take`."""
+        self._error = Cancelled("the epoch was left")
+        if self._waiter is not None:
+            self._waiter.bell.ring()
 
     def _pull(self) -> None:
         """Takes a piece, or waits a moment for one."""
@@ -135,7 +163,7 @@ class Epoch:
 
     def _element(self, position: int) -> Any:
         """For padding, from a reading of its own."""
-        plan, alone = self._plan, dataclasses.replace(self._options, share=Share(), shared=False, prefetch_bytes=1)
+        plan, alone = self._plan, self._options.alone()
         split = position // plan.last.split_length if plan.indexed else 0
         start = plan.last.start_of(split)
         ledger = Ledger(plan, self._ledger.address, start, [split, start, [], None] if split else None)

@@ -2,15 +2,16 @@
 
 import contextlib
 import logging
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
+from dataservice.client.services import Site
 from dataservice.dataset.plan import Plan
 from dataservice.errors import Cancelled, DataLoss, DataServiceError, DeadlineExceeded, Internal, NotFound, Unavailable
 from dataservice.reader.errands import COPY_BITS, JobClient, Member
@@ -35,28 +36,29 @@ _RESTORE_SECONDS = 60.0  # for a worker, or the user, to register a lost dataset
 
 
 class Job:
-    """`dataset` is the id of a registered one, or a packed one to register, with its plan.
-
-    `tend` looks after servers that this program started. It is called while there is trouble, and may raise.
-    """
+    """`dataset` is the id of a registered one, or a packed one to register, with its plan."""
 
     def __init__(
         self,
-        address: str,
+        site: Site,
         dataset: str | PackedDataset,
         plan: Plan | None,
         creation: pb.GetOrCreateJobRequest,
         links: Links,
-        tend: Callable[[], None] | None,
         ranks: RankWatch | None,
+        meter: Meter,
     ) -> None:
-        self._channel, self._dataset, self._creation = Channel("Dispatcher", address, renews=True), dataset, creation
+        self._channel, self._dataset, self._creation = (
+            Channel("Dispatcher", site.address, renews=True),
+            dataset,
+            creation,
+        )
         self.client, self.ranks = JobClient(self._channel), ranks
-        self.meter = Meter()
+        self.meter, self.process = meter, os.getpid()
         self._work_before = self._work = pb.JobOverview()
         self._lost_at: float | None = None
         """Since when a dispatcher that once had the job has not known it."""
-        self.plan, self.links, self._tend = plan, links, tend
+        self.plan, self.links, self._tend = plan, links, site.tend
         self._version = 0
         self._unreachable: tuple[float, str] | None = None
         self._staffed_at = time.monotonic()
@@ -139,7 +141,7 @@ class Job:
                 self.links.tend()
                 trouble, now = self.trouble, time.monotonic()
                 if trouble is not None and self._tend is not None and not self._closing:
-                    self._tend()
+                    self._move_to(self._tend())
                 if trouble is None:
                     reported_at = None
                 elif now - trouble[0] >= REPORT_SECONDS[0] and (
@@ -151,6 +153,12 @@ class Job:
             self.links.fail(error if isinstance(error, DataServiceError) else Internal(repr(error)))
         finally:
             self._finish()
+
+    def _move_to(self, address: object) -> None:
+        if isinstance(address, str) and address != self._channel.address:
+            self._channel.close()
+            self._channel = self.client.channel = Channel("Dispatcher", address, renews=True)
+            self.client.id = 0
 
     def _step(self) -> None:
         began = time.monotonic()

@@ -2,26 +2,29 @@
 
 import atexit
 import contextlib
+import functools
 import logging
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
-from dataservice import arguments, nest
+from dataservice import arguments
+from dataservice.client.ahead import elements_ahead
+from dataservice.client.connector import Connector
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
 from dataservice.client.job import Job
 from dataservice.client.pieces import ReadOptions
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
 from dataservice.dataset.dataset import known_length
+from dataservice.dataset.index import Stride
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_of, state_of
 from dataservice.dataset.scope import ENDLESS
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
+from dataservice.integrations.world import current_world
 from dataservice.reader.errands import COPY_BITS
-from dataservice.reader.meter import Meter
 
 logger = logging.getLogger("dataservice")
 
@@ -40,17 +43,11 @@ def _close_iterators() -> None:
             iterator.close()
 
 
-def _close(job: Job, owner: int) -> None:
-    if os.getpid() == owner:
-        job.close()
-        job.join()
-
-
 class Loader:
     """Made by `Dataset.distribute` and `from_dataset_id`. Each iterator runs the next epoch."""
 
-    def __init__(self, source: Job | Plan, options: ReadOptions, convert: Callable[[Any], Any] | None) -> None:
-        self._source, self._options, self._convert = source, options, convert
+    def __init__(self, connector: Connector) -> None:
+        self._connector, self._meter = connector, connector.meter
         self._epoch: int | None = None
         self._epoch_was_set = False
         self._restored: Place | None = None
@@ -58,10 +55,25 @@ class Loader:
         """The restored epoch, if it had to be begun to see whether anything is left of it."""
         self._run: Epoch | None = None
         """The one that the loop is in."""
-        self._closed, self._process = False, os.getpid()
-        self._job = source if isinstance(source, Job) else None
-        self._meter = self._job.meter if self._job else Meter()
-        self._finalizer = weakref.finalize(self, _close, source, self._process) if isinstance(source, Job) else None
+        self._closed = False
+        self._may_overlap = not connector.settings.chose_share
+        """Whether to warn if it finds itself among ranks."""
+        self._finalizer = weakref.finalize(self, connector.close)
+
+    @property
+    def _job(self) -> Job | None:
+        return self._connector.job
+
+    @property
+    def _options(self) -> ReadOptions:
+        return self._connector.options()
+
+    def _connect(self) -> ReadOptions:
+        self._check_usable()
+        return self._connector.connect()
+
+    def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
+        return Epoch(self._plan(), place, self._job, options)
 
     @property
     def epoch(self) -> int:
@@ -70,14 +82,14 @@ class Loader:
             self._pass_finished_epoch(self._restored)
         if self._epoch is not None:
             return self._epoch
-        if (job := self._job) is not None and self._options.claiming:  # a newcomer joins the open one
+        if self._options.claiming and self._connect() and (job := self._job):  # a newcomer joins the open one
             return self._await(job, lambda: job.client.member.epoch if job.client.member else None) >> COPY_BITS
         return self._plan().options.epoch or 0
 
     def _pass_finished_epoch(self, restored: Place) -> None:
         """A state does not say whether its batch was the last, where only the next one would show that."""
+        run = self._ahead = self._ahead or self._new_epoch(restored, self._connect())
         plan = self._plan()
-        run = self._ahead = self._ahead or Epoch(plan, restored, self._job, self._options)
         if not plan.indexed and plan.length != ENDLESS:
             run.count_round()
         if run.is_over:
@@ -116,12 +128,22 @@ class Loader:
         self._check_ordered()
         self._restore(place_of(state, self._plan()))
 
+    def get_state(self) -> dict[str, Any]:
+        """`state_dict()`, under the name that JAX's loaders give it."""
+        return self.state_dict()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state)
+
     def __len__(self) -> int:
         if self._options.claiming:
             raise TypeError("with a job_name alone, a client's share of an epoch depends on how fast the others read")
-        if self._options.parallel and self._job is not None:
+        if self._options.parallel and not self._connector.inline:
             raise TypeError("in parallel_epochs, an epoch's length depends on how many workers join it")
-        return self._options.share.steps(known_length(self._plan().length))
+        return self._options.share.steps(self._length())
+
+    def _length(self) -> int:
+        return known_length(self._plan().length)
 
     def __bool__(self) -> bool:
         return True
@@ -134,17 +156,15 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """Where the time has gone since the loader began, with a "verdict". docs/tuning.md lists the keys."""
         job, meter = self._job, self._meter
-        plan = self._source if isinstance(self._source, Plan) else self._source.plan
         usage, budgeted = meter.usage(), self._options.prefetch_bytes is not None
         startup = usage.waited_seconds if meter.startup_seconds is None else meter.startup_seconds
-        stats = Stats(plan, usage, startup, job.work() if job else None, budgeted)
+        stats = Stats(self._connector.plan, usage, startup, job.work() if job else None, budgeted)
         return stats.as_dict() | {"skipped": self._run.skips.total if self._run else 0}
 
     def close(self) -> None:
         """Ends the job. Batches stay valid. An iterator, in any thread, raises Cancelled."""
         self._closed = True
-        if self._finalizer is not None:
-            self._finalizer()
+        self._finalizer()
 
     def __enter__(self) -> "Loader":
         return self
@@ -158,7 +178,7 @@ class Loader:
     def _check_usable(self) -> None:
         if self._closed:
             raise Cancelled("the loader was closed")
-        if os.getpid() != self._process and self._job is not None:
+        if self._connector.is_forked:
             raise FailedPrecondition("a Loader cannot be used in a forked process. Call distribute() after the fork")
 
     def _check_ordered(self) -> None:
@@ -172,8 +192,12 @@ class Loader:
             return waiter.until(known)
 
     def _plan(self) -> Plan:
-        source = self._source
-        return source if isinstance(source, Plan) else source.plan or self._await(source, lambda: source.plan)
+        if self._connector.plan is not None:
+            return self._connector.plan
+        if self._job is None:
+            self._connect()
+        assert self._job is not None
+        return self._await(self._job, lambda: self._connector.plan)
 
     def _next_place(self) -> Place:
         """A loop that sets the epoch in which its state was saved, after the last batch, must not get that again."""
@@ -183,39 +207,55 @@ class Loader:
         return Place(epoch)
 
     def _run_epoch(self) -> Generator[Any, None, None]:
-        self._check_usable()
-        plan, epoch, convert, stride = self._plan(), self.epoch, self._convert, self._options.share.consumers
+        options = self._connect()
+        plan, epoch, stride = self._plan(), self.epoch, options.share.consumers
         if (place := self._next_place()).epoch != epoch:
             logger.info("epoch %d had been read to its end when the state was saved", epoch)
             self._restore(place)
             return
+        self._warn_of_ranks(plan)
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        with self._begin(plan, place) as run, self._meter.following(run):
-            while (stretch := self._meter.waiting_for(run.take)) is not None:
-                elements, indices = stretch
-                for index in indices:
-                    # In a list, so that this generator does not keep the batch alive while it is suspended.
-                    made = [elements[index] if convert is None else nest.map_leaves(convert, elements[index])]
-                    run.position += stride
-                    yield made.pop()
-                    self._run = run
-                    if self._closed:
-                        self._check_usable()
-                del stretch, elements  # or the frame's memory would stay lent during the wait for the next
-                self._check_usable()
+        with self._begin(place, options) as run, self._meter.following(run), self._elements(run) as elements:
+            for made in elements:
+                run.position += stride
+                yield made.pop()
+                self._run = run
+                if self._closed:
+                    self._check_usable()
+            run.finished = True
         if came_late and not run.rounds:
             yield from self._run_epoch()
         else:
-            self._report(plan, run)
+            self._report(plan, run, options)
+
+    def _elements(self, run: Epoch) -> "contextlib.closing[Generator[list[Any], None, None]]":
+        handover = self._connector.settings.handover
+        handover.begin()
+        if handover.ahead and self._job is not None:
+            return contextlib.closing(elements_ahead(run, handover, self._meter))
+        elements = run.elements(handover, functools.partial(self._meter.waiting_for, run.take))
+        if handover.ahead:  # user code in a thread would share the loop's global generators
+            elements = ([handover.receive(sent.pop())] for sent in elements)
+        return contextlib.closing(elements)
+
+    def _warn_of_ranks(self, plan: Plan) -> None:
+        if self._may_overlap and (world := current_world()).size > 1:
+            self._may_overlap = False
+            if not any(isinstance(step, Stride) and step.stride > 1 for step in plan.steps):
+                warnings.warn(
+                    f"this is rank {world.rank} of {world.size}, and this loader gives every rank all of its data. "
+                    'Pass num_consumers="auto" to deal it out, or num_consumers=1 if that is meant',
+                    stacklevel=3,
+                )
 
     @contextlib.contextmanager
-    def _begin(self, plan: Plan, place: Place) -> Iterator[Epoch]:
+    def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
         former, ranks = self._run, self._job.ranks if self._job else None
-        if self._ahead is not None and self._ahead.origin is place:
+        if self._ahead is not None and self._ahead.origin is place and self._ahead.is_for(self._job, options):
             run, self._ahead = self._ahead, None
         else:
-            run = Epoch(plan, place, self._job, self._options)
+            run = self._new_epoch(place, options)
         if former is not None and (former.finished or former.is_over):
             run.before, former.before = former, None
         self._epoch, self._epoch_was_set, self._run = place.epoch + 1, False, run
@@ -232,15 +272,15 @@ class Loader:
             if ranks is not None:
                 ranks.end(place.epoch)
 
-    def _report(self, plan: Plan, run: Epoch) -> None:
-        epoch, options = run.origin.epoch, self._options
+    def _report(self, plan: Plan, run: Epoch, options: ReadOptions) -> None:
+        epoch = run.origin.epoch
         if options.claiming and not run.rounds and plan.length != 0:
             logger.warning("the job's other clients had claimed all of epoch %d, so this one got none of it", epoch)
         if plan.length not in (None, run.counted, ENDLESS) and not (
             options.parallel or options.claiming or run.origin.changes
         ):
             logger.warning("epoch %d had %d elements, but len() says %d", epoch, run.counted, plan.length)
-        if options.share.remainder == "drop" and run.counted > run.position and not plan.reshuffles:
+        if options.share.remainder == "drop" and run.counted > run.position and not run.reshuffles:
             warnings.warn(
                 f'remainder="drop" leaves out the same last {run.counted - run.position} of every epoch, since the '
                 'data is not shuffled. Use remainder="uneven" to evaluate, or "pad"',

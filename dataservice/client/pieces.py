@@ -1,6 +1,6 @@
 """Turns a job's streams into the pieces of one epoch, in each way of reading them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dataservice.client.job import Job
 from dataservice.client.ranks import Share
@@ -9,6 +9,7 @@ from dataservice.dataset.drive import Pieces, SkipLog, Supply
 from dataservice.dataset.inline import checked, stage_pieces
 from dataservice.dataset.ledger import Ledger, Recorder
 from dataservice.dataset.plan import Plan
+from dataservice.dataset.turns import Turns, spread, taking
 from dataservice.reader.errands import COPY_BITS, Member
 from dataservice.reader.follow import Follower, Reading
 from dataservice.reader.shared import ClaimingFollower, SharingFollower
@@ -24,6 +25,12 @@ class ReadOptions:
     shared: bool = False
     """Whether other clients may follow the same opening."""
     claiming: bool = False
+    turns: range | None = None
+    """The consumers whose elements the job is to compute, if it can leave out the others'."""
+
+    def alone(self) -> "ReadOptions":
+        """For a short reading of the whole sequence."""
+        return replace(self, share=Share(), shared=False, prefetch_bytes=1, turns=None)
 
     def ends_in_client(self, plan: Plan) -> bool:
         return plan.ends_in_client and not (self.shared or self.parallel)
@@ -41,6 +48,12 @@ def remote_pieces(
 ) -> Pieces:
     """From the start of the position's split on."""
     plan, share = ledger.plan, options.share
+    if options.turns is not None:
+        assert job.plan is not None
+        turns = Turns(position, share.consumers, options.turns.start, len(options.turns))
+        among = replace(options, share=Share(turns.width, share.index - turns.lead), turns=None)
+        own = remote_pieces(job, among, Ledger(taking(turns, plan, job.plan), ledger.address), 0, skips, waiter)
+        return spread(own, turns, ledger.first_position, plan.length or 0)
     in_client = options.ends_in_client(plan)
     own_workers = options.parallel and not options.claiming
     parts = (len(plan.stages) - in_client) * (max(1, len(job.links.by_task)) if own_workers else 1)

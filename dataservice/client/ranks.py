@@ -45,8 +45,9 @@ def _named(indices: Iterable[int]) -> str:
 class RankWatch:
     """Warns of ranks that are missing or in other epochs, once that has lasted. Nobody waits for them."""
 
-    def __init__(self, job_name: str, share: Share, clock: Callable[[], float]) -> None:
+    def __init__(self, job_name: str, share: Share, clock: Callable[[], float], readers: range | None = None) -> None:
         self._job_name, self._share, self._clock = job_name, share, clock
+        self._readers = readers or range(share.consumers)
         self._runs: collections.deque[list[float]] = collections.deque(maxlen=_KEPT_RUNS)
         """The epoch, the start and the end of each recent iterator."""
         self._report_at: dict[object, float] = {}
@@ -71,7 +72,7 @@ class RankWatch:
     def observe(self, consumers: Sequence[pb.Consumer]) -> None:
         """Each has reported at its own time, and is compared with where this rank was then."""
         troubles: dict[object, str] = {}
-        missing = frozenset(range(self._share.consumers)).difference(one.index for one in consumers)
+        missing = frozenset(self._readers).difference(one.index for one in consumers)
         if consumers and missing:
             troubles[missing] = (
                 f"{_named(missing)} of {self._share.consumers} is missing, so its share is not being read"

@@ -20,6 +20,9 @@ cell = memoryview(bytearray(8)).cast("q")
 one_by_one = False
 """Set after a crash: no two samples are worked on at once, so that the next crash names its own."""
 
+executor: tuple[int, int] | None = None
+"""In an executor: its index in its pool, and the pool's size."""
+
 _second = operator.itemgetter(1)
 _set_item: Callable[[Any, int, int], None] = operator.setitem
 

@@ -16,6 +16,7 @@ from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.dataset.drive import Pieces, SkipLog
 from dataservice.dataset.inputs import Piece
 from dataservice.dataset.ledger import Ledger, Mark, Recorder
+from dataservice.dataset.sampled import order_of
 from dataservice.dataset.trace import ROW, counts_of
 from dataservice.errors import DataLoss, NotFound, Unavailable
 from dataservice.reader.delivery import Delivery
@@ -275,7 +276,7 @@ class Follower:
     def _start(self) -> types_pb2.Start:
         plan = self._ledger.plan
         cursor, changes = "" if plan.indexed else cursor_text(self._mark[1].cursor), plan.changes
-        return types_pb2.Start(cursor=cursor, changes=changes, incarnation=self._incarnation)
+        return types_pb2.Start(cursor=cursor, changes=changes, incarnation=self._incarnation, order=order_of(plan))
 
     def _follow(self) -> bool:
         connections, count = self._connections()

@@ -21,6 +21,7 @@ from dataservice.dataset import breadcrumb
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.plan import Plan
+from dataservice.dataset.sampled import give_order
 from dataservice.dataset.scope import Address, Scope
 from dataservice.dataset.stage import OpenShard, Outcome, Stage
 from dataservice.dataset.stopwatch import Stopwatch
@@ -52,6 +53,7 @@ class LoadedTask:
         blobs = [_map_blob(link.receive_descriptor(), blob.size) for blob in load.dataset.blobs]
         self._plan: Plan | Failure
         breadcrumb.leave(breadcrumb.IN_SETUP)
+        breadcrumb.executor = load.executor, load.executors
         try:
             self._plan = definition.unpack(load.dataset, blobs)
         except BaseException as error:
@@ -99,7 +101,9 @@ class LoadedTask:
 
     def _stage(self, run: Command.Run) -> Stage:
         assert isinstance(self._plan, Plan)
-        stage = self._plan.variant(run.changes).stages[run.address.stage]
+        plan = self._plan.variant(run.changes)
+        give_order(plan, run.order, run.first_split)
+        stage = plan.stages[run.address.stage]
         for step in stage.steps if stage.has_code else ():
             if step.counted and (isinstance(step, Boundary) or not step.inputs):
                 breadcrumb.follow(step)

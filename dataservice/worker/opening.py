@@ -46,6 +46,9 @@ class Opening:
         self, task: "Task", number: int, address: Address, first_split: int = 0, start: types_pb2.Start | None = None
     ) -> None:
         self.task, self.number, self.first_split, self.start = task, number, first_split, start
+        self.order = list(start.order) if start else []
+        if start is not None:
+            start.ClearField("order")
         self.streams: dict[Address, LeasedStream] = {}
         self._busy: dict[LeasedStream, None] = {}
         self.root = self._stream(address)

@@ -139,6 +139,7 @@ class Pool:
         if task.id not in executor.loaded:
             executor.loaded.add(task.id)
             load = Command.Load(dataset=task.dataset, worker_address=self._address)
+            load.executor, load.executors = self.executors.index(executor), len(self.executors)
             executor.send(Command(task_id=task.id, load=load), task)
         executor.began_at = executor.began_at if executor.runs else self._clock()
         executor.runs.append(run)
@@ -157,6 +158,7 @@ class Pool:
             changes=opening.start.changes if opening.start else "",
             one_by_one=bool(work.crashes),
             timeout_seconds=task.timeout_seconds,
+            order=opening.order[work.first : work.stop],
         )
         executor.send(Command(task_id=task.id, run=command))
         return run

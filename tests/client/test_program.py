@@ -84,9 +84,10 @@ def test_loaders_share_one_embedded_cluster_with_one_math_thread_each(tmp_path):
 @pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
 def test_however_the_program_ends_no_process_is_left(tmp_path, ending):
     script = """
-        import os, sys
+        import os, signal, sys
         import dataservice as ds
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         elements = iter(ds.Dataset.range(64).map(lambda i: i if i < 32 else sum(range(10**12))).distribute())
         next(elements)
         if os.fork() == 0:  # a child that outlives the program must not keep the cluster
@@ -102,7 +103,7 @@ def test_however_the_program_ends_no_process_is_left(tmp_path, ending):
     reading, writing = os.pipe()
     command = [sys.executable, write_script(tmp_path, script), ending, str(reading)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, pass_fds=[reading], preexec_fn=_allow_interrupts, **pipes) as program:
+    with subprocess.Popen(command, text=True, pass_fds=[reading], **pipes) as program:
         assert program.stdout.readline() == "ready\n"
         family = psutil.Process(program.pid).children(recursive=True)
         servers = [process for process in family if "-m" in process.cmdline()]
@@ -113,10 +114,6 @@ def test_however_the_program_ends_no_process_is_left(tmp_path, ending):
         assert program.wait(20) == {"exit": 0, "interrupt": -signal.SIGINT, "kill": -signal.SIGKILL}[ending]
         wait_until(lambda: all(map(is_gone, servers)), 20)
         assert program.stderr.read().splitlines()[-1:] == ["KeyboardInterrupt"] * (ending == "interrupt")
-
-
-def _allow_interrupts():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def test_a_loader_is_usable_after_an_interrupt_and_is_refused_after_a_fork(tmp_path):

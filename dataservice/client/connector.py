@@ -1,0 +1,180 @@
+"""Gives a loader its job, and a new one when its ranks or its dataset have changed between epochs."""
+
+import collections
+import dataclasses
+import hashlib
+import inspect
+import os
+import time
+from typing import Any
+
+from dataservice import arguments
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice._protos import types_pb2
+from dataservice.client.job import Job
+from dataservice.client.pieces import ReadOptions
+from dataservice.client.ranks import RankWatch, Share
+from dataservice.client.services import Service, is_remote, shares_machine, site_of, site_on_demand
+from dataservice.client.settings import Settings
+from dataservice.dataset.plan import Plan
+from dataservice.dataset.sampled import Sampled
+from dataservice.dataset.turns import with_turns
+from dataservice.errors import InvalidArgument
+from dataservice.integrations.world import World, current_world
+from dataservice.reader.links import Links
+from dataservice.reader.meter import Meter
+from dataservice.rpc.modes import is_claimed
+from dataservice.wire.definition import PackedDataset, pack
+
+_made_at: collections.Counter[str] = collections.Counter()
+
+
+def _birthplace() -> str:
+    """The line of the program that makes this loader, and how often it has made one. Ranks agree on both."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("dataservice."):
+        frame = frame.f_back
+    line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    _made_at[line] += 1
+    return f"{line}#{_made_at[line]}"
+
+
+class Connector:
+    """With `executors=0` there is never a job."""
+
+    def __init__(self, settings: Settings, service: Service | None, executors: int | None) -> None:
+        self.settings, self._service = settings, service
+        self.executors = arguments.optional_integer("executors", executors, 0, 4096)
+        if service is not None and executors is not None:
+            raise InvalidArgument("executors is for workers that start on demand. A service's workers have their own")
+        if service is not None:
+            site_of(service)
+        self.job: Job | None = None
+        self.meter = Meter()
+        self._plan: Plan | None = None
+        self._dataset: str | PackedDataset = ""
+        self._job_plan: Plan | None = None
+        self._version = 0
+        """How often the dataset has changed."""
+        self._made_for: object = None
+        self._former: list[Job] = []
+        self._birthplace = _birthplace() if settings.in_rounds else ""
+
+    @property
+    def inline(self) -> bool:
+        return self.executors == 0
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of a registered dataset is known once the dispatcher has answered."""
+        return self._plan or (self.job.plan if self.job else None)
+
+    def use_registered(self, dataset_id: str) -> None:
+        self._dataset = dataset_id
+
+    def use(self, plan: Plan) -> None:
+        """Takes the dataset as it is now."""
+        self._plan = self._job_plan = plan
+        if self.inline:
+            return
+        if self._takes_turns(plan):
+            self._job_plan = with_turns(plan)
+        packed, former = pack(self._job_plan, with_variables=not is_remote(self._service)), self._dataset
+        if isinstance(former, PackedDataset):
+            # The program still runs the modules that it loaded, whatever has been edited since.
+            packed.definition.environment.CopyFrom(former.definition.environment)
+            self._version += packed.definition != former.definition
+        self._dataset = packed
+
+    def _takes_turns(self, plan: Plan) -> bool:
+        return self.settings.in_rounds and self._service is None and plan.indexed and not self._is_sampled
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self._plan is not None and isinstance(self._plan.steps[0], Sampled)
+
+    def options(self) -> ReadOptions:
+        """For an epoch that would start now."""
+        return self._arrange(current_world())[0]
+
+    def _arrange(self, world: World) -> tuple[ReadOptions, pb.GetOrCreateJobRequest]:
+        settings, read = self.settings, self.settings.read_options()
+        creation = pb.GetOrCreateJobRequest(processing_mode=types_pb2.ProcessingMode.ValueType(settings.mode.value))
+        if self.inline or self._is_sampled:
+            return read, creation
+        readers = self._readers(read.share, world)
+        if settings.job_name is not None:
+            creation.job_key.CopyFrom(pb.JobKey(name=settings.job_name, index=self._version))
+        elif len(readers) > 1 and self._service is None:
+            creation.job_key.CopyFrom(pb.JobKey(name=self._name_among_ranks(), index=self._version))
+        elif self._plan is None and isinstance(self._dataset, str) and not (settings.in_rounds or read.unordered_by):
+            creation.job_key.CopyFrom(pb.JobKey(name=self._dataset, of_dataset=True))
+        shared = creation.HasField("job_key") or (settings.in_rounds and self._service is not None)
+        if settings.in_rounds and shared:
+            creation.num_consumers, creation.remainder = len(readers), read.share.remainder
+        turns = readers if len(readers) < read.share.consumers and self._job_plan is not self._plan else None
+        return dataclasses.replace(read, shared=shared, claiming=is_claimed(creation), turns=turns), creation
+
+    def _readers(self, share: Share, world: World) -> range:
+        """The consumers that read from the same workers."""
+        as_launched = shares_machine(world) and (share.index, share.consumers) == (world.rank, world.size)
+        if self._service is None and as_launched and (len(world.neighbours) > 1 or self.settings.job_name is None):
+            return world.neighbours
+        if self._service is not None or self.settings.job_name is not None:
+            return range(share.consumers)
+        return range(share.index, share.index + 1)
+
+    def _name_among_ranks(self) -> str:
+        """Ranks that disagree on it only compute their shares apart."""
+        known: list[Any] = [self._birthplace]
+        if isinstance(self._dataset, PackedDataset):
+            definition = self._dataset.definition
+            known += [definition.outline, [blob.digest for blob in definition.blobs[1:]]]  # pickles always differ
+        digest = hashlib.sha256(ascii(known).encode()).hexdigest()[:12]
+        return f"{os.path.basename(self._birthplace)[:100]!a} {digest}".replace("'", "")
+
+    def connect(self) -> ReadOptions:
+        """At the start of an epoch."""
+        world = current_world()
+        options, creation = self._arrange(world)
+        wanted = options, creation, self._version, self._service is None and shares_machine(world)
+        if not self.inline and wanted != self._made_for:
+            job = self._start(options, creation, world)
+            self._former += [self.job] if self.job else []
+            self.job, self._made_for = job, wanted
+        for job in [job for job in self._former if not job.links.bells]:  # no open epoch reads from it
+            self._former.remove(job)
+            job.close()
+        return options
+
+    def _start(self, options: ReadOptions, creation: pb.GetOrCreateJobRequest, world: World) -> Job:
+        settings, ranks = self.settings, None
+        if creation.num_consumers and creation.HasField("job_key"):
+            readers = self._readers(options.share, world)
+            ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
+        site = site_on_demand(world, self.executors) if self._service is None else site_of(self._service)
+        request = pb.GetOrCreateJobRequest()
+        request.CopyFrom(creation)
+        links = Links(settings.transport, settings.compression)
+        job = Job(site, self._dataset, self._job_plan, request, links, ranks, self.meter)
+        job.start(options.timeout)
+        return job
+
+    def check_named(self) -> None:
+        if self.settings.in_rounds and self.settings.job_name is None and is_remote(self._service):
+            raise InvalidArgument(
+                "round robin on a service needs a job_name, the same on every rank, to find the others"
+            )
+
+    @property
+    def is_forked(self) -> bool:
+        return self.job is not None and os.getpid() != self.job.process
+
+    def close(self) -> None:
+        """Safe in a finalizer."""
+        jobs = [job for job in [*self._former, self.job] if job is not None and job.process == os.getpid()]
+        for job in jobs:
+            job.close()
+        for job in jobs:
+            job.join()
+        self._dataset = ""

@@ -1,0 +1,296 @@
+"""`DataLoader`: PyTorch's arguments and batches, from this service's workers."""
+
+import contextlib
+import json
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+try:
+    import torch
+    from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+except ImportError as error:
+    raise ImportError("ds.DataLoader needs PyTorch: pip install torch") from error
+
+from dataservice import arguments, linux
+from dataservice.client.connector import Connector
+from dataservice.client.epoch import Epoch
+from dataservice.client.loader import Loader
+from dataservice.client.pieces import ReadOptions
+from dataservice.client.sampled_epoch import SampledEpoch
+from dataservice.client.sampler import Sampling
+from dataservice.client.services import Service
+from dataservice.client.settings import Settings
+from dataservice.dataset.dataset import Dataset, plan_of
+from dataservice.dataset.index import divide_up
+from dataservice.dataset.plan import Options, Plan
+from dataservice.dataset.resume import Place
+from dataservice.dataset.sampled import Fetch, Sampled
+from dataservice.dataset.stage import SPLIT_SIZE
+from dataservice.errors import InvalidArgument
+from dataservice.integrations.collate import collate
+from dataservice.integrations.torch_datasets import IterableReader, MapReader
+from dataservice.integrations.world import current_world
+
+logger = logging.getLogger("dataservice")
+
+_CHOSEN_SEEDS = 2**32  # PyTorch's own are random 64-bit numbers
+_KEPT_MEMOS = 3
+
+
+class _OwnOrder:
+    """`loader.sampler` where the order is ours, for programs that call its `set_epoch` or ask its length."""
+
+    def __init__(self, loader: "DataLoader") -> None:
+        self._loader, self.data_source = weakref.proxy(loader), loader.dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+
+class DataLoader(Loader):
+    """A `Loader` for a PyTorch dataset. `options` are those of `distribute`. docs/dataloader.md has the details.
+
+    It is no subclass of PyTorch's, which Accelerate would rebuild and shard again.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float | None = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        shards: int | None = None,
+        service: Service | None = None,
+        **options: Any,
+    ) -> None:
+        self._arguments = {name: value for name, value in locals().items() if name in _ARGUMENTS} | options
+        self.dataset, self.collate_fn, self.worker_init_fn = dataset, collate_fn, worker_init_fn
+        self.batch_size = arguments.optional_integer("batch_size", batch_size, 1)
+        self.num_workers = arguments.optional_integer("num_workers", num_workers, 0, 4096)
+        self.drop_last, self.pin_memory, self.generator = bool(drop_last), bool(pin_memory), generator
+        self.persistent_workers, self._shuffle = bool(persistent_workers), bool(shuffle)
+        self._given_seed = self._seed = arguments.optional_integer("seed", seed, 0, 2**64 - 1)
+        self._shards = arguments.optional_integer("shards", shards, 1, 1024)
+        arguments.optional_integer("prefetch_factor", prefetch_factor, 1)
+        self._iterable = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        self._check(sampler, batch_sampler)
+        if self._shuffle and generator is not None and not isinstance(dataset, Dataset):
+            sampler = RandomSampler(dataset, generator=generator)
+        if batch_sampler is not None:
+            self.batch_size = None
+        elif sampler is not None and self.batch_size is not None:
+            batch_sampler = BatchSampler(sampler, self.batch_size, self.drop_last)
+        self.sampler, self.batch_sampler = _OwnOrder(self) if sampler is None else sampler, batch_sampler
+        self._batched = self.batch_size is not None or batch_sampler is not None
+        source = sampler if batch_sampler is None else batch_sampler
+        self._sampling = None if source is None else Sampling(source, self._batched, generator)
+        self._memos: dict[int, dict[str, Any]] = {}
+        self._built: Plan | None = None
+        self._sent = False
+        super().__init__(self._make_connector(service, timeout or None, bool(in_order), options))
+        if self._sampling is not None and (epoch := self._sampling.chosen_epoch()):
+            self.set_epoch(epoch)
+        if self._sampling is not None:
+            self._sampling.mark_epoch()
+        self._may_overlap &= self._sampling is None and not self._iterable
+
+    def _check(self, sampler: Any, batch_sampler: Any) -> None:
+        for name in ("collate_fn", "worker_init_fn"):
+            if getattr(self, name) is not None:
+                arguments.function(name, getattr(self, name))
+        kind, ordering = type(self.dataset).__name__, self._shuffle or sampler is not None or batch_sampler is not None
+        if self._iterable and not hasattr(self.dataset, "__iter__"):
+            raise TypeError(f"a dataset needs __getitem__ or __iter__, and {kind} has neither")
+        if isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset):
+            raise TypeError(f"a {kind} can be read only once. Pass an IterableDataset, whose __iter__ starts anew")
+        if self._iterable and ordering:
+            raise InvalidArgument(f"{kind} is iterable, so it has no indices for shuffle, sampler or batch_sampler")
+        if self._shards is not None and not self._iterable:
+            raise InvalidArgument(f"shards is for an iterable dataset, and {kind} has indices")
+        if sampler is not None and self._shuffle:
+            raise InvalidArgument("give a sampler or shuffle=True, not both")
+        if batch_sampler is not None and (
+            self.batch_size != 1 or self._shuffle or sampler is not None or self.drop_last
+        ):
+            raise InvalidArgument("batch_sampler takes the place of batch_size, shuffle, sampler and drop_last")
+        if self.batch_size is None and self.drop_last:
+            raise InvalidArgument("with batch_size=None there are no batches for drop_last to drop")
+
+    def _make_connector(
+        self, service: Service | None, timeout: float | None, in_order: bool, options: dict[str, Any]
+    ) -> Connector:
+        sampled, executors = self._sampling is not None, options.pop("executors", None)
+        deals_itself = getattr(self.dataset, "_distributed", None) is not None  # Hugging Face's
+        if deals_itself or (self._sampling is not None and self._sampling.replicas is not None):
+            options |= {"num_consumers": None, "consumer_index": None, "job_name": None}
+        options.setdefault("ordered", in_order or sampled)
+        settings = Settings(self.pin_memory, timeout=timeout, **options)
+        if sampled and (settings.read_options().unordered_by or (settings.job_name and not settings.in_rounds)):
+            option = settings.read_options().unordered_by or "job_name without num_consumers"
+            raise InvalidArgument(f"a sampler sets the order, which cannot be kept with {option}")
+        if service is None and executors is None and self.num_workers is not None:
+            # In PyTorch each rank has that many, and here they share one pool.
+            most = max(self.num_workers, linux.usable_cores())
+            executors = min(self.num_workers * len(current_world().neighbours), most)
+        connector = Connector(settings, service, executors)
+        if not sampled:
+            connector.check_named()
+        if self._iterable and self._shards is None and (self.num_workers or 0) > 1:
+            logger.warning(
+                "%s is read by one executor, so that nothing comes twice. If it divides itself by get_worker_info(), "
+                "pass shards=%d",
+                type(self.dataset).__name__,
+                self.num_workers,
+            )
+        return connector
+
+    def __reduce__(self) -> Any:
+        """The copy starts at epoch 0, with workers of its own."""
+        return _rebuilt, (self._arguments,)
+
+    # The pipeline
+
+    def _choose_seed(self) -> int:
+        """Ranks often seed PyTorch differently, and must agree on the order."""
+        if self._seed is None and current_world().size == 1:
+            chosen = (self.generator or torch.default_generator).initial_seed()
+            self._seed = chosen if chosen < _CHOSEN_SEEDS else 0
+        return self._seed or 0
+
+    def _build(self) -> Plan:
+        if isinstance(self.dataset, Dataset) and self._sampling is None:
+            return plan_of(self._pipeline(self.dataset))
+        if self._iterable:
+            return plan_of(self._stream().with_options(seed=self._choose_seed()))
+        reader = MapReader(self.dataset, self._batched, self.collate_fn, self.worker_init_fn)
+        if self._sampling is None:
+            indices = Dataset.range(len(self.dataset)).with_options(seed=self._choose_seed())
+            plan = plan_of(self._grouped(indices, None))
+            source, options = plan.steps[-1], plan.options
+        else:
+            source, options = Sampled(), Options(seed=self._choose_seed(), split_size=1)
+        name, code = type(self.dataset).__name__, (reader, reader.set_up)
+        return Plan.of(Fetch(inputs=(source,), code=code, name=name, threads=1, random=False, has_setup=True), options)
+
+    def _grouped(self, dataset: Dataset, collate: Callable[[Any], Any] | None) -> Dataset:
+        dataset = dataset.shuffle() if self._shuffle else dataset
+        if self.batch_size is None:
+            return dataset
+        return dataset.batch(self.batch_size, drop_remainder=self.drop_last, collate=collate)
+
+    def _pipeline(self, dataset: Dataset) -> Dataset:
+        dataset = self._grouped(dataset.with_options(seed=self._given_seed), self.collate_fn or collate)
+        return dataset if self._batched else dataset.map(self.collate_fn or torch.utils.data.default_convert)
+
+    def _stream(self) -> Dataset:
+        size, shards, world = self.batch_size or 1, self._shards or 1, current_world()
+        rank = (0, 1) if self._connector.settings.in_rounds else (world.rank, world.size)
+        reader = IterableReader(
+            *(self.dataset, self._batched, self.collate_fn, self.worker_init_fn, size, self.drop_last, shards),
+            rank=rank if world.size > 1 else None,
+            follows_epoch=callable(getattr(self.dataset, "set_epoch", None)) and getattr(self.dataset, "epoch", 1) == 0,
+        )
+        reader.__qualname__ = f"{type(self.dataset).__name__}[{size}]"  # type: ignore[attr-defined]
+        stream = Dataset.from_shards(range(shards), reader, interleave=shards)
+        return stream.with_options(split_size=divide_up(SPLIT_SIZE, size))
+
+    def _plan(self) -> Plan:
+        self._built = self._built or self._build()
+        return self._built
+
+    def _length(self) -> int:
+        if self._sampling is not None:
+            return len(self._sampling.source)  # type: ignore[arg-type]
+        samples, size = len(self.dataset), self.batch_size or 1
+        return samples // size if self.drop_last else divide_up(samples, size)
+
+    def _connect(self) -> ReadOptions:
+        """PyTorch's workers get the dataset anew for each epoch, unless they are persistent."""
+        self._check_usable()
+        if not (self._sent and (self.persistent_workers or self._options.claiming)):
+            self._built = self._build()
+            self._connector.use(self._built)
+            self._sent = True
+        return super()._connect()
+
+    # Epochs
+
+    def set_epoch(self, n: int) -> None:
+        super().set_epoch(n)
+        if self._sampling is not None:
+            self._sampling.set_epoch(n, even_blindly=True)
+
+    @property
+    def epoch(self) -> int:
+        if self._sampling is not None and (chosen := self._sampling.chosen_epoch()) is not None:
+            self.set_epoch(chosen)
+        return super().epoch
+
+    def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
+        if self._sampling is None:
+            return super()._new_epoch(place, options)
+        if place is self._restored and "shape" in self._memos.get(place.epoch, ()):
+            order = self._sampling.resume(self._memos[place.epoch], place.epoch)
+        else:
+            self._sampling.set_epoch(place.epoch)
+            order, memo = self._sampling.begin(current_world().size == 1 or self._connector.settings.in_rounds)
+            self._memos = {**dict(list(self._memos.items())[1 - _KEPT_MEMOS :]), place.epoch: memo}
+        return SampledEpoch(self._plan(), place, self._job, options, order)
+
+    def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
+        state, memo = super().state_dict(unconsumed), {}
+        if self._sampling is not None:
+            begun = state["position"] or (self._run and self._run.number == state["epoch"] and not state["after_end"])
+            memo = self._memos[state["epoch"]] if begun else self._sampling.memo_between_epochs()
+        return state | {"sampler": json.dumps(memo | {"seed": self._plan().options.seed})}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        memo, before = _memo_of(state), (self._seed, self._built)
+        if self._given_seed is None and memo.get("seed") is not None:
+            self._seed, self._built = memo["seed"], None
+        try:
+            super().load_state_dict(state)
+        except BaseException:
+            self._seed, self._built = before
+            raise
+        self._sent &= self._seed == before[0]
+        if self._sampling is not None and self._restored is not None:
+            self._memos = {self._restored.epoch: memo}
+            self._sampling.restore_generators(memo)
+            self._sampling.set_epoch(self._restored.epoch)
+
+
+_ARGUMENTS = frozenset(DataLoader.__init__.__annotations__) - {"options"}
+
+
+def _rebuilt(given: dict[str, Any]) -> DataLoader:
+    return DataLoader(**given)
+
+
+def _memo_of(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        return {}
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        text = state["sampler"]
+        return dict(json.loads(text.item() if hasattr(text, "item") else text))
+    raise InvalidArgument("this is not what a DataLoader's state_dict() returned: its 'sampler' is missing or damaged")

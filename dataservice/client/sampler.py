@@ -1,0 +1,213 @@
+"""Reads a PyTorch sampler in the training program, and remembers what it takes to get the same order again."""
+
+import base64
+import contextlib
+import itertools
+import json
+import random
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from dataservice.errors import FailedPrecondition
+
+_READ_AT_ONCE = 1 << 21  # indices of a sampler with a length
+_READ_LATER = 1 << 14
+_CHECKED_BATCHES = 64
+_NESTING = 4
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class _Seen(int):
+    """An epoch that has been read. The program's own `set_epoch` replaces it, even with the same number."""
+
+    def __reduce__(self) -> Any:
+        return int, (int(self),)
+
+
+def _state(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        state: Any = generator.get_state().numpy().tobytes().hex()
+    elif isinstance(generator, np.random.Generator):
+        state = generator.bit_generator.state
+    else:
+        state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.getstate()
+    return base64.b85encode(zlib.compress(json.dumps(state, default=np.ndarray.tolist).encode(), 1)).decode()
+
+
+def _set_state(generator: Any, text: str) -> None:
+    state = json.loads(zlib.decompress(base64.b85decode(text)))
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+
+
+_GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+
+
+@contextlib.contextmanager
+def _borrowed(states: dict[str, str]) -> Iterator[None]:
+    """Runs with these global generators, leaves their later states in `states`, and puts the program's back."""
+    outer = {name: _state(_GLOBAL[name]) for name in states}
+    for name, state in states.items():
+        _set_state(_GLOBAL[name], state)
+    try:
+        yield
+    finally:
+        for name, state in outer.items():
+            states[name] = _state(_GLOBAL[name])
+            _set_state(_GLOBAL[name], state)
+
+
+def checksum(indices: Any) -> int:
+    return zlib.crc32(_ADDRESS.sub("", ascii(indices)).encode())
+
+
+def _plain(index: Any) -> Any:
+    return index.item() if isinstance(index, (torch.Tensor, np.integer)) and not index.ndim else index
+
+
+class Order:
+    """One pass over a sampler. It may be endless, so it is read a stretch at a time."""
+
+    def __init__(self, source: Iterable[Any], batched: bool) -> None:
+        self._batches, self._batched = iter(source), batched
+        self._ready: list[Any] = []
+        self._ready_from = 0
+        self.length: int | None = None
+        self.global_states: dict[str, str] = {}
+        """Of the global generators that the sampler draws from, as it left them."""
+        try:
+            self._read(len(source) + 1, _READ_AT_ONCE)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError, OverflowError):
+            if self._ready:
+                raise
+            self._read(_READ_LATER, _READ_LATER)
+        self.check = checksum(self._ready[:_CHECKED_BATCHES])
+
+    def _read(self, batches: int, indices: int) -> None:
+        for batch in itertools.islice(self._batches, batches):
+            batches -= 1
+            self._ready.append(_plain_batch(batch) if self._batched else _plain(batch))
+            if (indices := indices - (len(self._ready[-1]) if self._batched else 1)) <= 0:
+                return
+        if batches:
+            self.length = self._ready_from + len(self._ready)
+
+    def between(self, start: int, stop: int) -> list[Any]:
+        """Forgets the batches before `start`. It reads one further, to know of an end there."""
+        while True:
+            passed = min(start - self._ready_from, len(self._ready))
+            del self._ready[:passed]
+            self._ready_from += passed
+            if self.length is not None or self._ready_from + len(self._ready) > stop:
+                return self._ready[: stop - start]
+            with _borrowed(self.global_states):
+                self._read(_READ_LATER, _READ_LATER)
+
+
+def _plain_batch(batch: Any) -> list[Any]:
+    listed = batch.tolist() if isinstance(batch, (torch.Tensor, np.ndarray)) else list(batch)
+    return listed if not listed or type(listed[0]) is int else list(map(_plain, listed))
+
+
+class Sampling:
+    """`source` yields each batch's indices. A *memo* is JSON from which an epoch's order can be made again."""
+
+    def __init__(self, source: Iterable[Any], batched: bool, generator: torch.Generator | None) -> None:
+        self.source, self._batched, self._generator = source, batched, generator
+        self._layers: list[Any] = [source]
+        while len(self._layers) < _NESTING:
+            inner = (getattr(self._layers[-1], name, None) for name in ("batch_sampler", "sampler"))
+            if (found := next((one for one in inner if one is not None), None)) is None:
+                break
+            self._layers.append(found)
+        self._epochal = next((one for one in self._layers if callable(getattr(one, "set_epoch", None))), None)
+
+    @property
+    def replicas(self) -> int | None:
+        """The number of ranks, if the sampler deals the data out itself."""
+        for layer in self._layers:
+            counts = (getattr(layer, name, None) for name in ("num_replicas", "world_size", "num_processes"))
+            count = next((count for count in counts if isinstance(count, int)), None)
+            if count is not None and (hasattr(layer, "rank") or hasattr(layer, "process_index")):
+                return count
+        return None
+
+    def chosen_epoch(self) -> int | None:
+        """The one that the program has given the sampler since it was last read."""
+        epoch = getattr(self._epochal, "epoch", None)
+        return epoch if type(epoch) is int and epoch >= 0 else None
+
+    def set_epoch(self, epoch: int, even_blindly: bool = False) -> None:
+        """Where a sampler does not show its epoch, the program may have set it, so by default it is left alone."""
+        if self._epochal is not None and (even_blindly or isinstance(getattr(self._epochal, "epoch", None), int)):
+            self._epochal.set_epoch(epoch)
+            self.mark_epoch()
+
+    def mark_epoch(self) -> None:
+        if self._epochal is not None and (epoch := self.chosen_epoch()) is not None:
+            with contextlib.suppress(AttributeError):
+                self._epochal.epoch = _Seen(epoch)
+
+    def _own_generators(self) -> dict[str, Any]:
+        return {
+            f"{depth}.{name}": value
+            for depth, layer in enumerate(self._layers)
+            for name, value in getattr(layer, "__dict__", {}).items()
+            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+        }
+
+    def memo_between_epochs(self) -> dict[str, Any]:
+        return {"own": {name: _state(generator) for name, generator in self._own_generators().items()}}
+
+    def restore_generators(self, memo: dict[str, Any]) -> None:
+        for name, generator in self._own_generators().items():
+            if name in memo.get("own", ()):
+                _set_state(generator, memo["own"][name])
+
+    def _shape(self) -> dict[str, Any]:
+        return {"batch size": getattr(self.source, "batch_size", None), "number of ranks": self.replicas}
+
+    def begin(self, checked: bool) -> tuple[Order, dict[str, Any]]:
+        """`checked` is False where ranks have orders of their own, and yet must be able to share one state."""
+        # PyTorch draws its workers' seed first, and a random sampler gives the same order only after that.
+        torch.empty((), dtype=torch.int64).random_(generator=self._generator)
+        memo, before = self.memo_between_epochs(), {name: _state(one) for name, one in _GLOBAL.items()}
+        order = Order(self.source, self._batched)
+        after = {name: _state(one) for name, one in _GLOBAL.items()}
+        order.global_states = {name: state for name, state in after.items() if state != before[name]}
+        self.mark_epoch()
+        used = {name: before[name] for name in order.global_states}
+        return order, memo | {"global": used, "shape": self._shape(), "check": order.check if checked else None}
+
+    def resume(self, memo: dict[str, Any], epoch: int) -> Order:
+        for what, theirs in memo["shape"].items():
+            if (ours := self._shape()[what]) != theirs:
+                raise FailedPrecondition(
+                    f"the state was saved in mid-epoch with a sampler whose {what} was {theirs}, not {ours}. To be "
+                    'free to change that, use shuffle=True and num_consumers="auto" in place of the sampler'
+                )
+        self.set_epoch(epoch)
+        self.restore_generators(memo)
+        states = dict(memo["global"])
+        with _borrowed(states):
+            order = Order(self.source, self._batched)
+        order.global_states = states
+        self.mark_epoch()
+        if memo["check"] not in (None, order.check):
+            raise FailedPrecondition(
+                f"{type(self._layers[-1]).__name__} gives epoch {epoch} another order than when the state was saved. "
+                "Restore the sampler first, or make its order depend only on its epoch and its generators"
+            )
+        return order

@@ -1,0 +1,60 @@
+"""Turns a batch's leaves into JAX arrays, on a device or sharded over several."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from dataservice import tensors
+from dataservice.errors import InvalidArgument
+from dataservice.integrations.handover import Handover
+
+
+class ToJax(Handover):
+    """Without a device, arrays are on JAX's default one. On the CPU they are views of the batch's buffer."""
+
+    def __init__(self, device: Any) -> None:
+        if not (device is None or isinstance(device, (str, jax.Device, jax.sharding.Sharding))):
+            raise TypeError(f'for JAX, device must be a Device, a Sharding or a name like "gpu:0", not {device!r}')
+        super().__init__(self._put)
+        self._given, self.ahead = device, device is not None
+
+    @functools.cached_property
+    def _device(self) -> Any:
+        """Late, since listing the devices must not come before `jax.distributed.initialize`."""
+        if not isinstance(self._given, str):
+            return self._given
+        platform, _, index = self._given.partition(":")
+        try:
+            return jax.local_devices(backend=platform)[int(index or 0)]
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise InvalidArgument(f"JAX has no device {self._given!r} in this process: {error}") from None
+
+    def _put(self, leaf: Any) -> Any:
+        array = tensors.leaf_to_numpy(leaf)
+        if type(array) not in (np.ndarray, np.memmap) and not isinstance(array, np.generic):
+            return leaf
+        if not (array.dtype.kind == "b" or jax.dtypes.issubdtype(array.dtype, np.number)) or array.dtype.kind == "m":
+            return leaf
+        array = np.asarray(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None)
+        _check_fits(array)
+        device = self._device
+        if isinstance(device, jax.sharding.NamedSharding) and array.ndim < len(device.spec):
+            device = device.update(spec=jax.sharding.PartitionSpec(*device.spec[: array.ndim]))
+        if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+            return jax.make_array_from_process_local_data(device, array)
+        return jax.device_put(array, device)
+
+
+def _check_fits(array: Any) -> None:
+    """JAX narrows 64-bit integers in silence."""
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind in "iu" and narrow != array.dtype and array.size:
+        limits = np.iinfo(narrow)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise InvalidArgument(
+                    f"a batch holds {extreme}, which does not fit in JAX's {narrow}. "
+                    'Use jax.config.update("jax_enable_x64", True)'
+                )

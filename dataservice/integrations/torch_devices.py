@@ -1,0 +1,103 @@
+"""Moves batches to a PyTorch device, or into pinned memory."""
+
+import copy
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+from dataservice import nest
+from dataservice.errors import FailedPrecondition, InvalidArgument
+from dataservice.integrations.handover import Handover
+
+Convert = Callable[[Any], Any]
+
+
+def _map_tensors(change: Convert, other: Convert, element: Any) -> Any:
+    """Also within mappings that are not dicts, such as a tokenizer's output."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return change(value)
+        if not isinstance(value, MutableMapping):
+            return other(value)
+        changed = copy.copy(value)
+        changed.update({key: nest.map_leaves(leaf, part) for key, part in value.items()})
+        return changed
+
+    return nest.map_leaves(leaf, element)
+
+
+def _pinned(value: Any) -> Any:
+    return value.pin_memory() if hasattr(value, "pin_memory") and not getattr(value, "is_cuda", False) else value
+
+
+class _Pin(Handover):
+    ahead = True
+
+    def begin(self) -> None:
+        self._index = torch.cuda.current_device()
+
+    def send(self, element: Any) -> Any:
+        with torch.cuda.device(self._index):  # or every rank would make a context on the first GPU
+            return _map_tensors(_pinned, _pinned, super().send(element))
+
+
+class _Move(Handover):
+    ahead = True
+
+    def __init__(self, convert: Convert | None, device: torch.device) -> None:
+        super().__init__(convert)
+        self._device = device
+
+    def _move(self, value: Any) -> Any:
+        return value.to(self._device) if callable(getattr(value, "to", None)) else value
+
+    def send(self, element: Any) -> Any:
+        return _map_tensors(self._move, self._move, super().send(element))
+
+
+class _MoveToCuda(_Move):
+    """The copy runs on a stream of its own, from pinned buffers that PyTorch recycles."""
+
+    _stream: Any = None
+
+    def begin(self) -> None:
+        if self._stream is None:
+            index = torch.cuda.current_device() if self._device.index is None else self._device.index
+            self._device = torch.device("cuda", index)
+            self._stream = torch.cuda.Stream(self._device)
+
+    def send(self, element: Any) -> Any:
+        copies = []
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            copies.append(_pinned(tensor).to(self._device, non_blocking=True))
+            return copies[-1]
+
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            element = _map_tensors(upload, lambda value: value, Handover.send(self, element))
+            return element, copies, self._stream.record_event()
+
+    def receive(self, sent: Any) -> Any:
+        element, copies, done = sent
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(done)
+        for tensor in copies:
+            tensor.record_stream(stream)  # or its memory could be reused while the loop's kernels still read it
+        return _map_tensors(lambda tensor: tensor, self._move, element)
+
+
+def to_torch_device(convert: Convert | None, device: Any) -> Handover:
+    """Without a device, it pins."""
+    if device is None:
+        return _Pin(convert) if torch.cuda.is_available() else Handover(convert)
+    try:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidArgument(f"device={device!r} is not a PyTorch device: {error}") from None
+    if device.type != "cuda":
+        return Handover(convert) if device.type == "cpu" else _Move(convert, device)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise FailedPrecondition(f"device={str(device)!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return _MoveToCuda(convert, device)

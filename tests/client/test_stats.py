@@ -1,0 +1,110 @@
+"""`stats()` names the bottleneck that was planted. The sleeps here are the work, and nothing waits by them."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.processes import wait_until
+
+from dataservice import Dataset
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.client.stats import Stats
+from dataservice.dataset.dataset import plan_of
+from dataservice.rpc.channel import Channel
+
+
+def costing(seconds, name):
+    def step(x):
+        time.sleep(seconds)
+        return x
+
+    step.__qualname__ = name
+    return step
+
+
+def read_until(loader, bottleneck, step_seconds=0.0):
+    """A busy machine is a bottleneck too, for a while. Returns the stats that name this one."""
+    batches = iter(loader)
+
+    def named():
+        for _ in itertools.islice(batches, 8):
+            time.sleep(step_seconds)
+        stats = loader.stats()
+        return stats if stats["bottleneck"] == bottleneck and stats["seconds"] > 1 and stats["step_seconds"] else None
+
+    return wait_until(named, 90)
+
+
+def test_a_slow_trainer_is_named(cluster):
+    with Dataset.range(10**9).map(abs).batch(32).distribute(cluster, transport="tcp") as loader:
+        stats = read_until(loader, "trainer", 0.02)
+    assert stats["verdict"].startswith("The trainer is the bottleneck")
+    assert stats["workers_needed"] == 1
+    assert stats["network_bytes"] == stats["bytes"] >= stats["elements"] * 32 * 8
+
+
+def test_a_slow_step_is_named_with_the_workers_that_would_suffice(cluster):
+    dataset = Dataset.range(10**9).map(abs).filter(costing(0.004, "decode")).map(int).batch(32)
+    with dataset.distribute(cluster) as loader:
+        stats = read_until(loader, "filter(decode)", 0.004)
+    assert next(iter(stats["step_seconds"])) == "filter(decode)"
+    assert {"map(abs)", "map(int)"} < stats["step_seconds"].keys()
+    assert (stats["workers"], stats["executors"], stats["network_bytes"]) == (1, 2, 0)
+    assert stats["workers_needed"] > 1
+    assert f"{stats['workers_needed']} workers like these" in stats["verdict"]
+    assert loader.stats()["step_seconds"], "the figures outlast the job"
+
+
+def test_too_few_workers_are_named_where_no_step_stands_out(cluster):
+    dataset = Dataset.range(10**9)
+    for name in ("read", "decode", "crop", "decode"):
+        dataset = dataset.map(costing(0.001, name))
+    with dataset.batch(32).distribute(cluster) as loader:
+        stats = read_until(loader, "workers", 0.002)
+    assert stats["verdict"].startswith("There are too few workers")
+    assert {"map(decode)", "map(decode) #2"} < stats["step_seconds"].keys()
+
+
+def judged(dataset, busy, worker_seconds=0, network_bytes=0, budgeted=False, workers=4):
+    usage = pb.Usage(waited_seconds=9, running_seconds=11, elements=99, bytes=10**9, network_bytes=network_bytes)
+    work = pb.JobOverview(
+        workers=workers, executors=2 * workers, step_seconds=busy, worker_seconds=worker_seconds or sum(busy.values())
+    )
+    return Stats(plan_of(dataset), usage, 1.0, work, budgeted).as_dict()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "bottleneck", "words"),
+    [
+        ({"busy": {1: 76, 0: 4}}, "map(abs)", "95% of the workers' time, and the loop waited 80% of the time; 22 wor"),
+        ({"busy": {1: 8}, "worker_seconds": 80}, "workers", "other jobs take 90%"),
+        ({"busy": {1: 8}, "network_bytes": 10**9}, "network", "100.0 MB/s"),
+        ({"busy": {1: 8}, "budgeted": True}, "prefetch", "prefetch_bytes"),
+        ({"busy": {}, "workers": 0}, "workers", "the job has none"),
+        ({"busy": {}}, None, "reported nothing yet"),
+    ],
+)
+def test_the_verdict_follows_from_the_figures(arguments, bottleneck, words):
+    stats = judged(Dataset.range(9).map(abs), **arguments)
+    assert stats["bottleneck"] == bottleneck
+    assert words in stats["verdict"]
+
+
+def test_a_lone_shard_is_named_rather_than_the_network():
+    stats = judged(Dataset.from_shards([9], range).map(abs), {0: 9.5, 3: 1}, network_bytes=10**9)
+    assert stats["bottleneck"] == "from_shards(1 shards, range)"
+
+
+def test_the_dispatcher_hears_how_long_a_loop_waits_while_it_still_does(servers):
+    dispatcher = servers.dispatcher()
+    channel = Channel("Dispatcher", dispatcher.address)
+
+    def waited():
+        (job,) = channel.call("GetOverview", pb.GetOverviewRequest(), pb.Overview, 30).jobs
+        return job.usage.waited_seconds > 0 and (job.pipeline, job.length)
+
+    with ThreadPoolExecutor(1) as threads, Dataset.range(9).map(abs).distribute(dispatcher.address) as loader:
+        threads.submit(list, loader)
+        assert wait_until(waited) == ("range(9) -> map(abs)", 9)
+    channel.close()

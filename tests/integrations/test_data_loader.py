@@ -1,0 +1,408 @@
+"""ds.DataLoader beside PyTorch's."""
+
+import collections
+import copy
+import itertools
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.processes import Tally
+
+import dataservice as ds
+from dataservice import errors
+
+torch = pytest.importorskip("torch")
+data = torch.utils.data
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def assert_equal(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, torch.Tensor):
+        assert ours.dtype == theirs.dtype
+        assert torch.equal(ours, theirs)
+    elif isinstance(theirs, collections.abc.Mapping):
+        assert list(ours) == list(theirs)
+        assert_equal(list(ours.values()), list(theirs.values()))
+    elif isinstance(theirs, (list, tuple)):
+        assert len(ours) == len(theirs)
+        for pair in zip(ours, theirs, strict=True):
+            assert_equal(*pair)
+    else:
+        assert ours == theirs
+
+
+def flat(batches):
+    return [value for batch in batches for value in batch.tolist()]
+
+
+@pytest.fixture(params=["inline", "workers"])
+def where(request, cluster):
+    return {"num_workers": 0} if request.param == "inline" else {"service": cluster}
+
+
+def records(count):
+    return [
+        {"image": np.full((40, 9), i, np.float32), "label": i, "pair": (f"s{i}", i / 2, torch.tensor([i]).bfloat16())}
+        for i in range(count)
+    ]
+
+
+def noisy(count):
+    class Noisy(data.Dataset):
+        def __len__(self):
+            return count
+
+        def __getitem__(self, index):
+            return index, random.random(), np.random.rand(), torch.rand(())
+
+    return Noisy()
+
+
+_LEAVES = [
+    lambda i: i,
+    lambda i: i / 3,
+    lambda i: i % 2 == 0,
+    lambda i: i if i % 2 == 0 else i / 2,
+    lambda i: str(i),
+    lambda i: bytes([i]),
+    lambda i: np.int16(i),
+    lambda i: np.float64(i),
+    lambda i: np.full((2, 3), i, np.uint8),
+    lambda i: np.full(2, i, np.int64 if i % 2 == 0 else np.float32),
+    lambda i: np.array(i, np.float16),
+    lambda i: torch.full((2,), i, dtype=torch.bfloat16),
+    lambda i: torch.tensor(i),
+]
+_NESTS = [tuple, list, lambda parts: dict(enumerate(parts)), lambda parts: Pair(parts[0], parts[-1])]
+_NESTS += [
+    lambda parts: collections.OrderedDict(enumerate(parts)),
+    lambda parts: collections.UserDict(enumerate(parts)),
+]
+makers = st.recursive(
+    st.sampled_from(_LEAVES),
+    lambda inner: st.builds(
+        lambda build, parts: lambda i: build([part(i) for part in parts]),
+        st.sampled_from(_NESTS),
+        st.lists(inner, min_size=1, max_size=3),
+    ),
+    max_leaves=6,
+)
+
+
+@given(make=makers, count=st.integers(0, 9), size=st.none() | st.integers(1, 4), drop_last=st.booleans())
+def test_any_sample_is_collated_as_pytorch_does(make, count, size, drop_last):
+    samples = [make(i) for i in range(count)]
+    options = {"batch_size": size, "drop_last": drop_last and size is not None, "num_workers": 0}
+    ours, theirs = ds.DataLoader(samples, **options), data.DataLoader(samples, **options)
+    assert len(ours) == len(theirs)
+    assert_equal(list(ours), list(theirs))
+
+
+def seeded():
+    return torch.Generator().manual_seed(5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"batch_size": 8},
+        lambda: {"batch_size": None},
+        lambda: {"batch_size": 7, "drop_last": True, "collate_fn": lambda rows: [row["label"] for row in rows]},
+        lambda: {"batch_size": 8, "shuffle": True, "generator": seeded(), "pin_memory": False},
+        lambda: {"batch_size": 8, "sampler": data.RandomSampler(range(50))},
+        lambda: {"batch_size": 8, "sampler": data.WeightedRandomSampler(range(50), 99, generator=seeded())},
+        lambda: {"batch_size": 3, "sampler": data.SubsetRandomSampler(torch.arange(9, 30), seeded())},
+        lambda: {"batch_size": None, "sampler": [4, 4, -1]},
+        lambda: {"batch_size": 2, "sampler": []},
+        lambda: {"batch_sampler": [[1], [9, 8, 7], [2, 2]]},
+    ],
+)
+def test_two_epochs_equal_pytorchs(where, options):
+    epochs = []
+    for kind, own in ((ds.DataLoader, where), (data.DataLoader, {})):
+        torch.manual_seed(1)
+        loader = kind(records(50), **options(), **own)
+        epochs.append([len(loader), list(loader), list(loader)])
+    assert_equal(*epochs)
+
+
+def test_a_dataset_may_take_any_keys_and_whole_batches(cluster):
+    class Table:
+        def __getitem__(self, key):
+            raise AssertionError
+
+        def __getitems__(self, keys):
+            return {"keys": keys}
+
+    loader = ds.DataLoader(Table(), batch_sampler=[["a", ("b", 1)]], collate_fn=lambda rows: rows, service=cluster)
+    assert list(loader) == [{"keys": ["a", ("b", 1)]}]
+
+
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": range(70)}])
+def test_random_draws_differ_between_samples_and_epochs_and_repeat_on_any_workers(clusters, order):
+    runs = []
+    for own in ({"num_workers": 0}, {"service": clusters(1)}):
+        loader = ds.DataLoader(noisy(70), 4, seed=3, **order, **own)
+        runs.append([*loader, *loader])
+    assert_equal(*runs)
+    for field in (1, 2, 3):
+        assert len(set(flat(batch[field] for batch in runs[0]))) == 140
+
+
+def test_the_order_follows_pytorchs_seed_and_a_state_brings_its_own():
+    def loader(seed):
+        torch.manual_seed(seed)
+        return ds.DataLoader(range(40), 4, shuffle=True, num_workers=0)
+
+    first = flat(loader(1))
+    assert first == flat(loader(1)) != flat(loader(2))
+    state, other = loader(1).state_dict(), loader(2)
+    other.load_state_dict(state)
+    assert flat(other) == first
+
+
+def test_a_distributed_sampler_is_honoured_and_not_sharded_again(where):
+    for rank in range(2):
+        sampler, theirs = (data.DistributedSampler(range(41), 2, rank) for _ in range(2))
+        loader = ds.DataLoader(range(41), 4, sampler=sampler, num_consumers=2, consumer_index=rank, **where)
+        for epoch in (0, 0, 5):
+            sampler.set_epoch(epoch)
+            theirs.set_epoch(epoch)
+            assert (len(loader), flat(loader)) == (6, list(theirs))
+        theirs.set_epoch(6)
+        assert flat(loader) == list(theirs), "without set_epoch, the next epoch must still have a new order"
+        assert type(pickle.loads(pickle.dumps(sampler)).epoch) is int
+
+
+def test_a_sampler_is_read_when_its_epoch_starts_and_never_ahead(cluster):
+    order = [0, 1, 2]
+    loader = ds.DataLoader(range(9), 2, sampler=order, service=cluster)
+    assert flat(loader) == [0, 1, 2]
+    batches = iter(loader)
+    order[:] = [8, 7, 6, 5, 4]
+    assert (len(loader), flat(batches)) == (3, order)
+
+
+def test_an_endless_sampler_is_read_in_parts_and_resumes(cluster):
+    class Endless:
+        def __iter__(self):
+            return (random.randrange(1000) for _ in itertools.count())
+
+    def loader():
+        return ds.DataLoader(range(1000), 9, sampler=Endless(), service=cluster)
+
+    random.seed(0)
+    expected = list(itertools.islice(Endless(), 9 * 4200))
+    random.seed(0)
+    first, second = loader(), loader()
+    received = []
+    for batch in itertools.islice(first, 4100):
+        received += batch.tolist()
+        random.random()
+    second.load_state_dict(first.state_dict())
+    assert received + flat(itertools.islice(second, 100)) == expected
+
+
+@pytest.mark.parametrize("remainder", ["drop", "pad", "uneven"])
+def test_ranks_share_a_samplers_batches(where, remainder):
+    whole = list(ds.DataLoader(noisy(20), 3, sampler=range(20), num_workers=0))
+    expected = {"drop": whole[:6], "pad": whole + whole[:2], "uneven": whole}[remainder]
+    for rank in range(3):
+        share = {"num_consumers": 3, "consumer_index": rank, "remainder": remainder}
+        loader = ds.DataLoader(noisy(20), 3, sampler=range(20), **share, **where)
+        assert len(loader) == len(expected[rank::3])
+        assert_equal(list(loader), expected[rank::3])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"shuffle": True},
+        lambda: {"shuffle": True, "generator": seeded()},
+        lambda: {"sampler": data.DistributedSampler(range(14), 2, 1)},
+        lambda: {"sampler": data.WeightedRandomSampler([1.0] * 14, 10, generator=seeded())},
+    ],
+)
+def test_a_state_restores_at_every_step_of_two_epochs(options):
+    def loader():
+        return ds.DataLoader(noisy(14), 3, num_workers=0, **options())
+
+    def run(loader):
+        for _ in range(loader.epoch, 2):
+            for batch in loader:
+                yield batch, json.dumps(loader.state_dict())
+
+    steps = list(run(loader()))
+    for done, (_, state) in enumerate(steps, 1):
+        resumed = loader()
+        assert json.loads(state).keys() == resumed.state_dict().keys()
+        resumed.load_state_dict(json.loads(state))
+        assert_equal(list(run(resumed)), steps[done:])
+
+
+def test_a_sampler_that_draws_from_the_global_generator_resumes_and_leaves_it_alone(cluster):
+    first, second = (ds.DataLoader(range(30), 4, sampler=data.RandomSampler(range(30)), service=cluster) for _ in "ab")
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    before = torch.get_rng_state()
+    assert flat(second) == flat(batches)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_rank_zeros_state_restores_another_rank(monkeypatch):
+    def rank(index, ranks=2):
+        monkeypatch.setenv("RANK", str(index))
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        return ds.DataLoader(noisy(30), 2, sampler=data.DistributedSampler(range(30), ranks, index), num_workers=0)
+
+    states, rests = [], []
+    for loader in map(rank, range(2)):
+        batches = iter(loader)
+        next(batches)
+        states.append(loader.state_dict())
+        rests.append(list(batches))
+    assert states[0] == states[1]
+    assert rests[0][0][1].tolist() != rests[1][0][1].tolist(), "ranks must not draw the same numbers"
+    resumed, wider = rank(1), rank(1, 3)
+    resumed.load_state_dict(states[0])
+    assert_equal(list(resumed), rests[1])
+    wider.load_state_dict(states[0])
+    with pytest.raises(errors.FailedPrecondition, match="number of ranks was 2, not 3"):
+        list(wider)
+
+
+def test_a_sampler_that_gives_another_order_after_a_resume_is_named():
+    first, second = (ds.DataLoader(range(9), 2, sampler=order, num_workers=0) for order in (range(9), range(1, 9)))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(errors.FailedPrecondition, match="range gives epoch 0 another order"):
+        list(second)
+
+
+def test_a_change_to_the_dataset_shows_in_the_next_epoch_unless_workers_are_persistent(cluster):
+    samples = [1, 2]
+    fresh, persistent = (ds.DataLoader(samples, service=cluster, persistent_workers=kept) for kept in (False, True))
+    assert flat(fresh) == flat(persistent) == [1, 2]
+    batches = iter(fresh)
+    next(batches)
+    samples.append(3)
+    assert (flat(fresh), flat(persistent), flat(batches)) == ([1, 2, 3], [1, 2], [2])
+
+
+def test_worker_init_fn_runs_once_in_each_executor_and_can_reach_the_dataset(cluster, tmp_path):
+    tally = Tally(tmp_path)
+
+    class Marked(list):
+        def __getitem__(self, index):
+            return self.worker == data.get_worker_info().id
+
+    def mark(worker):
+        info = data.get_worker_info()
+        info.dataset.worker = worker
+        tally.add((worker, info.num_workers))
+
+    loader = ds.DataLoader(Marked(range(999)), 32, worker_init_fn=mark, service=cluster)
+    assert flat(loader) + flat(loader) == [True] * 1998
+    assert {"(0, 2)"} <= set(tally.lines) <= {"(0, 2)", "(1, 2)"}
+
+
+def stream(count, by_worker=False, by_rank=False):
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            numbers, info = range(count), data.get_worker_info()
+            if by_rank and torch.distributed.is_initialized():
+                numbers = numbers[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
+            return iter(numbers[info.id :: info.num_workers] if by_worker and info else numbers)
+
+    return Stream()
+
+
+@pytest.mark.parametrize("by_worker", [False, True])
+def test_an_iterable_comes_once_and_resumes(where, by_worker):
+    first, second = (ds.DataLoader(stream(200, by_worker), 7, **where) for _ in range(2))
+    assert_equal(list(first), list(data.DataLoader(stream(200), 7)))
+    received = flat(itertools.islice(first, 11))
+    second.load_state_dict(first.state_dict())
+    assert received + flat(second) == list(range(200))
+
+
+def test_shards_are_what_that_many_of_pytorchs_workers_would_give(where):
+    loader = ds.DataLoader(stream(11, by_worker=True), 2, shards=2, **where)
+    assert [batch.tolist() for batch in loader] == [[0, 2], [1, 3], [4, 6], [5, 7], [8, 10], [9]]
+
+
+def test_an_iterable_is_divided_among_ranks_by_itself_or_by_us_and_never_twice(cluster, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert flat(ds.DataLoader(stream(8, by_rank=True), 2, service=cluster)) == [1, 3, 5, 7]
+    assert flat(ds.DataLoader(stream(8, by_rank=True), 2, service=cluster, num_consumers="auto")) == [2, 3, 6, 7]
+
+
+def test_an_iterable_gets_the_epoch_that_the_program_forgot_to_set(cluster):
+    class Epochal(data.IterableDataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield self.epoch
+
+    loader = ds.DataLoader(Epochal(), service=cluster)
+    assert flat(loader) + flat(loader) == [0, 1]
+    loader.dataset.set_epoch(9)
+    assert flat(loader) == [9]
+
+
+@pytest.mark.parametrize("order", [{}, {"sampler": range(99)}])
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_a_failing_sample_is_named_after_the_batches_before_it(cluster, order, in_bulk):
+    class Flawed(list):
+        def __getitem__(self, index):
+            return 1 // (index - 42)
+
+    if in_bulk:
+        Flawed.__getitems__ = lambda self, indices: [self[index] for index in indices]
+    batches = iter(ds.DataLoader(Flawed(range(99)), 10, service=cluster, **order))
+    assert len(list(itertools.islice(batches, 4))) == 4
+    with pytest.raises(ZeroDivisionError, match=r"in fetch\(Flawed\), at sample 42\)"):
+        next(batches)
+
+
+def test_a_pipeline_of_ours_can_be_the_dataset(where):
+    loader = ds.DataLoader(ds.Dataset.range(20).filter(lambda x: x % 2).map(lambda x: (x, "a")), 6, **where)
+    assert_equal(list(loader), list(data.DataLoader([(x, "a") for x in range(1, 20, 2)], 6)))
+
+
+def test_a_copy_is_a_loader_of_its_own():
+    loader = ds.DataLoader(range(9), 2, shuffle=True, num_workers=0, seed=4, framework="numpy")
+    first = flat(loader)
+    assert flat(copy.deepcopy(loader)) == flat(pickle.loads(pickle.dumps(loader))) == first != flat(loader)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "message"),
+    [
+        (range(9), {"batch_size": 0}, "batch_size must be at least 1"),
+        (range(9), {"shuffle": True, "sampler": [0]}, "not both"),
+        (range(9), {"batch_size": 2, "batch_sampler": [[0]]}, "batch_sampler takes the place"),
+        (range(9), {"batch_size": None, "drop_last": True}, "no batches"),
+        (range(9), {"shards": 2}, "shards is for an iterable"),
+        (range(9), {"sampler": [0], "job_name": "x"}, "cannot be kept with job_name"),
+        (range(9), {"num_worker": 2}, "num_worker"),
+        (stream(9), {"shuffle": True}, "Stream is iterable"),
+        (iter(range(9)), {}, "only once"),
+        (7, {}, "int has neither"),
+    ],
+)
+def test_wrong_arguments_are_refused_at_once(dataset, options, message):
+    with pytest.raises((TypeError, errors.InvalidArgument), match=message):
+        ds.DataLoader(dataset, **options)
