@@ -16,21 +16,22 @@ from dataservice.devices.resolver import Link, Locality
 from dataservice.rpc.channel import SERVER_OPTIONS
 
 
-class Task(grpc.ServerInterceptor):
+class Task(grpc.GenericRpcHandler):
     """A real server, which counts its calls and can hold them up."""
 
     def __init__(self):
         self.calls, self.answering = [], threading.Event()
         self.answering.set()
-        self._server = grpc.server(ThreadPoolExecutor(2), interceptors=[self], options=SERVER_OPTIONS)
-        self._server.add_generic_rpc_handlers(service.handlers(discover().allowed))
+        self._server = grpc.server(ThreadPoolExecutor(2), options=SERVER_OPTIONS)
+        (self._handler,) = service.handlers(discover().allowed)
+        self._server.add_generic_rpc_handlers([self])
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
-    def intercept_service(self, continuation, details):
+    def service(self, details):
         self.calls.append(details.method)
         self.answering.wait(120)
-        return continuation(details)
+        return self._handler.service(details)
 
     def close(self):
         self.answering.set()
