@@ -10,6 +10,7 @@ __all__ = [
     "InvalidArgument",
     "NotFound",
     "ResourceExhausted",
+    "Unauthenticated",
     "Unavailable",
     "UserCodeError",
 ]
@@ -36,6 +37,10 @@ class FailedPrecondition(DataServiceError, RuntimeError):
 
 class ResourceExhausted(DataServiceError):
     """A stated limit was passed."""
+
+
+class Unauthenticated(DataServiceError):
+    """This process and the server do not hold the same token, or a certificate was not accepted."""
 
 
 class UserCodeError(DataServiceError):

@@ -5,16 +5,20 @@ import contextlib
 import ipaddress
 import logging
 import math
+import os
 import resource
+import secrets
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from dataservice.errors import InvalidArgument
+from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument
+from dataservice.rpc import tokens
 from dataservice.rpc.addresses import join_address, split_address
+from dataservice.rpc.handshake import INSECURE_VARIABLE, Gate
 
 logger = logging.getLogger("dataservice")
 
@@ -43,6 +47,12 @@ def address(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _no_token(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(
+        f"every user can read a command line. Set {tokens.TOKEN_VARIABLE}, or use --token-file"
+    )
+
+
 def parser(
     role: str, description: str, port: int, exposure: str = "run code on the workers"
 ) -> argparse.ArgumentParser:
@@ -51,7 +61,8 @@ def parser(
     result.add_argument(
         "--host",
         default="127.0.0.1",
-        help=f"the address to listen on; 0.0.0.0 for all. Whoever can connect can {exposure} (default: %(default)s)",
+        help=f"the address to listen on; 0.0.0.0 for all. Beyond loopback it needs a token, "
+        f"with which one can {exposure} (default: %(default)s)",
     )
     result.add_argument(
         "--port", type=whole_number(0, 65535), default=port, help="for gRPC; 0 picks a free one (default: %(default)s)"
@@ -61,9 +72,41 @@ def parser(
         metavar="HOST",
         help="the name under which others reach this machine (default: --host, or the host name for 0.0.0.0)",
     )
+    result.add_argument(
+        "--token-file",
+        metavar="FILE",
+        help=f"holds the service's token (default: {tokens.TOKEN_VARIABLE}, the file named by {tokens.FILE_VARIABLE}, "
+        "or on loopback a file that only this user can read)",
+    )
+    # Or it would pass for short for --token-file, and the error would print the token.
+    result.add_argument("--token", type=_no_token, help=argparse.SUPPRESS)
+    result.add_argument(
+        "--insecure", action="store_true", help=f"if no token is given, check none: whoever connects can {exposure}"
+    )
     # A socket to the program that started this process. It gets the address, and its end is this one's too.
     result.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
     return result
+
+
+def _gate(options: argparse.Namespace, on_loopback: bool) -> Gate:
+    given = tokens.handed or (tokens.explicit() if options.token_file is None else tokens.from_file(options.token_file))
+    if given is not None:
+        return Gate(given)
+    if options.insecure:
+        logger.warning("listening on %s without a token: whoever connects can %s", options.host, options.exposure)
+        os.environ[INSECURE_VARIABLE] = "1"  # for a worker's own connections, and its executors'
+        try:
+            known = tokens.personal()  # by which this user's programs know it on loopback
+        except FailedPrecondition:
+            known = tokens.Token(secrets.token_hex(32), "memory")
+        return Gate(known, given=False, is_open=True)
+    if not on_loopback:
+        raise FailedPrecondition(
+            f"will not listen on {options.host} without a token, since whoever connects could {options.exposure}. "
+            f"Make one with `openssl rand -hex 32`, and give it to every server and program in {tokens.TOKEN_VARIABLE} "
+            f"or in a file (--token-file, {tokens.FILE_VARIABLE}). On a network that you trust, pass --insecure"
+        )
+    return Gate(tokens.personal(), given=False)
 
 
 class Shell:
@@ -87,10 +130,11 @@ class Shell:
         self.family, self.host = family, str(where[0])
         listening = ipaddress.ip_address(self.host)
         self.advertised: str = options.advertise or (socket.gethostname() if listening.is_unspecified else self.host)
-        if not listening.is_loopback:
-            logger.warning(
-                "listening on %s without authentication: whoever connects can %s", self.host, options.exposure
-            )
+        try:
+            self.gate = _gate(options, listening.is_loopback)
+            """Every endpoint asks it before it reads a request."""
+        except DataServiceError as error:
+            sys.exit(f"dataservice {role}: {error}")
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.terminated = number == signal.SIGTERM
@@ -105,7 +149,9 @@ class Shell:
     def bind(self, server: Any) -> str:
         """Binds a gRPC server, and returns the address that others use."""
         self.listen(self._port).close()  # gRPC's own error does not say what is wrong
-        return join_address(self.advertised, server.add_insecure_port(join_address(self.host, self._port)))
+        port = server.add_insecure_port(join_address(self.host, self._port))
+        self.gate.advertised = join_address(self.advertised, port)
+        return self.gate.advertised
 
     def read_lifeline(self) -> str:
         """A line from the program, which lets a worker start before its dispatcher's port is known."""

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,17 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_COMMON)
 settings.register_profile("search", max_examples=2000, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_configure(config):
+    """The tests, and every process that they start, use a token file of their own."""
+    state, environment = tempfile.TemporaryDirectory(prefix="dataservice-tests-"), pytest.MonkeyPatch()
+    config.add_cleanup(state.cleanup)
+    config.add_cleanup(environment.undo)
+    environment.setenv("XDG_STATE_HOME", state.name)
+    for name in list(os.environ):
+        if name.startswith(("DATASERVICE_TOKEN", "DATASERVICE_TLS", "DATASERVICE_INSECURE")):
+            environment.delenv(name)
 
 
 @pytest.fixture(scope="session")

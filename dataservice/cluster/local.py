@@ -13,7 +13,9 @@ from pathlib import Path
 
 from dataservice import arguments, linux
 from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
+from dataservice.rpc import tokens
 from dataservice.rpc.addresses import split_address
+from dataservice.wire.environment import HANDED_TOKEN_VARIABLE
 
 logger = logging.getLogger("dataservice")
 
@@ -38,7 +40,7 @@ os.register_at_fork(after_in_child=_close_lifelines)
 class _Server:
     """It sees its lifeline close however this program ends, also by `kill -9`."""
 
-    def __init__(self, role: str, *flags: str) -> None:
+    def __init__(self, role: str, token: tokens.Token, *flags: str) -> None:
         self.role, self.flags = role, flags
         self.lifeline, theirs = socket.socketpair()
         _lifelines.add(self.lifeline)
@@ -49,7 +51,12 @@ class _Server:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 cwd="/",  # -m would let files in the working directory hide modules
-                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                env={
+                    **os.environ,
+                    "PYTHONPATH": path,
+                    "OPENBLAS_NUM_THREADS": "1",
+                    HANDED_TOKEN_VARIABLE: token.reveal(),
+                },
                 start_new_session=True,  # Ctrl-C is for the program alone
             )
 
@@ -92,6 +99,8 @@ def _stop(servers: list[_Server], owner: int) -> None:
 class LocalCluster:
     """Real server processes on loopback. Pass it, or its `address`, to `distribute`.
 
+    It has a token of its own, which only this user's processes can work out.
+
     `executors` is for each worker. By default the first workers divide this process's cores among them.
     With `work_dir`, the dispatcher keeps its journal there, and a later cluster finds the registered datasets again.
     """
@@ -103,12 +112,13 @@ class LocalCluster:
         default = max(1, linux.usable_cores() // max(count, 1))
         self._executors = arguments.optional_integer("executors", executors, 1, 4096) or default
         self._servers: list[_Server] = []
-        self._lock = threading.Lock()
+        self._lock, self._token = threading.Lock(), tokens.for_local_cluster()
         self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
         try:
             dispatcher = self._start("dispatcher", *_work_dir_flags(work_dir))
             starting = [self._start_worker() for _ in range(count)]
             self._address = dispatcher.address()
+            tokens.remember(self._address, self._token.reveal())
             self._await(starting)
         except BaseException:
             self.close()
@@ -136,7 +146,7 @@ class LocalCluster:
     def _start(self, role: str, *flags: str) -> _Server:
         with self._lock:
             check_open(self)
-            self._servers.append(_Server(role, *flags))
+            self._servers.append(_Server(role, self._token, *flags))
             return self._servers[-1]
 
     def _start_worker(self) -> _Server:
@@ -170,7 +180,7 @@ def revive(cluster: LocalCluster) -> None:
             old.lifeline.close()
             logger.warning("the %s ended with status %d. Starting it again", old.role, old.process.returncode)
             port = [f"--port={split_address(cluster.address)[1]}"] if old.role == "dispatcher" else []
-            new = cluster._servers[number] = _Server(old.role, *old.flags, *port)
+            new = cluster._servers[number] = _Server(old.role, cluster._token, *old.flags, *port)
             if port:
                 new.address()
             else:

@@ -6,11 +6,9 @@ import contextlib
 import signal
 import time
 
-import grpc
-
 from dataservice import serving
 from dataservice.coordination.server import CoordinationService
-from dataservice.rpc.channel import SERVER_OPTIONS
+from dataservice.rpc.servers import async_server
 
 _COLLECT_SECONDS = 0.5
 _STOP_SECONDS = 0.3
@@ -30,7 +28,7 @@ async def _serve(options: argparse.Namespace) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     shell = serving.Shell("coordination", options, lambda: loop.call_soon_threadsafe(stopped.set))
     loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
-    service, server = CoordinationService(), grpc.aio.server(options=SERVER_OPTIONS)
+    service, server = CoordinationService(), async_server(shell.gate)
     server.add_generic_rpc_handlers(service.handlers)
     address = shell.bind(server)
     await server.start()

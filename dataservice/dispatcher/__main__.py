@@ -67,7 +67,7 @@ async def _serve(options: argparse.Namespace) -> None:
             sys.exit(f"dataservice dispatcher: {error}")
         shell.announce(REFUSAL + valid_text(str(error)))
         sys.exit(1)
-    server = DispatcherServer(options.worker_timeout, options.client_timeout, work_dir)
+    server = DispatcherServer(shell.gate, options.worker_timeout, options.client_timeout, work_dir)
     if options.forget_workers:
         server.forget_workers()
     address = shell.bind(server.grpc)

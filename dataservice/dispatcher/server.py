@@ -17,8 +17,10 @@ from dataservice.dispatcher.core import Dispatcher
 from dataservice.dispatcher.journal import Journal
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError, InvalidArgument, NotFound
-from dataservice.rpc.channel import CODES, METADATA, SERVER_OPTIONS, VERSION_KEY
+from dataservice.rpc.channel import CODES, METADATA, VERSION_KEY
+from dataservice.rpc.handshake import Gate
 from dataservice.rpc.seal import serialize, unsealed
+from dataservice.rpc.servers import async_server
 from dataservice.wire.blobs import BlobWriter
 from dataservice.wire.messages import check_version, valid_text
 
@@ -34,7 +36,9 @@ Response = TypeVar("Response")
 
 
 class DispatcherServer:
-    def __init__(self, worker_timeout: float, client_timeout: float, work_dir: WorkDir | None = None) -> None:
+    def __init__(
+        self, gate: Gate, worker_timeout: float, client_timeout: float, work_dir: WorkDir | None = None
+    ) -> None:
         self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout, work_dir.state if work_dir else None)
         self._journal = Journal(self._core.state, work_dir.journal if work_dir else None)
         self._blobs = BlobStore(time.monotonic, work_dir.blobs if work_dir else None)
@@ -45,7 +49,7 @@ class DispatcherServer:
         self._beginning: set[Hashable] = set()
         """The openings whose beginning may not be on disk yet."""
         self._stopped = asyncio.Event()
-        self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self.grpc = async_server(gate)
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
         self._coordination = CoordinationService()
         self.grpc.add_generic_rpc_handlers(self._coordination.handlers)

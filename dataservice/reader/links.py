@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from dataservice._protos.dispatcher_pb2 import TaskInfo
-from dataservice.errors import DataLoss, DataServiceError, Internal, Unavailable
+from dataservice.errors import DataLoss, DataServiceError, Internal, Unauthenticated, Unavailable
 from dataservice.rpc.connection import Connection, Reply, connect
 
 _RETRY_SECONDS = (0.05, 1.0)
@@ -48,13 +48,21 @@ class TaskLink:
         self.thread = threading.Thread(target=self._run, name="dataservice-receive", daemon=True)
 
     def _run(self) -> None:
-        delay = _RETRY_SECONDS[0]
+        delay, refused_at = _RETRY_SECONDS[0], None
         while not self._closed.is_set():
             began = time.monotonic()
             try:
                 self._receive(connect(self.task.endpoints, self._links.transport, self._links.compression))
+                refused_at = None
             except (Unavailable, DataLoss) as error:
                 self.trouble = (self.trouble[0] if self.trouble else began), error
+            except Unauthenticated as error:
+                # Only a worker with our token can join, so this is a stranger on a dead one's port, unless it lasts.
+                refused_at = refused_at or began
+                self.trouble = refused_at, error
+                if began - refused_at > 2 * self._links.timeout:
+                    self._links.fail(error)
+                    return
             except Exception as error:
                 self._links.fail(error if isinstance(error, DataServiceError) else Internal(repr(error)))
                 return

@@ -1,6 +1,7 @@
-"""A gRPC channel that connects once, carries the protocol's version, and raises our errors."""
+"""A gRPC channel that connects once, shows the token and the protocol's version, and raises our errors."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,12 +11,12 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dataservice import arguments, errors
-from dataservice.rpc import seal
+from dataservice.rpc import limits, seal
 from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address
+from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Ticket, Trust, new_nonce, same
 from dataservice.wire.messages import PROTOCOL_VERSION
 
 VERSION_KEY = "dataservice-version"
-MAX_MESSAGE_BYTES = 256 << 20
 TRIES = 3
 """Damage on the way can pass for any error, so a running job believes one only after this many in a row."""
 
@@ -32,6 +33,9 @@ CODES: dict[type[errors.DataServiceError], grpc.StatusCode] = {
 _KINDS = {code: kind for kind, code in CODES.items()}
 
 _FORMER_SECONDS = 10.0
+_STREAM_GREETING_SECONDS = 4.0
+_GREETING = "Greet"
+"""No service has this call. The refusal of it carries the server's challenge."""
 _GARBLED = {
     grpc.StatusCode.DATA_LOSS,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -43,8 +47,8 @@ _GARBLED = {
 }
 
 _SHARED_OPTIONS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", limits.MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -54,6 +58,10 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers share a port in silence
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.absolute_max_metadata_size", limits.MAX_METADATA_BYTES),
+    ("grpc.max_allowed_incoming_connections", limits.MAX_GRPC_CONNECTIONS),
+    ("grpc.server_handshake_timeout_ms", int(1000 * limits.HANDSHAKE_SECONDS)),
+    ("grpc.max_connection_idle_ms", int(1000 * limits.IDLE_SECONDS)),
 ]
 _CHANNEL_OPTIONS = [
     *_SHARED_OPTIONS,
@@ -68,14 +76,46 @@ METADATA = ((VERSION_KEY, str(PROTOCOL_VERSION)),)
 Response = TypeVar("Response")
 
 
+class _TicketRefused(errors.Unavailable):
+    """The call did not run. The server has most likely restarted, so a new handshake will mend it."""
+
+
+class _Pending:
+    """A call that was begun, in whichever of its steps it is."""
+
+    def __init__(self) -> None:
+        self._cancelled = False
+        self._step: Any = None
+
+    def follow(self, step: Any, then: Callable[[Any], None]) -> None:
+        self._step = step
+        if self._cancelled:
+            step.cancel()
+        step.add_done_callback(then)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._step is not None:
+            self._step.cancel()
+
+
 class Channel:
     """Thread-safe. `service` is its name in protos/, and `noun` its name in errors if that is another.
 
     With `renews`, it connects anew after a call that timed out or came back garbled, as on a stalled or damaged link.
+    With `advertised`, the server must be the one that goes by that address.
     """
 
     def __init__(
-        self, service: str, address: str, protocol: str = "grpc", *, noun: str | None = None, renews: bool = False
+        self,
+        service: str,
+        address: str,
+        protocol: str = "grpc",
+        *,
+        noun: str | None = None,
+        renews: bool = False,
+        trust: Trust | None = None,
+        advertised: str | None = None,
     ) -> None:
         arguments.one_of("protocol", protocol, PROTOCOLS)
         self.address = join_address(*split_address(address))
@@ -88,6 +128,8 @@ class Channel:
         self._former: grpc.Channel | None = None
         """It stays open for the calls that are still under way."""
         self._former_until = 0.0
+        self._path, self._trust, self._advertised = f"/dataservice.v1.{service}", trust or Trust(), advertised
+        self._ticket: Ticket | None = None
 
     def _method(self, shape: str, name: str, response: Any) -> Any:
         with self._lock:
@@ -104,7 +146,7 @@ class Channel:
             if self._channel is None:
                 self._channel = grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
             if name not in self._methods:
-                path = f"/dataservice.v1.{self._service}/{name}"
+                path = f"{self._path}/{name}"
                 parse = None if shape.endswith("unary") else response.FromString  # gRPC would log a traceback
                 self._methods[name] = getattr(self._channel, shape)(path, _serialize, parse)
             return self._methods[name]
@@ -113,20 +155,24 @@ class Channel:
         self, name: str, request: Any, response: type[Response], timeout: float | None, wait: bool = False
     ) -> Response:
         """With `wait`, it waits for the server to come up. An iterator is sent as a stream."""
-        shape = "stream_unary" if isinstance(request, Iterator) else "unary_unary"
-        with self.translating():
-            method = self._method(shape, name, response)
-            data = method(request, timeout=timeout, metadata=METADATA, wait_for_ready=wait)
-        answer: Response = self._parse(data, response)
-        return answer
+        left = _countdown(timeout)
 
-    def _parse(self, data: bytes | None, response: Any) -> Any:
-        """Damage to gRPC's own framing can leave a call with a good status and no message."""
-        with contextlib.suppress(DecodeError, errors.DataLoss):
-            if data is not None:
-                return response.FromString(seal.unsealed(data, required=self._service == "Dispatcher"))
-        self._suspect = self._channel if self._renews else None
-        raise errors.DataLoss(f"an answer of the {self._noun} at {self.address} arrived damaged")
+        def attempt(shape: str, ticket: Ticket) -> Response:
+            with self.translating():
+                method = self._method(shape, name, response)
+                data, call = method.with_call(request, timeout=left(), metadata=_metadata(ticket), wait_for_ready=wait)
+            answer: Response = self._parse(data, call, ticket, response)
+            return answer
+
+        streamed = isinstance(request, Iterator)  # which cannot be sent twice
+        if not streamed and (known := self._ticket) is not None:
+            with contextlib.suppress(_TicketRefused):
+                return attempt("unary_unary", known)
+        try:
+            return attempt("stream_unary" if streamed else "unary_unary", self._greet(left(), wait))
+        except _TicketRefused:
+            self._distrust()  # damage to gRPC's table of headers lasts as long as the connection
+            raise
 
     def begin(
         self,
@@ -137,26 +183,88 @@ class Channel:
         done: Callable[[Response | errors.DataServiceError], None],
     ) -> Any:
         """Starts a call, which the returned object can `cancel()`. `done` may run in any thread, this one too."""
+        pending, left, known = _Pending(), _countdown(timeout), self._ticket
 
-        def finish(call: Any) -> None:
+        def start(method: str, data: bytes, ticket: Ticket, then: Callable[[Any], Response | None]) -> None:
+            with self.translating():
+                send = self._method("unary_unary", method, response)
+                call = send.future(data, timeout=left(), metadata=_metadata(ticket))
+            pending.follow(call, functools.partial(settle, then, self._channel))
+
+        def settle(then: Callable[[Any], Response | None], channel: grpc.Channel | None, call: Any) -> None:
+            """`then` gives the answer, or starts the next step."""
+            result: Response | errors.DataServiceError | None
             try:
                 with self.translating(channel):
-                    result = self._parse(call.result(), response)
+                    result = then(call)
             except errors.DataServiceError as error:
                 result = error
-            done(result)
+            if result is not None:
+                done(result)
 
-        with self.translating():
-            call = self._method("unary_unary", name, response).future(request, timeout=timeout, metadata=METADATA)
-        channel = self._channel
-        call.add_done_callback(finish)
-        return call
+        def greet() -> None:
+            nonce = new_nonce()
+            start(_GREETING, b"", Ticket(nonce), lambda call: ask(self._greeted(call.exception(), nonce)))
+
+        def ask(ticket: Ticket) -> None:
+            start(name, data, ticket, functools.partial(finish, ticket))
+
+        def finish(ticket: Ticket, call: Any) -> Any:
+            if call.code() == grpc.StatusCode.UNAUTHENTICATED:
+                if ticket is known:
+                    return greet()
+                self._distrust()
+            return self._parse(call.result(), call, ticket, response)
+
+        data = _serialize(request)  # now, since the caller may change it
+        if known is None:
+            greet()
+        else:
+            ask(known)
+        return pending
 
     def stream(self, name: str, request: Any, response: type) -> Any:
         """An iterator of responses with `cancel()`. Read it within `translating()`."""
         shape = "stream_stream" if isinstance(request, Iterator) else "unary_stream"
+        ticket = self._greet(_STREAM_GREETING_SECONDS)
         with self.translating():
-            return self._method(shape, name, response)(request, metadata=METADATA)
+            return self._method(shape, name, response)(request, metadata=_metadata(ticket))
+
+    def _greet(self, timeout: float | None, wait: bool = False) -> Ticket:
+        nonce, refusal = new_nonce(), None
+        with self.translating():
+            try:
+                method = self._method("unary_unary", _GREETING, None)
+                method(b"", timeout=timeout, metadata=_metadata(Ticket(nonce)), wait_for_ready=wait)
+            except grpc.RpcError as error:
+                refusal = error
+            return self._greeted(refusal, nonce)
+
+    def _greeted(self, refusal: Any, nonce: str) -> Ticket:
+        if refusal is not None and refusal.code() != grpc.StatusCode.UNAUTHENTICATED:
+            raise refusal
+        challenge = "" if refusal is None else _trailer(refusal, CHALLENGE_KEY)
+        try:
+            ticket = self._trust.answer(challenge, self._path, nonce, self._noun, self.address, self._advertised)
+        except errors.DataLoss:
+            self._distrust()
+            raise
+        self._ticket = ticket
+        return ticket
+
+    def _parse(self, data: bytes | None, call: Any, ticket: Ticket, response: Any) -> Any:
+        """Damage to gRPC's own framing can leave a call with a good status and no message.
+
+        An answer without its receipt is damaged too, or comes from a stranger who has taken the server's port.
+        """
+        with contextlib.suppress(DecodeError, errors.DataLoss):
+            if data is not None and same(ticket.receipt, _trailer(call, RECEIPT_KEY)):
+                return response.FromString(seal.unsealed(data, required=self._service == "Dispatcher"))
+        self._distrust()
+        raise errors.DataLoss(f"an answer of the {self._noun} at {self.address} arrived damaged")
+
+    def _distrust(self) -> None:
+        self._ticket, self._suspect = None, self._channel if self._renews else None
 
     @contextlib.contextmanager
     def translating(self, channel: grpc.Channel | None = None) -> Iterator[None]:
@@ -180,14 +288,15 @@ class Channel:
         if self._closed:
             return self._cancelled()
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            own = any(
-                key == VERSION_KEY for key, _ in error.trailing_metadata() or ()
-            )  # the server's words, not gRPC's
+            own = _trailer(error, VERSION_KEY)  # the server's words, not gRPC's
             return errors.Unavailable(error.details() if own else f"cannot reach {peer}: {error.details()}")
+        if code == grpc.StatusCode.UNAUTHENTICATED:  # another token would have shown in the handshake
+            self._ticket = None
+            return _TicketRefused(f"{peer} has restarted, or a call to it arrived damaged")
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.DeadlineExceeded(f"{peer} did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return errors.FailedPrecondition(f"the server at {self.address} is not a {self._noun}")
+            return errors.FailedPrecondition(f"the server at {self.address} is not a {self._noun} of this release")
         return _KINDS.get(code, errors.Internal)(error.details())
 
     def _cancelled(self) -> errors.Cancelled:
@@ -201,6 +310,19 @@ class Channel:
             self._methods.clear()
         for channel in filter(None, channels):
             channel.close()
+
+
+def _metadata(ticket: Ticket) -> tuple[tuple[str, str], ...]:
+    return (*METADATA, (NONCE_KEY, ticket.nonce), (PROOF_KEY, ticket.proof)) if ticket.nonce else METADATA
+
+
+def _trailer(call: Any, name: str) -> str:
+    return next((value for key, value in call.trailing_metadata() or () if key == name), "")
+
+
+def _countdown(timeout: float | None) -> Callable[[], float | None]:
+    began = time.monotonic()
+    return lambda: None if timeout is None else timeout - (time.monotonic() - began)
 
 
 def _serialize(message: Any) -> bytes:

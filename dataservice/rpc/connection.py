@@ -22,6 +22,7 @@ from dataservice._protos.types_pb2 import Endpoints
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataLoss, FailedPrecondition, Internal, Unavailable
 from dataservice.rpc.addresses import split_address
+from dataservice.rpc.doorway import knock
 from dataservice.wire.buffers import BufferPool, SlotMappings, discard
 from dataservice.wire.compression import expand_block
 from dataservice.wire.messages import PROTOCOL_VERSION, error_of, picked
@@ -166,15 +167,19 @@ class Connection:
             self._files.popitem()[1].close()
 
 
-def connect(endpoints: Endpoints, transport: str, compression: str | None) -> Connection:
-    """With "auto", the first transport that works. One host name does not mean shared memory, so it tries."""
+def connect(endpoints: Endpoints, transport: str, compression: str | None, advertised: str | None = None) -> Connection:
+    """With "auto", the first transport that works. One host name does not mean shared memory, so it tries.
+
+    `advertised` is the worker's own address, if `endpoints.grpc` is another way to it.
+    """
+    advertised = advertised or endpoints.grpc
     faults = []
     for name in TRANSPORTS[1:] if transport == "auto" else (transport,):
         try:
-            return _greet(Connection(_open(name, endpoints), name), compression)
+            return _greet(Connection(_open(name, endpoints, advertised), name), compression)
         except (OSError, DataLoss, Internal) as error:  # gRPC calls damage to its own framing internal
             faults.append(f"{name}: {error}")
-    if transport == "shm" and _answers(endpoints):
+    if transport == "shm" and _answers(endpoints, advertised):
         raise FailedPrecondition(
             f'transport="shm" cannot reach the worker at {endpoints.grpc}, which is on another host or in another '
             'container. Use transport="auto"'
@@ -182,31 +187,34 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None) -> Co
     raise Unavailable(f"cannot reach the worker at {endpoints.grpc} ({'; '.join(faults)})")
 
 
-def _answers(endpoints: Endpoints) -> bool:
+def _answers(endpoints: Endpoints, advertised: str) -> bool:
     """Tells a worker that is elsewhere from one that is dead."""
+    transport = "tcp" if endpoints.tcp else "grpc"
     try:
-        _greet(Connection(_open("tcp", endpoints), "tcp"), None).finish()
+        _greet(Connection(_open(transport, endpoints, advertised), transport), None).finish()
     except (OSError, DataLoss):
         return False
     return True
 
 
-def _open(transport: str, endpoints: Endpoints) -> _Link:
+def _open(transport: str, endpoints: Endpoints, advertised: str) -> _Link:
     if transport == "grpc":
         from dataservice.rpc.grpc_link import ClientLink  # executors rarely need gRPC, and it is slow to import
 
-        return ClientLink(endpoints.grpc)
+        return ClientLink(endpoints.grpc, advertised)
     if transport == "tcp" and endpoints.tcp:
-        connection = socket.create_connection(split_address(endpoints.tcp), _CONNECT_SECONDS)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        linux.notice_dead_peer(connection)
-        return _link(connection)
+        with socket.create_connection(split_address(endpoints.tcp), _CONNECT_SECONDS) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            linux.notice_dead_peer(connection)
+            knock(connection, endpoints.grpc, advertised)
+            return _link(connection)
     address = linux.local_socket_address(endpoints.shm)
     if transport != "shm" or address is None:
         raise Unavailable("not offered")
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_CONNECT_SECONDS)
         connection.connect(address)
+        knock(connection, endpoints.grpc, advertised)
         return _link(connection)
 
 

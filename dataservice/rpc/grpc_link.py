@@ -10,7 +10,7 @@ import grpc
 from dataservice._native.link import crc32c
 from dataservice._native.memory import MAX_FRAME_BYTES
 from dataservice._protos.worker_pb2 import GetElementChunk
-from dataservice.errors import Cancelled, DataLoss, DataServiceError, Unavailable
+from dataservice.errors import Cancelled, DataLoss, DataServiceError, InvalidArgument, Unauthenticated, Unavailable
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.seal import sealed, unsealed
 
@@ -18,10 +18,16 @@ _CHUNK_BYTES = 1 << 20
 
 
 class ClientLink:
-    def __init__(self, address: str) -> None:
-        self._channel = Channel("Worker", address)
+    def __init__(self, address: str, advertised: str) -> None:
+        self._channel = Channel("Worker", address, advertised=advertised)
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._chunks = self._channel.stream("GetElement", iter(self._requests.get, None), GetElementChunk)
+        try:
+            self._chunks = self._channel.stream("GetElement", iter(self._requests.get, None), GetElementChunk)
+        except DataServiceError as error:
+            self.close()
+            if isinstance(error, Unauthenticated | InvalidArgument):
+                raise
+            raise Unavailable(str(error)) from None  # damage on the way can pass for any status
         self.progress = 0
 
     def send(self, head: bytes) -> None:

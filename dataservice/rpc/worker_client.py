@@ -97,7 +97,7 @@ class _Calls:
         try:
             status = self._channel.call("GetStatus", GetStatusRequest(), WorkerStatus, _STATUS_SECONDS)
             status.endpoints.grpc = self._channel.address
-            connection = connect(status.endpoints, self._transport, self._compression)
+            connection = connect(status.endpoints, self._transport, self._compression, status.address)
             with self._lock:
                 self._connection = connection
                 for number, answers in list(self._waiting.items()):

@@ -23,6 +23,8 @@ ONE_THREAD = dict.fromkeys(
 )
 """There is an executor for each core, so a library's own threads would only compete."""
 
+TOKEN_VARIABLE, HANDED_TOKEN_VARIABLE = "DATASERVICE_TOKEN", "DATASERVICE_HANDED_TOKEN"
+
 _MAX_SCANNED = 5000
 _OWN_FOLDER = os.path.dirname(os.path.abspath(dataservice.__file__))
 
@@ -55,6 +57,12 @@ def _working_directory() -> str:
         ) from None
 
 
+def _variables() -> dict[str, str]:
+    """A dataset is stored and shown, so it must not carry a token, under any name."""
+    secrets = [text for name in (TOKEN_VARIABLE, HANDED_TOKEN_VARIABLE) if (text := os.environ.get(name, "").strip())]
+    return {name: value for name, value in os.environ.items() if value.strip() not in secrets}
+
+
 def capture(with_variables: bool) -> types_pb2.Environment:
     """Its key changes when one of the user's modules does, whether that is loaded yet or not."""
     installed, directory = _installed_folders(), _working_directory()
@@ -79,7 +87,7 @@ def capture(with_variables: bool) -> types_pb2.Environment:
         with contextlib.suppress(OSError):
             status = os.stat(file)
             stamps.append((file, status.st_size, status.st_mtime_ns))
-    variables = {k: v for k, v in os.environ.items() if with_variables and valid_text(k + v, len(k + v)) == k + v}
+    variables = {k: v for k, v in _variables().items() if with_variables and valid_text(k + v, len(k + v)) == k + v}
     key = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
     return types_pb2.Environment(
         key=key, python=PYTHON, path=path, directory=directory, modules=modules, variables=variables
@@ -104,7 +112,7 @@ class _LoadedModules:
 _loaded_modules = _LoadedModules()
 
 
-_own_variables = _applied_variables = dict(os.environ)
+_own_variables = _applied_variables = _variables()
 
 
 def use_variables(environment: types_pb2.Environment) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import time
 
@@ -80,12 +81,15 @@ def main() -> None:
     dispatcher = options.dispatcher if options.lifeline is None else shell.read_lifeline()
     server.start(dispatcher, lambda: shell.announce(server.address))
     shell.watch_lifeline()
-    while not _is_told(stopped, 0.25):  # a signal that lands in another thread is handled only when this one wakes
+    # A signal that lands in another thread is handled only when this one wakes.
+    while not (server.refusal or _is_told(stopped, 0.25)):
         pass
     deadline = time.monotonic() + options.drain_timeout
     while shell.terminated and not server.drain() and time.monotonic() < deadline and not _is_told(stopped, 0.02):
         pass
     server.stop()
+    if server.refusal is not None:
+        sys.exit(f"dataservice worker: {server.refusal}")
 
 
 if __name__ == "__main__":

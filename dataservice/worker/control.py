@@ -10,9 +10,10 @@ from collections.abc import Callable
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unavailable
+from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unauthenticated, Unavailable
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import register
+from dataservice.rpc.handshake import Trust
 from dataservice.wire.blobs import BlobFile, BlobWriter, StoredBlob
 from dataservice.wire.definition import PackedDataset
 from dataservice.worker.opening import Opening
@@ -34,10 +35,15 @@ _PROGRESS_SECONDS = 1.0
 
 class Control:
     def __init__(
-        self, dispatcher: str, info: pb.WorkerInfo, lock: threading.Lock, on_deleted: Callable[[int], None]
+        self,
+        dispatcher: str,
+        trust: Trust,
+        info: pb.WorkerInfo,
+        lock: threading.Lock,
+        on_deleted: Callable[[int], None],
     ) -> None:
         self._channel, self._info, self._lock, self._on_deleted = (
-            Channel("Dispatcher", dispatcher, renews=True),
+            Channel("Dispatcher", dispatcher, renews=True, trust=trust),
             info,
             lock,
             on_deleted,
@@ -50,6 +56,8 @@ class Control:
         self._calls, self._stopped = Outbox("lease-calls"), threading.Event()
         self._threads: list[threading.Thread] = []
         self._timeout, self._incarnation = _CALL_SECONDS, 0
+        self.refusal: Unauthenticated | None = None
+        """Why the heartbeats have ended for good."""
 
     @property
     def _deadline(self) -> float:
@@ -83,14 +91,22 @@ class Control:
     # Heartbeats
 
     def _beat_forever(self, on_first_try: Callable[[], None]) -> None:
-        with contextlib.suppress(DataServiceError):
+        try:
             self._beat(0, timeout=2.0)
+        except Unauthenticated as error:
+            self.refusal = error
+            return
+        except DataServiceError:
+            pass
         on_first_try()
         report_at = None
         while not self._stopped.is_set():
             try:
                 self._beat(_HEARTBEAT_SECONDS)
                 report_at = None
+            except Unauthenticated as error:
+                self.refusal = error
+                return
             except DataServiceError as error:
                 now = time.monotonic()
                 report_at = now + _REPORT_SECONDS[0] if report_at is None else report_at

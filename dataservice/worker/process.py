@@ -15,8 +15,9 @@ from dataservice._protos.executor_pb2 import Command
 from dataservice._protos.types_pb2 import Count
 from dataservice.dataset import breadcrumb
 from dataservice.errors import DataServiceError
+from dataservice.rpc.tokens import Token
 from dataservice.wire.blobs import BlobFile
-from dataservice.wire.environment import ONE_THREAD
+from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, ONE_THREAD
 from dataservice.worker.black_box import STACK_SIGNAL, BlackBox
 from dataservice.worker.outbox import Outbox
 from dataservice.worker.slots import SlotFile
@@ -29,8 +30,8 @@ _EXIT_SECONDS = 0.25
 
 
 class ExecutorProcess:
-    def __init__(self, ran: Callable[[Count], None], ended: Callable[[str], None]) -> None:
-        self._ran, self._ended = ran, ended
+    def __init__(self, ran: Callable[[Count], None], ended: Callable[[str], None], token: Token) -> None:
+        self._ran, self._ended, self._token = ran, ended, token
         self.pid, self._box = 0, BlackBox()
         self._alive, self._reaping = False, threading.Lock()
         ours, self._theirs = socket.socketpair()
@@ -92,7 +93,13 @@ class ExecutorProcess:
                 [sys.executable, "-m", "dataservice.worker.executor", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**_MALLOC, **_ONE_HASH_ORDER, **os.environ, **ONE_THREAD},
+                env={
+                    **_MALLOC,
+                    **_ONE_HASH_ORDER,
+                    **os.environ,
+                    **ONE_THREAD,
+                    HANDED_TOKEN_VARIABLE: self._token.reveal(),
+                },
                 start_new_session=True,
             )
         self.pid, self._alive = process.pid, True

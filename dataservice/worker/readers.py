@@ -13,6 +13,7 @@ from dataservice._native.frame import Frame
 from dataservice._native.link import Link
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataServiceError, InvalidArgument, Unavailable
+from dataservice.rpc.limits import HANDSHAKE_SECONDS
 from dataservice.wire.buffers import BufferPool
 from dataservice.wire.compression import Compressor
 from dataservice.wire.messages import check_version, error_message, picked
@@ -23,7 +24,6 @@ from dataservice.worker.supervisor import Supervisor
 
 logger = logging.getLogger("dataservice.worker")
 
-_HELLO_SECONDS = 10.0
 _ALIVE_SECONDS = 0.5
 
 
@@ -45,9 +45,12 @@ class ReaderConnection:
         self._loans: dict[int, dict[int, list[tuple[Slot, bool]]]] = {}
         """By task and slot: the slot, and whether the reader owns it. A task is here once its file was sent."""
 
-    def serve(self, supervisor: Supervisor, await_task: Callable[[int, float], bool]) -> None:
+    def serve(
+        self, supervisor: Supervisor, await_task: Callable[[int, float], bool], refusal: DataServiceError | None
+    ) -> None:
+        """With a `refusal`, that is the answer to the reader's hello."""
         try:
-            if self._greet():
+            if self._greet(refusal):
                 while True:
                     self._handle(self._receive(), supervisor, await_task)
         except Unavailable:
@@ -68,15 +71,15 @@ class ReaderConnection:
     def _receive(self) -> GetElementRequest:
         return GetElementRequest.FromString(self._link.receive()[0])
 
-    def _greet(self) -> bool:
-        deadline = threading.Timer(_HELLO_SECONDS, self._link.close)
+    def _greet(self, refusal: DataServiceError | None) -> bool:
+        deadline = threading.Timer(HANDSHAKE_SECONDS, self._link.close)
         deadline.daemon = True
         deadline.start()
         try:
             hello = self._receive().hello
         finally:
             deadline.cancel()
-        response = GetElementResponse()
+        response = GetElementResponse(error=refusal and error_message(refusal))
         try:
             check_version(hello.version)
         except DataServiceError as error:

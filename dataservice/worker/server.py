@@ -1,14 +1,11 @@
 """Puts a worker together: the supervisor, its executors, and the three ways to connect to it."""
 
-import contextlib
-import errno
 import secrets
 import socket
 import threading
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -18,10 +15,13 @@ from dataservice._native.link import Link
 from dataservice._protos.dispatcher_pb2 import WorkerInfo
 from dataservice._protos.types_pb2 import Count, Endpoints
 from dataservice._protos.worker_pb2 import GetElementChunk, GetStatusRequest, WorkerStatus
-from dataservice.errors import FailedPrecondition
+from dataservice.errors import FailedPrecondition, ResourceExhausted, Unauthenticated
+from dataservice.rpc import limits
 from dataservice.rpc.addresses import join_address
-from dataservice.rpc.channel import SERVER_OPTIONS, VERSION_KEY
+from dataservice.rpc.channel import VERSION_KEY
+from dataservice.rpc.doorway import Doorway
 from dataservice.rpc.grpc_link import ServerLink
+from dataservice.rpc.servers import threaded_server
 from dataservice.serving import Shell
 from dataservice.wire.messages import check_version
 from dataservice.worker.control import Control
@@ -30,7 +30,7 @@ from dataservice.worker.process import ExecutorProcess
 from dataservice.worker.readers import ReaderConnection, ServedLink
 from dataservice.worker.supervisor import Supervisor
 
-_MAX_GRPC_CALLS = 4096
+_MAX_GRPC_CALLS = limits.MAX_READERS + 1024  # so that a full worker can still say so
 _STOP_SECONDS = 0.2
 _GOODBYE_SECONDS = 0.5
 
@@ -41,21 +41,20 @@ class WorkerServer:
         self._reader_left = threading.Condition(self._lock)
         self._readers: set[ReaderConnection] = set()
         self._processes: set[ExecutorProcess] = set()
-        self._grpc = grpc.server(
-            ThreadPoolExecutor(_MAX_GRPC_CALLS, "grpc"), [self._handlers()], options=SERVER_OPTIONS
-        )
+        self._gate = shell.gate
+        self._grpc = threaded_server(self._gate, _MAX_GRPC_CALLS)
+        self._grpc.add_generic_rpc_handlers([self._handlers()])
         self.address = shell.bind(self._grpc)
-        self._listeners = [shell.listen(data_port)]
-        endpoints = Endpoints(
-            grpc=self.address, tcp=join_address(shell.advertised, self._listeners[0].getsockname()[1])
-        )
+        listeners = [shell.listen(data_port)]
+        endpoints = Endpoints(grpc=self.address, tcp=join_address(shell.advertised, listeners[0].getsockname()[1]))
         name = f"dataservice-{secrets.token_hex(16)}"
         if (local := linux.local_socket_address(name)) is not None:
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(local)
             listener.listen(1024)
-            self._listeners.append(listener)
+            listeners.append(listener)
             endpoints.shm = name
+        self._doorway = Doorway(self._gate, listeners, self._admit)
         self._info = WorkerInfo(
             worker_id=secrets.randbits(53) + 1, address=self.address, endpoints=endpoints, executors=executors
         )
@@ -66,11 +65,15 @@ class WorkerServer:
 
     def start(self, dispatcher: str, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called after the first attempt to register, whatever came of it."""
-        self._control = Control(dispatcher, self._info, self._lock, self._task_deleted)
+        self._control = Control(dispatcher, self._gate.upstream, self._info, self._lock, self._task_deleted)
         self._control.start(self._supervisor, on_ready)
         self._grpc.start()
-        for listener in self._listeners:
-            threading.Thread(target=self._accept, args=(listener,), name="accept", daemon=True).start()
+        self._doorway.start()
+
+    @property
+    def refusal(self) -> Unauthenticated | None:
+        """Why this worker can never work for its dispatcher."""
+        return self._control.refusal
 
     def drain(self) -> bool:
         """Call it until it returns True, and then `stop`."""
@@ -85,9 +88,7 @@ class WorkerServer:
             # A socket that is closed with unread requests in it takes its last frames with it.
             self._reader_left.wait_for(lambda: leaving.isdisjoint(self._readers), _GOODBYE_SECONDS)
         self._control.stop()
-        for listener in self._listeners:
-            with contextlib.suppress(OSError):
-                listener.shutdown(socket.SHUT_RDWR)
+        self._doorway.stop()
         with self._lock:
             for reader in self._readers:
                 reader.close()
@@ -107,7 +108,7 @@ class WorkerServer:
                 self._processes.discard(process)
                 self._supervisor.executor_ended(executor, cause)
 
-        process = ExecutorProcess(ran, ended)
+        process = ExecutorProcess(ran, ended, self._gate.token)
         self._processes.add(process)
         return process
 
@@ -115,32 +116,30 @@ class WorkerServer:
         for reader in self._readers:
             reader.task_ended(task_id)
 
-    def _accept(self, listener: socket.socket) -> None:
-        local = listener.family == socket.AF_UNIX
-        while True:
+    def _admit(self, connection: socket.socket) -> None:
+        same_host = local = connection.family == socket.AF_UNIX
+        if not local:
             try:
-                connection, peer = listener.accept()
-            except OSError as error:
-                if error.errno == errno.EINVAL:  # shut down
-                    return
-                time.sleep(0.1)  # out of descriptors, or the peer has left already
-                continue
-            same_host = local or _is_own(peer[0])
-            if not local:
+                same_host = _is_own(connection.getpeername()[0])
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 linux.notice_dead_peer(connection)
-            self._serve(Link(connection), local, same_host)
+            except OSError:  # the peer has left already
+                connection.close()
+                return
+        self._serve(Link(connection), local, same_host)
 
     def _serve(self, link: ServedLink, shares_memory: bool, same_host: bool) -> None:
         reader = ReaderConnection(link, shares_memory, same_host, self._lock)
 
         def serve() -> None:
-            reader.serve(self._supervisor, self._control.await_task)
+            reader.serve(self._supervisor, self._control.await_task, refusal if full else None)
             with self._lock:
                 self._readers.remove(reader)
                 self._reader_left.notify_all()
 
         with self._lock:
+            full = len(self._readers) >= limits.MAX_READERS
+            refusal = ResourceExhausted(f"the worker at {self.address} has its limit of {limits.MAX_READERS:,} readers")
             self._readers.add(reader)
         threading.Thread(target=serve, name="reader-requests", daemon=True).start()
 

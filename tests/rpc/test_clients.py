@@ -15,6 +15,7 @@ from dataservice._protos.dispatcher_pb2 import GetWorkersResponse
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.rpc import seal
 from dataservice.rpc.addresses import split_address
+from dataservice.rpc.doorway import knock
 
 SQUARES = Dataset.range(100).map(lambda x: x * x)
 
@@ -208,12 +209,19 @@ def test_a_client_connects_on_first_use_and_says_whom_it_cannot_reach(cluster):
         ds.DispatcherClient(address, "http")
 
 
+def plain_metadata(cluster, version):
+    return [("dataservice-version", version), ("authorization", f"Bearer {cluster._token.reveal()}")]
+
+
 def test_a_peer_of_another_version_or_none_is_refused_and_the_servers_go_on(cluster):
     channel = grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)])
     with channel, pytest.raises(grpc.RpcError, match="version 99"):
-        channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers")(b"", metadata=[("dataservice-version", "99")])
-    data_port = split_address(statuses(cluster)[0].endpoints.tcp)
-    link = Link(socket.create_connection(data_port))
+        channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers")(b"", metadata=plain_metadata(cluster, "99"))
+    (worker,) = statuses(cluster)
+    data_port = split_address(worker.endpoints.tcp)
+    connection = socket.create_connection(data_port)
+    knock(connection, worker.address, worker.address)
+    link = Link(connection)
     link.send(GetElementRequest(hello=GetElementRequest.Hello(version=99)).SerializeToString())
     assert "version 99" in GetElementResponse.FromString(link.receive()[0]).error.message
     with socket.create_connection(data_port, 30) as stranger:
@@ -225,7 +233,7 @@ def test_a_peer_of_another_version_or_none_is_refused_and_the_servers_go_on(clus
 def test_a_plain_grpc_client_of_protocol_version_1_is_still_served(cluster):
     with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers", None, GetWorkersResponse.FromString)
-        assert len(call(b"", metadata=[("dataservice-version", "1")], timeout=30).workers) == 1
+        assert len(call(b"", metadata=plain_metadata(cluster, "1"), timeout=30).workers) == 1
 
 
 @given(st.binary(max_size=40), st.data())

@@ -1,6 +1,7 @@
 """Workers in another network namespace, where shared memory is out of reach."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -61,7 +62,8 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
-def test_elements_cross_a_network_and_shrink_on_it(hosts, servers, tmp_path):
+def test_elements_cross_a_network_and_shrink_on_it(hosts, servers, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATASERVICE_TOKEN", secrets.token_hex(16))
     near, far = hosts
     servers.start("dispatcher", "--host", "10.77.0.1", prefix=near)
     for _ in range(2):

@@ -1,0 +1,9 @@
+"""What a server allows its connections. docs/security.md lists these."""
+
+MAX_MESSAGE_BYTES = 256 << 20
+MAX_METADATA_BYTES = 16 << 10
+MAX_GRPC_CONNECTIONS = 32_768
+MAX_READERS = 16_384
+MAX_HANDSHAKES = 2048
+HANDSHAKE_SECONDS = 10.0
+IDLE_SECONDS = 120.0

@@ -1,0 +1,92 @@
+"""Makes gRPC servers that check the token before they read a request, whatever calls are added to them."""
+
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import grpc
+
+from dataservice.rpc.channel import METADATA, SERVER_OPTIONS
+from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Gate, new_nonce
+
+_REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong"
+
+
+class _Verdict(NamedTuple):
+    admitted: bool
+    trailers: tuple[tuple[str, str], ...] = ()
+
+
+class _Judge:
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._nonce = gate, new_nonce()  # so a proof is worth nothing once this process has ended
+
+    def _judge(self, details: Any) -> _Verdict:
+        metadata, service = dict(details.invocation_metadata or ()), details.method.rpartition("/")[0]
+        if NONCE_KEY not in metadata:
+            scheme, _, token = metadata.get("authorization", "").partition(" ")
+            return _Verdict(self._gate.admits(token if scheme.lower() == "bearer" else ""))
+        exchange = service, metadata[NONCE_KEY], self._nonce
+        if (receipt := self._gate.receipt(*exchange, metadata.get(PROOF_KEY, ""))) is not None:
+            return _Verdict(True, ((RECEIPT_KEY, receipt),))
+        return _Verdict(False, (*METADATA, (CHALLENGE_KEY, self._gate.challenge(*exchange))))
+
+
+def _with_behaviour(handler: Any, wrap: Callable[[Any], Any]) -> Any:
+    """Wraps a call that has one answer. A stream follows a handshake of its own, and needs no receipt."""
+    if handler is None or handler.response_streaming:
+        return handler
+    make: Any = (
+        grpc.stream_unary_rpc_method_handler if handler.request_streaming else grpc.unary_unary_rpc_method_handler
+    )
+    behaviour = wrap(handler.unary_unary or handler.stream_unary)
+    return make(behaviour, handler.request_deserializer, handler.response_serializer)
+
+
+class _ThreadedGuard(_Judge, grpc.ServerInterceptor):
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        admitted, trailers = self._judge(handler_call_details)
+
+        def refuse(requests: Any, context: Any) -> Any:
+            context.set_trailing_metadata(trailers)
+            context.abort(*_REFUSAL)
+
+        def with_receipt(behaviour: Any) -> Any:
+            def answer(request: Any, context: Any) -> Any:
+                context.set_trailing_metadata(trailers)
+                return behaviour(request, context)
+
+            return answer
+
+        if not admitted:
+            return grpc.stream_unary_rpc_method_handler(refuse)  # gRPC reads a stream only when it is asked to
+        return _with_behaviour(continuation(handler_call_details), with_receipt)
+
+
+class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        admitted, trailers = self._judge(handler_call_details)
+
+        async def refuse(requests: Any, context: Any) -> Any:
+            await context.abort(*_REFUSAL, trailers)
+
+        def with_receipt(behaviour: Any) -> Any:
+            async def answer(request: Any, context: Any) -> Any:
+                context.set_trailing_metadata(trailers)
+                return await behaviour(request, context)
+
+            return answer
+
+        if not admitted:
+            return grpc.stream_unary_rpc_method_handler(refuse)
+        return _with_behaviour(await continuation(handler_call_details), with_receipt)
+
+
+def threaded_server(gate: Gate, max_calls: int) -> grpc.Server:
+    threads, guards = ThreadPoolExecutor(max_calls, "grpc"), [_ThreadedGuard(gate)]
+    return grpc.server(threads, interceptors=guards, options=SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
+
+
+def async_server(gate: Gate) -> grpc.aio.Server:
+    """Its handlers must be coroutines."""
+    return grpc.aio.server(interceptors=[_AsyncGuard(gate)], options=SERVER_OPTIONS)
