@@ -18,6 +18,7 @@ import grpc
 import psutil
 
 from dataservice._protos import coordination_pb2 as pb
+from dataservice.rpc import tokens
 from dataservice.rpc.channel import VERSION_KEY
 from dataservice.wire.messages import PROTOCOL_VERSION
 
@@ -29,13 +30,15 @@ OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_prox
 class SimulatedTask:
     def __init__(self, address, task):
         self.task, self.channel = task, grpc.aio.insecure_channel(address, OWN_CONNECTION)
+        token = tokens.explicit() or tokens.personal()
+        self.metadata = (VERSION_KEY, str(PROTOCOL_VERSION)), ("authorization", f"Bearer {token.reveal()}")
 
     def begin(self, name, request):
         request.incarnation = self.task + 1
         method = self.channel.unary_unary(
             f"/dataservice.v1.Coordination/{name}", type(request).SerializeToString, pb.CoordinationReply.FromString
         )
-        return method(request, timeout=TIMEOUT + 5, metadata=((VERSION_KEY, str(PROTOCOL_VERSION)),))
+        return method(request, timeout=TIMEOUT + 5, metadata=self.metadata)
 
     async def call(self, name, request):
         reply = await self.begin(name, request)

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument
-from dataservice.rpc import tokens
-from dataservice.rpc.addresses import join_address, split_address
+from dataservice.rpc import tls, tokens
+from dataservice.rpc.addresses import join_address, split_address, uses_tls
 from dataservice.rpc.handshake import INSECURE_VARIABLE, Gate
 
 logger = logging.getLogger("dataservice")
@@ -42,7 +42,7 @@ def seconds(text: str) -> float:
 
 def address(text: str) -> str:
     try:
-        return join_address(*split_address(text))
+        return join_address(*split_address(text), uses_tls(text))
     except InvalidArgument as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -83,6 +83,14 @@ def parser(
     result.add_argument(
         "--insecure", action="store_true", help=f"if no token is given, check none: whoever connects can {exposure}"
     )
+    result.add_argument("--tls-cert", metavar="FILE", help=f"serve TLS with this PEM certificate (default: {tls.CERT})")
+    result.add_argument("--tls-key", metavar="FILE", help=f"its private key (default: {tls.KEY})")
+    result.add_argument(
+        "--tls-ca", metavar="FILE", help=f"the authorities that sign the others' certificates (default: {tls.CA})"
+    )
+    result.add_argument(
+        "--tls-mutual", action="store_true", help=f"demand a certificate of every client (default: {tls.MUTUAL}=1)"
+    )
     # A socket to the program that started this process. It gets the address, and its end is this one's too.
     result.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
     return result
@@ -109,6 +117,20 @@ def _gate(options: argparse.Namespace, on_loopback: bool) -> Gate:
     return Gate(tokens.personal(), given=False)
 
 
+def _credentials(options: argparse.Namespace) -> Any:
+    """The flags go into the environment, where a worker's own connections and its executors find them."""
+    if tokens.handed is not None:  # a LocalCluster stays on loopback, and the variables are for its program
+        return None
+    for variable, flag in {tls.CERT: options.tls_cert, tls.KEY: options.tls_key, tls.CA: options.tls_ca}.items():
+        if flag == "":  # such as an unset shell variable, which must not turn TLS off
+            raise InvalidArgument("the name of a TLS file is empty")
+        if path := flag or os.environ.get(variable):
+            os.environ[variable] = os.path.abspath(path)
+    if options.tls_mutual:
+        os.environ[tls.MUTUAL] = "1"
+    return tls.server_credentials()
+
+
 class Shell:
     """Calls `stop` on SIGTERM, on SIGINT, and when the program that holds the lifeline is gone."""
 
@@ -133,8 +155,10 @@ class Shell:
         try:
             self.gate = _gate(options, listening.is_loopback)
             """Every endpoint asks it before it reads a request."""
+            self._credentials = _credentials(options)
         except DataServiceError as error:
             sys.exit(f"dataservice {role}: {error}")
+        self.uses_tls = self._credentials is not None
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.terminated = number == signal.SIGTERM
@@ -149,8 +173,9 @@ class Shell:
     def bind(self, server: Any) -> str:
         """Binds a gRPC server, and returns the address that others use."""
         self.listen(self._port).close()  # gRPC's own error does not say what is wrong
-        port = server.add_insecure_port(join_address(self.host, self._port))
-        self.gate.advertised = join_address(self.advertised, port)
+        place = join_address(self.host, self._port)
+        port = server.add_secure_port(place, self._credentials) if self.uses_tls else server.add_insecure_port(place)
+        self.gate.advertised = join_address(self.advertised, port, self.uses_tls)
         return self.gate.advertised
 
     def read_lifeline(self) -> str:

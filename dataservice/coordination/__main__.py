@@ -8,6 +8,7 @@ import time
 
 from dataservice import serving
 from dataservice.coordination.server import CoordinationService
+from dataservice.rpc.health import Health
 from dataservice.rpc.servers import async_server
 
 _COLLECT_SECONDS = 0.5
@@ -28,7 +29,7 @@ async def _serve(options: argparse.Namespace) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     shell = serving.Shell("coordination", options, lambda: loop.call_soon_threadsafe(stopped.set))
     loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
-    service, server = CoordinationService(), async_server(shell.gate)
+    service, server = CoordinationService(), async_server(shell.gate, Health(["Coordination"], stopped.is_set))
     server.add_generic_rpc_handlers(service.handlers)
     address = shell.bind(server)
     await server.start()

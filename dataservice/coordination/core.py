@@ -97,7 +97,8 @@ class Coordinator:
                 group.barriers.cancel(request.name, member.task, request.tasks)
                 call.answer(DONE)
             case pb.InsertKeyValueRequest():
-                group.store.insert(request.key, request.value, request.overwrite)
+                elsewhere = sum(other.store.size for other in self.groups.values() if other is not group)
+                group.store.insert(request.key, request.value, request.overwrite, elsewhere)
                 call.answer(DONE)
             case pb.GetKeyValueRequest():
                 group.store.get(request.key, call)

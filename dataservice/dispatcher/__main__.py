@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dataservice import serving
 from dataservice.cluster.local import REFUSAL
+from dataservice.dispatcher.blob_store import MAX_BYTES
 from dataservice.dispatcher.core import CLIENT_TIMEOUT, WORKER_TIMEOUT
 from dataservice.dispatcher.server import DispatcherServer
 from dataservice.dispatcher.work_dir import WorkDir
@@ -53,6 +54,13 @@ def _parse() -> argparse.Namespace:
         metavar="SECONDS",
         help="collect a job whose clients have been silent this long (default: %(default)g)",
     )
+    parser.add_argument(
+        "--max-blob-bytes",
+        type=serving.whole_number(0, 1 << 60),
+        default=MAX_BYTES,
+        metavar="BYTES",
+        help="for the arrays of all datasets, which it holds in memory (default: 3/4 of this machine's, %(default)s)",
+    )
     return parser.parse_args()
 
 
@@ -67,7 +75,9 @@ async def _serve(options: argparse.Namespace) -> None:
             sys.exit(f"dataservice dispatcher: {error}")
         shell.announce(REFUSAL + valid_text(str(error)))
         sys.exit(1)
-    server = DispatcherServer(shell.gate, options.worker_timeout, options.client_timeout, work_dir)
+    server = DispatcherServer(
+        shell.gate, options.worker_timeout, options.client_timeout, options.max_blob_bytes, work_dir
+    )
     if options.forget_workers:
         server.forget_workers()
     address = shell.bind(server.grpc)

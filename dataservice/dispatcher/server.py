@@ -15,10 +15,12 @@ from dataservice.coordination.server import CoordinationService
 from dataservice.dispatcher.blob_store import BlobStore
 from dataservice.dispatcher.core import Dispatcher
 from dataservice.dispatcher.journal import Journal
+from dataservice.dispatcher.quota import Quota
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError, InvalidArgument, NotFound
 from dataservice.rpc.channel import CODES, METADATA, VERSION_KEY
 from dataservice.rpc.handshake import Gate
+from dataservice.rpc.health import Health
 from dataservice.rpc.seal import serialize, unsealed
 from dataservice.rpc.servers import async_server
 from dataservice.wire.blobs import BlobWriter
@@ -37,11 +39,17 @@ Response = TypeVar("Response")
 
 class DispatcherServer:
     def __init__(
-        self, gate: Gate, worker_timeout: float, client_timeout: float, work_dir: WorkDir | None = None
+        self,
+        gate: Gate,
+        worker_timeout: float,
+        client_timeout: float,
+        max_blob_bytes: int,
+        work_dir: WorkDir | None = None,
     ) -> None:
         self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout, work_dir.state if work_dir else None)
         self._journal = Journal(self._core.state, work_dir.journal if work_dir else None)
-        self._blobs = BlobStore(time.monotonic, work_dir.blobs if work_dir else None)
+        self._blobs = BlobStore(time.monotonic, work_dir.blobs if work_dir else None, max_blob_bytes)
+        self._quota = Quota(self._core.state)
         # A call that waits is its caller's sign of life, so it must come back well before the timeout.
         self._longest_wait = min(worker_timeout, client_timeout) / 3
         self._events: dict[Hashable, tuple[asyncio.Event, list[object]]] = {}
@@ -49,7 +57,7 @@ class DispatcherServer:
         self._beginning: set[Hashable] = set()
         """The openings whose beginning may not be on disk yet."""
         self._stopped = asyncio.Event()
-        self.grpc = async_server(gate)
+        self.grpc = async_server(gate, Health(["Dispatcher", "Coordination"], self._stopped.is_set))
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
         self._coordination = CoordinationService()
         self.grpc.add_generic_rpc_handlers(self._coordination.handlers)
@@ -114,6 +122,7 @@ class DispatcherServer:
 
     async def RegisterDataset(self, request: pb.RegisterDatasetRequest) -> pb.RegisterDatasetResponse:
         self._journal.check_writable()
+        self._quota.check_dataset(request.dataset)
         await self._blobs.save([blob.digest for blob in request.dataset.blobs])
         missing = self._blobs.missing(request.dataset)
         if missing:
@@ -126,14 +135,14 @@ class DispatcherServer:
         return self._blobs.with_local_paths(self._core.get_dataset_def(request.dataset_id))
 
     async def PutBlob(self, chunks: AsyncIterator[pb.BlobChunk]) -> pb.Empty:
-        blob = writer = None
-        async for chunk in chunks:
-            if writer is None:
-                blob, writer = chunk.blob, BlobWriter(chunk.blob)
-            writer.write(chunk.data)
-        if blob is None or writer is None:
+        if (first := await anext(chunks := aiter(chunks), None)) is None:
             raise InvalidArgument("PutBlob needs at least one chunk")
-        self._blobs.add(blob.digest, writer.finish())
+        with self._blobs.room_for(blob := first.blob):
+            writer = BlobWriter(blob)
+            writer.write(first.data)
+            async for chunk in chunks:
+                writer.write(chunk.data)
+            self._blobs.add(blob.digest, writer.finish())
         await self._blobs.save([blob.digest])  # here, since this call has no deadline
         return pb.Empty()
 
@@ -143,6 +152,7 @@ class DispatcherServer:
 
     async def GetOrCreateJob(self, request: pb.GetOrCreateJobRequest) -> pb.GetOrCreateJobResponse:
         self._journal.check_writable()  # or each try would leave a job behind
+        self._quota.check_job(request)
         return pb.GetOrCreateJobResponse(job_client_id=self._core.get_or_create_job(request))
 
     async def ReleaseJobClient(self, request: pb.ReleaseJobClientRequest) -> pb.Empty:
@@ -199,6 +209,8 @@ class DispatcherServer:
 
     async def WorkerHeartbeat(self, request: pb.WorkerHeartbeatRequest) -> pb.WorkerHeartbeatResponse:
         known = request.worker.worker_id in self._core.state.workers
+        if not known:
+            self._quota.check_worker(request.worker)
         worker_id, current = self._core.register_worker(request.worker), set(request.current_tasks)
         self._core.loads[worker_id] = request.load
         if not known:

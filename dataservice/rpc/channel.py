@@ -11,8 +11,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dataservice import arguments, errors
-from dataservice.rpc import limits, seal
-from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address
+from dataservice.rpc import limits, seal, tls
+from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address, uses_tls
 from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Ticket, Trust, new_nonce, same
 from dataservice.wire.messages import PROTOCOL_VERSION
 
@@ -118,7 +118,9 @@ class Channel:
         advertised: str | None = None,
     ) -> None:
         arguments.one_of("protocol", protocol, PROTOCOLS)
-        self.address = join_address(*split_address(address))
+        place, secure = split_address(address), protocol == "grpc+tls" or uses_tls(address)
+        self.address, self._target = join_address(*place, secure), join_address(*place)
+        self._credentials = tls.client_credentials() if secure else None
         self._service, self._lock = service, threading.RLock()
         self._noun = noun or service.lower()
         self._channel: grpc.Channel | None = None
@@ -144,12 +146,17 @@ class Channel:
                 self._former_until = time.monotonic() + _FORMER_SECONDS
                 self._former, self._channel, self._suspect, self._methods = self._channel, None, None, {}
             if self._channel is None:
-                self._channel = grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+                self._channel = self._connect()
             if name not in self._methods:
                 path = f"{self._path}/{name}"
                 parse = None if shape.endswith("unary") else response.FromString  # gRPC would log a traceback
                 self._methods[name] = getattr(self._channel, shape)(path, _serialize, parse)
             return self._methods[name]
+
+    def _connect(self) -> grpc.Channel:
+        if self._credentials is None:
+            return grpc.insecure_channel(self._target, _CHANNEL_OPTIONS)
+        return grpc.secure_channel(self._target, self._credentials, _CHANNEL_OPTIONS)
 
     def call(
         self, name: str, request: Any, response: type[Response], timeout: float | None, wait: bool = False
@@ -288,8 +295,9 @@ class Channel:
         if self._closed:
             return self._cancelled()
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            own = _trailer(error, VERSION_KEY)  # the server's words, not gRPC's
-            return errors.Unavailable(error.details() if own else f"cannot reach {peer}: {error.details()}")
+            if _trailer(error, VERSION_KEY):  # the server's words, not gRPC's
+                return errors.Unavailable(error.details())
+            return tls.explain(peer, error.details() or "", secure=self._credentials is not None)
         if code == grpc.StatusCode.UNAUTHENTICATED:  # another token would have shown in the handshake
             self._ticket = None
             return _TicketRefused(f"{peer} has restarted, or a call to it arrived damaged")

@@ -21,7 +21,7 @@ from dataservice._native.memory import Buffer
 from dataservice._protos.types_pb2 import Endpoints
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataLoss, FailedPrecondition, Internal, Unavailable
-from dataservice.rpc.addresses import split_address
+from dataservice.rpc.addresses import split_address, uses_tls
 from dataservice.rpc.doorway import knock
 from dataservice.wire.buffers import BufferPool, SlotMappings, discard
 from dataservice.wire.compression import expand_block
@@ -173,6 +173,10 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None, adver
     `advertised` is the worker's own address, if `endpoints.grpc` is another way to it.
     """
     advertised = advertised or endpoints.grpc
+    if transport == "tcp" and uses_tls(advertised):
+        raise FailedPrecondition(
+            f'the worker at {endpoints.grpc} uses TLS, and has no raw TCP port. Use transport="auto"'
+        )
     faults = []
     for name in TRANSPORTS[1:] if transport == "auto" else (transport,):
         try:

@@ -8,6 +8,7 @@ import grpc
 
 from dataservice.rpc.channel import METADATA, SERVER_OPTIONS
 from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Gate, new_nonce
+from dataservice.rpc.health import Health
 
 _REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong"
 
@@ -82,11 +83,11 @@ class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
         return _with_behaviour(await continuation(handler_call_details), with_receipt)
 
 
-def threaded_server(gate: Gate, max_calls: int) -> grpc.Server:
+def threaded_server(gate: Gate, health: Health, max_calls: int) -> grpc.Server:
     threads, guards = ThreadPoolExecutor(max_calls, "grpc"), [_ThreadedGuard(gate)]
-    return grpc.server(threads, interceptors=guards, options=SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
+    return grpc.server(threads, [health.threaded_handlers()], guards, SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
 
 
-def async_server(gate: Gate) -> grpc.aio.Server:
+def async_server(gate: Gate, health: Health) -> grpc.aio.Server:
     """Its handlers must be coroutines."""
-    return grpc.aio.server(interceptors=[_AsyncGuard(gate)], options=SERVER_OPTIONS)
+    return grpc.aio.server(handlers=[health.async_handlers()], interceptors=[_AsyncGuard(gate)], options=SERVER_OPTIONS)

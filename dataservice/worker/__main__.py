@@ -10,6 +10,7 @@ import threading
 import time
 
 from dataservice import linux, serving
+from dataservice.rpc.addresses import join_address, split_address, uses_tls
 from dataservice.worker.server import WorkerServer
 from dataservice.worker.shared import CACHE_BYTES
 
@@ -76,10 +77,14 @@ def main() -> None:
     options = _parse()
     stopped: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
     shell = serving.Shell("worker", options, lambda: stopped.put(None))
+    if uses_tls(options.dispatcher) and not shell.uses_tls:
+        sys.exit("dataservice worker: its dispatcher uses TLS, so it needs --tls-cert and --tls-key too")
+    if shell.uses_tls and options.data_port:
+        sys.exit("dataservice worker: with TLS, elements go through --port. Leave out --data-port")
     threading.excepthook = _exit_on_bug
     server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes)
     dispatcher = options.dispatcher if options.lifeline is None else shell.read_lifeline()
-    server.start(dispatcher, lambda: shell.announce(server.address))
+    server.start(join_address(*split_address(dispatcher), shell.uses_tls), lambda: shell.announce(server.address))
     shell.watch_lifeline()
     # A signal that lands in another thread is handled only when this one wakes.
     while not (server.refusal or _is_told(stopped, 0.25)):

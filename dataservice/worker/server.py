@@ -21,6 +21,7 @@ from dataservice.rpc.addresses import join_address
 from dataservice.rpc.channel import VERSION_KEY
 from dataservice.rpc.doorway import Doorway
 from dataservice.rpc.grpc_link import ServerLink
+from dataservice.rpc.health import Health
 from dataservice.rpc.servers import threaded_server
 from dataservice.serving import Shell
 from dataservice.wire.messages import check_version
@@ -41,12 +42,14 @@ class WorkerServer:
         self._reader_left = threading.Condition(self._lock)
         self._readers: set[ReaderConnection] = set()
         self._processes: set[ExecutorProcess] = set()
-        self._gate = shell.gate
-        self._grpc = threaded_server(self._gate, _MAX_GRPC_CALLS)
+        self._gate, self._leaving = shell.gate, False
+        self._grpc = threaded_server(self._gate, Health(["Worker"], lambda: self._leaving), _MAX_GRPC_CALLS)
         self._grpc.add_generic_rpc_handlers([self._handlers()])
         self.address = shell.bind(self._grpc)
-        listeners = [shell.listen(data_port)]
-        endpoints = Endpoints(grpc=self.address, tcp=join_address(shell.advertised, listeners[0].getsockname()[1]))
+        listeners, endpoints = [], Endpoints(grpc=self.address)
+        if not shell.uses_tls:
+            listeners.append(shell.listen(data_port))
+            endpoints.tcp = join_address(shell.advertised, listeners[0].getsockname()[1])
         name = f"dataservice-{secrets.token_hex(16)}"
         if (local := linux.local_socket_address(name)) is not None:
             listener = socket.socket(socket.AF_UNIX)
@@ -77,10 +80,12 @@ class WorkerServer:
 
     def drain(self) -> bool:
         """Call it until it returns True, and then `stop`."""
+        self._leaving = True
         with self._lock:
             return self._supervisor.drain()
 
     def stop(self) -> None:
+        self._leaving = True
         # First, or the readers' leaving would close their openings for the other workers too.
         with self._lock:
             self._control.fall_silent()

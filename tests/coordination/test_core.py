@@ -263,6 +263,14 @@ def test_a_full_store_has_room_again_after_a_delete(world, monkeypatch, limit, v
     assert passed(a.delete("a"), a.insert("c", bytes(9)))
 
 
+def test_the_groups_share_the_services_room(world, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SERVICE_BYTES", 15)
+    (a,), b = world.group(1), world.join(0, 1, "other")
+    assert passed(a.insert("a", bytes(9)))
+    assert failed(b.insert("b", bytes(9)), ResourceExhausted, "all its groups together")
+    assert passed(a.shutdown(), b.insert("b", bytes(9)))
+
+
 def test_only_unfinished_barriers_count_towards_their_limit(world, monkeypatch):
     monkeypatch.setattr(limits, "MAX_BARRIERS", 2)
     a, b = world.group(2)
