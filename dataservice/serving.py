@@ -19,6 +19,7 @@ from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgu
 from dataservice.rpc import tls, tokens
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
 from dataservice.rpc.handshake import INSECURE_VARIABLE, Gate
+from dataservice.wire.environment import TOKEN_VARIABLE
 
 logger = logging.getLogger("dataservice")
 
@@ -48,9 +49,7 @@ def address(text: str) -> str:
 
 
 def _no_token(text: str) -> NoReturn:
-    raise argparse.ArgumentTypeError(
-        f"every user can read a command line. Set {tokens.TOKEN_VARIABLE}, or use --token-file"
-    )
+    raise argparse.ArgumentTypeError(f"every user can read a command line. Set {TOKEN_VARIABLE}, or use --token-file")
 
 
 def parser(
@@ -75,7 +74,7 @@ def parser(
     result.add_argument(
         "--token-file",
         metavar="FILE",
-        help=f"holds the service's token (default: {tokens.TOKEN_VARIABLE}, the file named by {tokens.FILE_VARIABLE}, "
+        help=f"holds the service's token (default: {TOKEN_VARIABLE}, the file named by {tokens.FILE_VARIABLE}, "
         "or on loopback a file that only this user can read)",
     )
     # Or it would pass for short for --token-file, and the error would print the token.
@@ -111,7 +110,7 @@ def _gate(options: argparse.Namespace, on_loopback: bool) -> Gate:
     if not on_loopback:
         raise FailedPrecondition(
             f"will not listen on {options.host} without a token, since whoever connects could {options.exposure}. "
-            f"Make one with `openssl rand -hex 32`, and give it to every server and program in {tokens.TOKEN_VARIABLE} "
+            f"Make one with `openssl rand -hex 32`, and give it to every server and program in {TOKEN_VARIABLE} "
             f"or in a file (--token-file, {tokens.FILE_VARIABLE}). On a network that you trust, pass --insecure"
         )
     return Gate(tokens.personal(), given=False)

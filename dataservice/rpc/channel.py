@@ -297,6 +297,7 @@ class Channel:
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             if _trailer(error, VERSION_KEY):  # the server's words, not gRPC's
                 return errors.Unavailable(error.details())
+            self._ticket = None  # whoever answers next must show the token before it is sent a request
             return tls.explain(peer, error.details() or "", secure=self._credentials is not None)
         if code == grpc.StatusCode.UNAUTHENTICATED:  # another token would have shown in the handshake
             self._ticket = None

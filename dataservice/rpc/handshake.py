@@ -21,6 +21,7 @@ from dataservice.errors import DataLoss, Unauthenticated, Unavailable
 from dataservice.rpc import tokens
 from dataservice.rpc.addresses import split_address
 from dataservice.rpc.tokens import Token
+from dataservice.wire.environment import TOKEN_VARIABLE
 
 INSECURE_VARIABLE = "DATASERVICE_INSECURE"
 NONCE_KEY, PROOF_KEY = "dataservice-nonce", "dataservice-proof"
@@ -91,8 +92,7 @@ class Trust:
             )
         held = f"does not accept the token in {tried[-1]}" if tried else "needs a token, and this process has none"
         raise Unauthenticated(
-            f"{peer} {held}. Put the service's token in {tokens.TOKEN_VARIABLE}, "
-            f"or name its file in {tokens.FILE_VARIABLE}"
+            f"{peer} {held}. Put the service's token in {TOKEN_VARIABLE}, or name its file in {tokens.FILE_VARIABLE}"
         )
 
 

@@ -84,8 +84,8 @@ class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
 
 
 def threaded_server(gate: Gate, health: Health, max_calls: int) -> grpc.Server:
-    threads, guards = ThreadPoolExecutor(max_calls, "grpc"), [_ThreadedGuard(gate)]
-    return grpc.server(threads, [health.threaded_handlers()], guards, SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
+    threads, handlers = ThreadPoolExecutor(max_calls, "grpc"), [health.threaded_handlers()]
+    return grpc.server(threads, handlers, [_ThreadedGuard(gate)], SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
 
 
 def async_server(gate: Gate, health: Health) -> grpc.aio.Server:

@@ -79,7 +79,7 @@ class ReaderConnection:
             hello = self._receive().hello
         finally:
             deadline.cancel()
-        response = GetElementResponse(error=refusal and error_message(refusal))
+        response = GetElementResponse(error=None if refusal is None else error_message(refusal))
         try:
             check_version(hello.version)
         except DataServiceError as error:
