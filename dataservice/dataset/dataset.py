@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,6 +25,8 @@ from dataservice.dataset.plan import Options, Plan
 from dataservice.dataset.regroup import BucketByLength, MapSplit
 from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.shards import Interleave, ReadShards, listing_of
+from dataservice.dataset.snapshot import finished
+from dataservice.dataset.snapshot.building import snapshot_after, without_snapshots
 from dataservice.dataset.step import Step, name_of
 from dataservice.errors import InvalidArgument
 
@@ -89,6 +92,16 @@ class Dataset(FileSources):
         lanes = arguments.optional_integer("interleave", interleave, 1, _MAX_LANES)
         reader = ReadShards(code=(listed, read), name=name_of(read), shards=count, listing=listing_of(listed))
         return Dataset(Interleave(inputs=(positional(reader),), shards=count, lanes=lanes), Options())
+
+    @staticmethod
+    def from_snapshot(
+        path: str | os.PathLike[str], *, version: str | int | None = None, allow_pickle: bool = False
+    ) -> "Dataset":
+        """The elements of a finished snapshot, by index. `version` picks one of several in `path`.
+
+        Pickled leaves can run any code when they are loaded, so they need `allow_pickle`.
+        """
+        return Dataset(finished.source(path, version, allow_pickle), Options())
 
     @staticmethod
     def mix(
@@ -297,6 +310,13 @@ class Dataset(FileSources):
         """Starts a new stage, whose splits hold `size` elements each, to spread the steps that follow."""
         return self._then(Boundary, split_size=arguments.integer("size", size, 1, _MAX_SPLIT))
 
+    def snapshot(self, path: str | os.PathLike[str], *, version: str | int | None = None) -> "Dataset":
+        """This dataset's epoch 0, stored under `path` as it is computed and read back from then on.
+
+        A changed pipeline gets a new snapshot. docs/snapshots.md lists the changes that need another `version`.
+        """
+        return Dataset(snapshot_after(self._step, self._options, path, version), self._options)
+
     def with_options(
         self,
         *,
@@ -379,6 +399,13 @@ class Dataset(FileSources):
             device=device,
             timeout=timeout,
         )
+
+    @property
+    def classes(self) -> list[str]:
+        """The class of each label, for a dataset that is made from one image folder."""
+        source = FileSources()
+        source._step = without_snapshots(self._step)
+        return source.classes
 
     def explain(self) -> str:
         """The stages, with where each runs and how it is cut into splits."""

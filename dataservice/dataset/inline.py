@@ -35,7 +35,7 @@ def _as_sent(stage: Stage) -> Callable[[Any], Any]:
     return lambda element: element if type(element) is Failure else nest.map_leaves(_copy_leaf, element)
 
 
-class _ListSink(list[Any]):
+class ListSink(list[Any]):
     def __init__(self, stage: Stage) -> None:
         self.origins: list[int] = []
         self._as_sent = _as_sent(stage)
@@ -59,7 +59,7 @@ def _guard(stage: Stage) -> contextlib.AbstractContextManager[None]:
     return seeding.generators_kept() if stage.has_code else contextlib.nullcontext()
 
 
-def _piece(sink: _ListSink, outcome: Outcome) -> Piece:
+def piece_of(sink: ListSink, outcome: Outcome) -> Piece:
     return Piece(len(sink), sink, outcome.failure, outcome.skips, size_row(sink.origins))
 
 
@@ -72,10 +72,10 @@ def stage_pieces(stage: Stage, recorder: Recorder, supply: Supply) -> Pieces:
             end = yield from feeder.wait_for(start, (split + 1) * stage.split_length)
             if end <= start:
                 break
-            sink = _ListSink(stage)
+            sink = ListSink(stage)
             with _guard(stage):
                 outcome = stage.run(range(split, split + 1), end, feeder.scope, sink, _never)
-            piece = _piece(sink, outcome)
+            piece = piece_of(sink, outcome)
             if recorded:
                 recorder.piece(piece)
             yield piece
@@ -83,13 +83,13 @@ def stage_pieces(stage: Stage, recorder: Recorder, supply: Supply) -> Pieces:
         recorder.end()
 
 
-def _shard_pieces(stage: Stage, recorder: Recorder) -> Pieces:
+def shard_pieces(stage: Stage, recorder: Recorder) -> Pieces:
     with contextlib.closing(OpenShard(stage, recorder.address)) as shard:
         for split in itertools.count(recorder.start.split):
-            sink = _ListSink(stage)
+            sink = ListSink(stage)
             with _guard(stage):
                 outcome = shard.run(range(split, split + 1), sink, _never)
-            piece = _piece(sink, outcome)
+            piece = piece_of(sink, outcome)
             recorder.piece(piece)
             yield piece
             if outcome.shard_ended:
@@ -100,7 +100,7 @@ def _shard_pieces(stage: Stage, recorder: Recorder) -> Pieces:
 def inline_pieces(plan: Plan, address: Address, ledger: Ledger | None, skips: SkipLog) -> Pieces:
     def pieces(recorder: Recorder) -> Pieces:
         stage = plan.stages[recorder.address.stage]
-        return _shard_pieces(stage, recorder) if stage.reads_shards else stage_pieces(stage, recorder, supply)
+        return shard_pieces(stage, recorder) if stage.reads_shards else stage_pieces(stage, recorder, supply)
 
     supply = Supply(pieces, ledger, skips)
     recorder = supply.recorder(address)
@@ -136,11 +136,11 @@ def element_at(plan: Plan, epoch: int, position: int) -> Any:
         element: Any = stage.prepare()
         if element is None:
             with seeding.entered(scope.address):
-                seeding.seed_split(scope.address, split)
+                stage.seed(scope.address, split)
                 untouched = seeding.generator_states()
                 element = next(stage.head.read(np.array([position], np.int64), scope))
                 if seeding.generator_states() != untouched:
-                    seeding.seed_split(scope.address, split)
+                    stage.seed(scope.address, split)
                     elements = stage.head.read(stage.positions(range(split, split + 1), plan.length or 0), scope)
                     element = next(itertools.islice(elements, offset, None))
     if type(element) is Failure:

@@ -51,14 +51,14 @@ class Plan:
             step.number = number
             self.steps.append(step)
             if isinstance(step, Boundary):
-                step.stage = self._add_stage(step.input)
+                step.stage = self._add_stage(step.input, step.own_stage(self))
                 step.splits_read = self.stages[step.stage].split_count or 0
             else:
                 step.splits_read = sum(source.splits_read for source in inputs)
         self.last = self.stages[self._add_stage(self.steps[-1])]
         for step in reversed(self.steps):
             for source in step.inputs:
-                source.tolerant = step.tolerant or step.catches_failures
+                source.tolerant = (step.tolerant and not step.stops_failures) or step.catches_failures
         self.length = self.steps[-1].length
         # Shards are too many for a client to follow one by one, so workers interleave them.
         needs_worker = any(step.has_code or isinstance(step, Interleave) for step in self.last.steps)
@@ -72,9 +72,10 @@ class Plan:
             if reads_one or (isinstance(step, Mix) and step.named):
                 self.over_named_mix.add(step.number)
 
-    def _add_stage(self, last: Step) -> int:
-        self.stages.append(Stage(len(self.stages), last, self.options.split_size))
-        return len(self.stages) - 1
+    def _add_stage(self, last: Step, stage: Stage | None = None) -> int:
+        self.stages.append(stage := stage or Stage(len(self.stages), last, self.options.split_size))
+        stage.seed_number = last.seed_number(stage.number)
+        return stage.number
 
     @classmethod
     def of(cls, last: Step, options: Options) -> "Plan":
@@ -145,10 +146,11 @@ class Plan:
     def _vary(self, floor: int, carried: dict[str, Any], draws: dict[str, int]) -> "Plan":
         own = {number: carried[path] for number, path in self.paths.items() if path in carried}
         plan = Plan(self._description, self.options, [step.code for step in self.steps], own)
-        plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.number)
+        plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.seed_number)
         for step in plan.steps:
             if isinstance(step, Boundary):
-                plan.stages[step.stage].seed_number = draws.get(self.paths[step.number], step.stage)
+                stage = plan.stages[step.stage]
+                stage.seed_number = draws.get(self.paths[step.number], stage.seed_number)
             else:
                 step.rank = draws.get(self.paths[step.number], step.rank)
         return plan
@@ -179,7 +181,7 @@ class Plan:
         lines = [f"{size}, seed {self.options.seed or 0}, sequence version {SEQUENCE_VERSION}"]
         for stage in self.stages:
             lines.append(f"stage {stage.number}, {self._placement(stage)}")
-            lines.append(f"  {_chain(stage.last)}")
+            lines.append(f"  {chain_of(stage.last)}")
         return _Text("\n".join(lines))
 
     def _placement(self, stage: Stage) -> str:
@@ -196,9 +198,9 @@ class _Text(str):
         return str(self)
 
 
-def _chain(step: Step) -> str:
+def chain_of(step: Step) -> str:
     if isinstance(step, Boundary) or not step.inputs:
-        return step.label
+        return step.explanation
     if len(step.inputs) == 1:
-        return f"{_chain(step.input)} -> {step.label}"
-    return f"[{' | '.join(map(_chain, step.inputs))}] -> {step.label}"
+        return f"{chain_of(step.input)} -> {step.label}"
+    return f"[{' | '.join(map(chain_of, step.inputs))}] -> {step.label}"

@@ -31,23 +31,28 @@ class Context:
     seed: int
 
 
-_current: contextvars.ContextVar[Context] = contextvars.ContextVar("dataservice context")
+_current: contextvars.ContextVar[Address] = contextvars.ContextVar("dataservice context")
 
 
 def context() -> Context:
     """The epoch and the seed, inside a function that a pipeline calls for its elements."""
     try:
-        return _current.get()
+        address = _current.get()
     except LookupError:
         raise FailedPrecondition(
             "ds.context() works only in a function that a pipeline calls for its elements, and not in setup()"
         ) from None
+    return Context(address.epoch, derive(COPY, address.seed, address.copy) % 2**32 if address.copy else address.seed)
+
+
+def current_address() -> Address:
+    """Of the stream that is being computed."""
+    return _current.get()
 
 
 @contextlib.contextmanager
 def entered(address: Address) -> Iterator[None]:
-    seed = derive(COPY, address.seed, address.copy) % 2**32 if address.copy else address.seed
-    token = _current.set(Context(address.epoch, seed))
+    token = _current.set(address)
     try:
         yield
     finally:
@@ -90,6 +95,14 @@ def generator_states() -> list[Any]:
     numpy_state: Any = np.random.get_state()
     torch_state = None if generator is None else generator.get_state().numpy().tobytes()
     return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch_state]
+
+
+def draw_from_all() -> None:
+    """Moves every global generator on."""
+    random.random()
+    np.random.random()
+    if _torch_generator() is not None:
+        sys.modules["torch"].rand(1)
 
 
 def _torch_generator() -> Any:

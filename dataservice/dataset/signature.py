@@ -49,6 +49,8 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
     for step in plan.steps:
         defaults = {field.name: field.default for field in dataclasses.fields(step)}
         arguments = {name: value for name, value in step.arguments.items() if value != defaults[name]}
+        for name in step.unsigned:
+            del arguments[name]
         if isinstance(step, Map):
             del arguments["threads"]
         elif isinstance(step, IgnoreErrors):

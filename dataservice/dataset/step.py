@@ -6,13 +6,17 @@ Any other step transforms a split's elements in order, and how many come out is 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dataservice.dataset.failure import Failure, name_samples
 from dataservice.dataset.scope import ENDLESS, Positions, Reach, Scope
 from dataservice.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from dataservice.dataset.plan import Plan
+    from dataservice.dataset.stage import Stage
 
 MAX_DEPTH = 200
 
@@ -48,6 +52,10 @@ class Step:
     """Whether the order of its input has no bearing on which elements come out."""
     wants_long_splits: ClassVar[bool] = False
     catches_failures: ClassVar[bool] = False
+    stops_failures: ClassVar[bool] = False
+    """Whether no later step may catch a failure from before it."""
+    unsigned: ClassVar[tuple[str, ...]] = ()
+    """The fields that may differ when a saved state is loaded."""
 
     def __init_subclass__(cls) -> None:
         KINDS[cls.__name__] = cls
@@ -82,6 +90,18 @@ class Step:
         self.rank = self._ranks[family] = self._ranks.get(family, 0) + 1
 
     @property
+    def ranks_so_far(self) -> dict[str, int]:
+        return dict(self._ranks)
+
+    def seed_number(self, stage: int) -> int:
+        """For a stage that ends in it. The stages after a snapshot must not have the seeds of those before."""
+        return stage + (self._ranks.get("snapshot", 0) << 32)
+
+    def own_stage(self, plan: "Plan") -> "Stage | None":
+        """For a boundary: the stage before it, if that is not an ordinary one."""
+        return None
+
+    @property
     def arguments(self) -> dict[str, Any]:
         names = (field.name for field in fields(self) if field.name not in ("inputs", "code", "carried"))
         return {name: getattr(self, name) for name in names}
@@ -93,6 +113,11 @@ class Step:
     @property
     def label(self) -> str:
         raise NotImplementedError
+
+    @property
+    def explanation(self) -> str:
+        """The label, with any steps that it holds within itself."""
+        return self.label
 
     @property
     def has_code(self) -> bool:

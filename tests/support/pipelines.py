@@ -186,7 +186,10 @@ def _step(draw, case, modelled, depth):
 @st.composite
 def pipelines(draw, modelled=True, depth=2, steps=6):
     """Without `modelled`, steps may draw, regroup and fail, and `model` means nothing."""
-    case = draw(sources())
+    return _continued(draw, draw(sources()), modelled, depth, steps)
+
+
+def _continued(draw, case, modelled, depth, steps):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _ in range(draw(st.integers(0, steps))):
@@ -195,4 +198,5 @@ def pipelines(draw, modelled=True, depth=2, steps=6):
     return case
 
 
+continued = st.composite(_continued)
 split_sizes = st.sampled_from([None, None, 1, 3, 8, 50])

@@ -1,0 +1,224 @@
+"""Runs the first splits of a plan, and notes a digest of every field that each step gives."""
+
+import collections
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dataservice import nest
+from dataservice.dataset import breadcrumb, seeding
+from dataservice.dataset.drive import Feeder, Pieces, SkipLog, Supply
+from dataservice.dataset.failure import Failure, name_samples, record_origin
+from dataservice.dataset.fingerprint import Fingerprints
+from dataservice.dataset.inline import ListSink, checked, piece_of, shard_pieces
+from dataservice.dataset.inputs import Inputs, Piece
+from dataservice.dataset.ledger import Recorder
+from dataservice.dataset.mapping import Map
+from dataservice.dataset.plan import Plan
+from dataservice.dataset.scope import ENDLESS, Positions, Scope
+from dataservice.dataset.shards import ReadShards
+from dataservice.dataset.stage import OpenShard, Stage
+from dataservice.dataset.step import Items, Step
+
+SPLITS = 4
+
+_SHOWN = 60
+
+
+class Output(NamedTuple):
+    """One element that a step gave."""
+
+    samples: str
+    fields: dict[str, tuple[bytes, str]]
+    """By name, a digest and a short text."""
+
+
+Outputs: TypeAlias = list[Output | None]
+"""None marks the end."""
+
+
+@dataclass
+class Findings:
+    outputs: dict[tuple[int, Any], Outputs] = field(default_factory=dict)
+    """By step and by where it ran."""
+    racing: set[int] = field(default_factory=set)
+    """The steps that use a global generator under `threads`."""
+    failure: Failure | None = None
+
+
+def _shown(leaf: Any) -> str:
+    if leaf is None or isinstance(leaf, (float, str, bytes, np.generic)) or (type(leaf) is int and abs(leaf) < ENDLESS):
+        return repr(leaf[:_SHOWN] if isinstance(leaf, (str, bytes)) else leaf)
+    return repr(leaf) if type(leaf) is bool else ""
+
+
+def _fields(value: Any, path: nest.Path = ()) -> Iterator[tuple[str, tuple[bytes, str]]]:
+    parts = nest.children(value) if len(path) < nest.MAX_DEPTH else None
+    if type(value) is Failure:
+        yield nest.field_name(path), (type(value.error).__qualname__.encode(), f"{value.summary:.200}")
+    elif parts is None:
+        yield nest.field_name(path), (Fingerprints().of(value), _shown(value))
+    else:
+        keys = list(parts) if isinstance(value, dict) else len(parts)
+        shape = f"keys {keys!r:.200}" if isinstance(value, dict) else f"{keys} items"
+        yield nest.field_name(path), (Fingerprints().of([type(value).__qualname__, keys]), shape)
+        for key, part in parts.items():
+            yield from _fields(part, (*path, key))
+
+
+class Probe:
+    """The second of two runs takes the splits backwards, after one that is thrown away, as another executor might."""
+
+    def __init__(self, plan: Plan, second: bool) -> None:
+        self._plan, self._second = plan, second
+        self._findings = Findings()
+        self._split: Any = None
+        """Where the steps run now. None while their output does not count."""
+        self._calls: collections.Counter[tuple[int, Any]] = collections.Counter()
+        self._supply = Supply(self._pieces, None, SkipLog(quiet=True))
+        for step in plan.steps:
+            self._watch(step)
+
+    def run(self) -> Findings:
+        stage, address = self._plan.last, self._plan.address(self._plan.options.epoch or 0)
+        if stage.split_count:
+            splits = sorted({0, min(1, stage.split_count - 1), stage.split_count // 2, stage.split_count - 1})
+            pieces = self._compute(stage, splits, stage.head.length or 0, Scope(address, Inputs()))
+            self._findings.failure = next((piece.failure for piece in pieces if piece.failure is not None), None)
+            return self._findings
+        recorder = self._supply.recorder(address)
+        with contextlib.closing(checked(self._pieces(recorder), recorder, self._supply.skips)) as stream:
+            for piece in itertools.islice((piece for piece in stream if piece is not None and piece.sizes), SPLITS):
+                if piece.failure is not None:
+                    self._findings.failure = piece.failure
+                    break
+        return self._findings
+
+    def _pieces(self, recorder: Recorder) -> Pieces:
+        stage = self._plan.stages[recorder.address.stage]
+        if stage.reads_shards:
+            assert isinstance(stage.last, ReadShards)
+            if self._second:
+                other = recorder.address._replace(shard=(recorder.address.shard + 1) % stage.last.shards, copy=1)
+                with contextlib.closing(OpenShard(stage, other)) as shard:
+                    shard.run(range(1), ListSink(stage), bool)
+            yield from shard_pieces(stage, recorder)
+            return
+        with contextlib.closing(Feeder(stage, recorder.address, recorder.start, self._supply)) as feeder:
+            for first in itertools.count(0, SPLITS):
+                end = yield from feeder.wait_for(stage.start_of(first), stage.start_of(first + SPLITS))
+                splits = [split for split in range(first, first + SPLITS) if stage.start_of(split) < end]
+                yield from self._compute(stage, splits, end, feeder.scope)
+                if len(splits) < SPLITS:
+                    return
+
+    def _compute(self, stage: Stage, splits: list[int], end: int, scope: Scope) -> list[Piece]:
+        def piece(split: int) -> Piece:
+            sink = ListSink(stage)
+            return piece_of(sink, stage.run(range(split, split + 1), end, scope, sink, bool))
+
+        if self._second and splits:
+            self._rehearse(stage, splits[-1], end, scope)
+        pieces = {}
+        for split in reversed(splits) if self._second else splits:
+            self._split = scope.address, split
+            pieces[split] = piece(split)
+        self._split = None
+        return [pieces[split] for split in splits]
+
+    def _rehearse(self, stage: Stage, split: int, end: int, scope: Scope) -> None:
+        """One call at a time, which shows who uses a global generator. It works on copies of its inputs."""
+        for step in stage.boundaries:
+            vars(step)["read"] = lambda *where, read=step.read: map(_copy_of, read(*where))
+        breadcrumb.one_by_one = True
+        stage.run(range(split, split + 1), end, scope, ListSink(stage), bool)
+        breadcrumb.one_by_one = False
+        for step in stage.boundaries:
+            del vars(step)["read"]
+
+    # Watching the steps. Those that only do arithmetic on positions cannot differ.
+
+    def _watch(self, step: Step) -> None:
+        if isinstance(step, ReadShards):
+            vars(step)["records"] = functools.partial(self._records, step, step.records)
+        elif step.has_code and step.counted:
+            vars(step)["read"] = functools.partial(self._read, step, step.read)
+        elif step.has_code:
+            vars(step)["transform"] = functools.partial(self._transform, step, step.transform)
+        if isinstance(step, Map) and step.threads > 1 and self._second:
+            step.code = functools.partial(self._call_threaded, step, step.code[0]), step.code[1]
+
+    def _call_threaded(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
+        if step.number in self._findings.racing:  # as another thread may at any time, though it seldom does in a test
+            seeding.draw_from_all()
+        if not breadcrumb.one_by_one:
+            return function(*arguments)
+        before = seeding.generator_states()
+        result = function(*arguments)
+        if seeding.generator_states()[:3] != before[:3] or before[3] not in (None, seeding.generator_states()[3]):
+            self._findings.racing.add(step.number)
+        return result
+
+    def _noted(self, step: Step, where: Any, items: Items, samples: Callable[[int], list[int]]) -> Items:
+        outputs: Outputs = []
+        if where is not None:
+            self._calls[step.number, where] += 1
+            self._findings.outputs[step.number, (where, self._calls[step.number, where])] = outputs
+        return self._noting(outputs, items, samples) if where is not None else items
+
+    @staticmethod
+    def _noting(outputs: Outputs, items: Items, samples: Callable[[int], list[int]]) -> Items:
+        for position, element in items:
+            outputs.append(Output(name_samples(samples(position)), dict(_fields(element))))
+            yield position, element
+        outputs.append(None)
+
+    def _records(self, step: Step, records: Callable[[int], Iterator[Any]], shard: int) -> Iterator[Any]:
+        address = seeding.current_address()
+        items = enumerate(records(shard))
+        for _, record in self._noted(
+            step, None if address.copy else address, items, lambda at: [record_origin(shard, at)]
+        ):
+            yield record
+
+    def _read(self, step: Step, read: Any, positions: Positions, scope: Scope) -> Iterator[Any]:
+        items = zip(positions.tolist(), read(positions, scope), strict=True)
+        noted = self._noted(step, self._split, items, lambda at: step.samples(np.array([at], np.int64), scope))
+        return (element for _, element in noted)
+
+    def _transform(self, step: Step, transform: Any, items: Items, scope: Scope) -> Items:
+        return self._noted(step, self._split, transform(items, scope), lambda at: step.samples_behind([at], scope))
+
+
+def _copy_of(element: Any) -> Any:
+    return element if type(element) is Failure else copy.deepcopy(element)
+
+
+def _unlike(ours: Output | None, theirs: Output | None) -> str | None:
+    if ours is None or theirs is None:
+        only = ours or theirs
+        return only and f"at {only.samples}, it gave an element in one run and none in the other"
+    if ours.samples != theirs.samples:
+        return f"its next element came from {ours.samples} in one run, and from {theirs.samples} in the other"
+    for name, (digest, text) in ours.fields.items():
+        other_digest, other_text = theirs.fields.get(name, (b"", ""))
+        if digest != other_digest:
+            values = f": {text}, and then {other_text}" if text and other_text and text != other_text else ""
+            return f"at {ours.samples}, {name} differs{values}"
+    return None
+
+
+def first_difference(first: Findings, second: Findings) -> tuple[int, str] | None:
+    """A step's number is above those of all that it reads, so the lowest that differs had the same input."""
+    shared = [key for key in first.outputs if key in second.outputs]
+    for key in sorted(shared, key=lambda key: key[0]):
+        for ours, theirs in zip(first.outputs[key], second.outputs[key], strict=False):
+            if (text := _unlike(ours, theirs)) is not None:
+                return key[0], text
+    return None

@@ -1,0 +1,125 @@
+"""Puts a snapshot after a pipeline, under a key that tells that pipeline from others."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import sys
+from typing import Any
+
+from dataservice import arguments
+from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.files import FromHuggingFace, ReadIndexedFiles, StreamFiles
+from dataservice.dataset.fingerprint import Fingerprints
+from dataservice.dataset.mapping import IgnoreErrors
+from dataservice.dataset.plan import SEQUENCE_VERSION, Options, Plan, chain_of
+from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.signature import signature_of
+from dataservice.dataset.snapshot.indexed import Snapshot, Stored
+from dataservice.dataset.snapshot.leaves import Leaves
+from dataservice.dataset.snapshot.split_file import FORMAT
+from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot, StoredBoundary, frozen
+from dataservice.dataset.snapshot.store import Store, sealed
+from dataservice.dataset.step import Step
+from dataservice.errors import InvalidArgument
+
+_MAX_VERSION = 256
+_KNOWN_BY_ARGUMENTS = (ReadIndexedFiles, StreamFiles, FromHuggingFace, Stored, StoredBoundary)
+"""Their `listing` or `key` says what they read, and their code holds what differs from host to host."""
+
+
+def local_folder(path: Any) -> str:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"a snapshot's path must be a string or a Path, not {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "://" in text or "\0" in text:
+        raise InvalidArgument(f"a snapshot's path must be a folder on a local or mounted disk, not {text!r:.300}")
+    folder = os.path.abspath(os.path.expanduser(text))
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise InvalidArgument(f"a snapshot's path must be a folder, and {folder} is a file")
+    return folder
+
+
+def checked_version(version: Any) -> str | int | None:
+    if version is None or (isinstance(version, str) and len(version) <= _MAX_VERSION):
+        return version
+    if isinstance(version, str):
+        raise InvalidArgument(f"version may have at most {_MAX_VERSION} characters")
+    if not hasattr(version, "__index__"):
+        raise TypeError(f"version must be a string or an integer, not {type(version).__name__}")
+    return arguments.integer("version", version)
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
+
+
+def _unsigned(step: Step, fingerprints: Fingerprints) -> list[Any]:
+    """What decides a step's elements, and is not in the signature."""
+    if isinstance(step, _KNOWN_BY_ARGUMENTS):
+        return [getattr(step, "key", None)]
+    return [fingerprints.of(step.code).hex(), step.limit if isinstance(step, IgnoreErrors) else None]
+
+
+def _staged(step: Step, options: Options, version: str | int | None, store: Store, folder: str) -> Step:
+    shared: dict[str, Any] = {"code": store, "folder": folder, "key": store.key, "usual_split": options.split_size}
+    last, ordinal = frozen(step, shared)
+    return StagedSnapshot(inputs=(last,), ordinal=ordinal, seed=options.seed or 0, version=version, **shared)
+
+
+def snapshot_after(step: Step, options: Options, path: Any, version: Any) -> Step:
+    folder, version = local_folder(path), checked_version(version)
+    if step.length == ENDLESS:
+        raise InvalidArgument("an endless dataset cannot be stored. Write snapshot(path).repeat(), or take(n) first")
+    plan, fingerprints = Plan.of(step, dataclasses.replace(options, epoch=None)), Fingerprints()
+    steps = _digest(signature_of(plan))
+    key = _digest(FORMAT, SEQUENCE_VERSION, steps, [_unsigned(one, fingerprints) for one in plan.steps], version)
+    leaves = Leaves({name: kinds[0] for name, kinds in fingerprints.classes.items() if len(kinds) == 1}, True)
+    about = {
+        "key": key,
+        "version": version,
+        "steps": [chain_of(stage.last) for stage in plan.stages],
+        "python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "rows": step.weight,
+        "ranks": step.ranks_so_far,
+    }
+    store = Store(os.path.join(folder, key), key, leaves)
+    if not step.indexed:
+        portable = _staged(step, options, version, store, folder="")
+        store.manifest = sealed(about | {"outline": Plan.of(portable, Options()).outline})
+        return _staged(step, options, version, store, folder)
+    assert step.length is not None
+    store.manifest = sealed(about | {"splits": plan.last.split_count})
+    return Snapshot(
+        code=(store, plan.outline, [one.code for one in plan.steps]),
+        size=step.length,
+        folder=folder,
+        rows=step.weight,
+        ranks=step.ranks_so_far,
+        key=key,
+        version=version,
+        steps=steps,
+        before=chain_of(step),
+        split_length=plan.last.split_length,
+    )
+
+
+def snapshots_in(plan: Plan) -> list[Snapshot | StagedSnapshot]:
+    """Each once, and after those that it reads."""
+    found: list[Snapshot | StagedSnapshot] = []
+    for step in plan.steps:
+        if isinstance(step, Snapshot):
+            found += snapshots_in(step.earlier())
+        if isinstance(step, (Snapshot, StagedSnapshot)):
+            found.append(step)
+    return list({(step.folder, step.key): step for step in found}.values())
+
+
+def without_snapshots(step: Step) -> Step:
+    """The same functions on the same sources, with nothing stored or read back."""
+    if isinstance(step, Snapshot):
+        return without_snapshots(step.earlier().steps[-1])
+    inputs = tuple(map(without_snapshots, step.inputs))
+    if isinstance(step, StoredBoundary):
+        return Boundary(inputs=inputs, split_size=step.split_size)
+    return inputs[0] if isinstance(step, AsEpochZero) else dataclasses.replace(step, inputs=inputs)
