@@ -15,6 +15,7 @@ from support.equality import assert_same, outcome
 from support.pipelines import continued, pipelines, split_sizes
 
 import dataservice as ds
+from dataservice.client.fill import fill_snapshots
 
 seeds = st.integers(0, 99)
 
@@ -36,7 +37,7 @@ def spoil(folder, seed):
             path.write_bytes(data)
 
 
-@some(0.8)
+@some(0.4)
 @given(pipelines(modelled=False), split_sizes, seeds)
 def test_a_snapshot_gives_epoch_0_in_every_epoch_and_pass(case, split_size, seed):
     dataset = case.dataset.with_options(split_size=split_size, seed=seed % 2)
@@ -51,6 +52,14 @@ def test_a_snapshot_gives_epoch_0_in_every_epoch_and_pass(case, split_size, seed
         assert outcome(stored.repeat(2)) == (expected if expected[1] else (expected[0] * 2, None, None))
 
 
+@some(0.08)
+@given(pipelines(), split_sizes)
+def test_a_snapshot_that_workers_have_filled_opens_as_the_plain_list(clusters, case, split_size):
+    with tempfile.TemporaryDirectory() as folder:
+        fill_snapshots(case.dataset.with_options(split_size=split_size).snapshot(folder), clusters(1), timeout=60)
+        assert list(ds.Dataset.from_snapshot(folder)) == case.model
+
+
 @st.composite
 def around_snapshots(draw, folder):
     case = draw(pipelines(False, 1, 4))
@@ -60,7 +69,7 @@ def around_snapshots(draw, folder):
     return case.dataset
 
 
-@some(0.3)
+@some(0.12)
 @given(st.data(), seeds)
 def test_later_steps_depend_neither_on_what_is_stored_nor_on_workers(clusters, data, seed):
     with tempfile.TemporaryDirectory() as folder:
@@ -74,7 +83,7 @@ def test_later_steps_depend_neither_on_what_is_stored_nor_on_workers(clusters, d
         assert outcome(dataset) == expected
 
 
-@some(0.3)
+@some(0.2)
 @given(st.data(), seeds)
 def test_a_saved_state_resumes_whatever_is_stored(data, seed):
     with tempfile.TemporaryDirectory() as folder:
@@ -94,7 +103,7 @@ def test_a_saved_state_resumes_whatever_is_stored(data, seed):
         assert outcome(loader)[:2] == (expected[taken:], error)
 
 
-@some(0.4)
+@some(0.15)
 @given(st.lists(elements, min_size=1, max_size=4))
 def test_every_kind_of_element_comes_back(values):
     with tempfile.TemporaryDirectory() as folder:

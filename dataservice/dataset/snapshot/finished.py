@@ -109,7 +109,7 @@ def _staged_splits(store: Store, outline: str) -> int:
 def split_counts(store: Store, about: dict[str, Any]) -> list[int]:
     """Raises unless every element is stored."""
     splits = about["splits"] if "splits" in about else _staged_splits(store, about["outline"])
-    counts = []
+    counts: list[int] = []
     for split in range(splits):
         with store.open(ELEMENTS, split) as file:
             if file is None:

@@ -44,7 +44,7 @@ _FIRST_READ = 2048
 _MAX_LZ4_BYTES = 2_113_929_216
 _MAX_EXPANSION = 256
 _SAMPLE_BYTES = 1 << 15
-_WORTHWHILE = 0.6  # a smaller gain costs more time to undo than a local disk takes for the difference
+_WORTHWHILE = 0.75  # a smaller gain is not worth undoing in every epoch
 _ARENA_BYTES = 1 << 32
 
 
