@@ -1,10 +1,9 @@
 """A snapshot's elements are those of epoch 0, whatever is stored and whatever runs it."""
 
+import contextlib
 import itertools
 import random
 import shutil
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,36 +27,37 @@ def spoil(folder, seed):
     """Leaves some of the splits, deletes some and damages the rest."""
     rng = random.Random(seed)
     share = rng.choice([0.1, 0.5])
-    for path in sorted(Path(folder).rglob("*.split")):
-        if (draw := rng.random()) < share:
-            path.unlink()
-        elif draw < share + 0.1:
-            data = bytearray(path.read_bytes())
-            data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
-            path.write_bytes(data)
+    for path in sorted(folder.rglob("*.split")):
+        with contextlib.suppress(FileNotFoundError):  # workers may still be at it
+            if (draw := rng.random()) < share:
+                path.unlink()
+            elif draw < share + 0.1:
+                data = bytearray(path.read_bytes())
+                data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+                path.write_bytes(data)
 
 
 @some(0.4)
 @given(pipelines(modelled=False), split_sizes, seeds)
-def test_a_snapshot_gives_epoch_0_in_every_epoch_and_pass(case, split_size, seed):
+def test_a_snapshot_gives_epoch_0_in_every_epoch_and_pass(tmp_path_factory, case, split_size, seed):
     dataset = case.dataset.with_options(split_size=split_size, seed=seed % 2)
     expected = outcome(dataset)
-    with tempfile.TemporaryDirectory() as folder:
-        stored = dataset.with_options(epoch=5).snapshot(folder)
-        assert outcome(stored) == expected
-        assert outcome(stored.with_options(epoch=1, seed=7, split_size=5)) == expected
-        if expected[0] and not expected[1]:
-            assert outcome(ds.Dataset.from_snapshot(folder)) == expected
-        spoil(folder, seed)
-        assert outcome(stored.repeat(2)) == (expected if expected[1] else (expected[0] * 2, None, None))
+    folder = tmp_path_factory.mktemp("snapshot")
+    stored = dataset.with_options(epoch=5).snapshot(folder)
+    assert outcome(stored) == expected
+    assert outcome(stored.with_options(epoch=1, seed=7, split_size=5)) == expected
+    if expected[0] and not expected[1]:
+        assert outcome(ds.Dataset.from_snapshot(folder)) == expected
+    spoil(folder, seed)
+    assert outcome(stored.repeat(2)) == (expected if expected[1] else (expected[0] * 2, None, None))
 
 
 @some(0.08)
 @given(pipelines(), split_sizes)
-def test_a_snapshot_that_workers_have_filled_opens_as_the_plain_list(clusters, case, split_size):
-    with tempfile.TemporaryDirectory() as folder:
-        fill_snapshots(case.dataset.with_options(split_size=split_size).snapshot(folder), clusters(1), timeout=60)
-        assert list(ds.Dataset.from_snapshot(folder)) == case.model
+def test_a_snapshot_that_workers_have_filled_opens_as_the_plain_list(tmp_path_factory, clusters, case, split_size):
+    folder = tmp_path_factory.mktemp("snapshot")
+    fill_snapshots(case.dataset.with_options(split_size=split_size).snapshot(folder), clusters(1), timeout=60)
+    assert list(ds.Dataset.from_snapshot(folder)) == case.model
 
 
 @st.composite
@@ -71,45 +71,45 @@ def around_snapshots(draw, folder):
 
 @some(0.12)
 @given(st.data(), seeds)
-def test_later_steps_depend_neither_on_what_is_stored_nor_on_workers(clusters, data, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        dataset = data.draw(around_snapshots(folder)).with_options(epoch=seed % 3)
-        with dataset.distribute(clusters(1 + seed % 2 * 2), timeout=60) as loader:
-            expected = outcome(loader)
-            assert outcome(dataset) == expected
-            spoil(folder, seed)
-            loader.set_epoch(seed % 3)
-            assert outcome(loader) == expected
+def test_later_steps_depend_neither_on_what_is_stored_nor_on_workers(tmp_path_factory, clusters, data, seed):
+    folder = tmp_path_factory.mktemp("snapshot")
+    dataset = data.draw(around_snapshots(folder)).with_options(epoch=seed % 3)
+    with dataset.distribute(clusters(1 + seed % 2 * 2), timeout=60) as loader:
+        expected = outcome(loader)
         assert outcome(dataset) == expected
+        spoil(folder, seed)
+        loader.set_epoch(seed % 3)
+        assert outcome(loader) == expected
+    assert outcome(dataset) == expected
 
 
 @some(0.2)
 @given(st.data(), seeds)
-def test_a_saved_state_resumes_whatever_is_stored(data, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        dataset = data.draw(around_snapshots(folder)).with_options(epoch=1)
-        expected, error, _ = outcome(dataset)
-        states, taken = [], len(expected) * seed // 100
-        for _ in ("stored", "not stored"):
-            loader = dataset.distribute(executors=0)
-            running = iter(loader)
-            list(itertools.islice(running, taken))
-            states.append(loader.state_dict())
-            shutil.rmtree(folder, ignore_errors=True)
-        assert states[0] == states[1]
-        outcome(dataset)
-        spoil(folder, seed)
-        loader.load_state_dict(states[0])
-        assert outcome(loader)[:2] == (expected[taken:], error)
+def test_a_saved_state_resumes_whatever_is_stored(tmp_path_factory, data, seed):
+    folder = tmp_path_factory.mktemp("snapshot")
+    dataset = data.draw(around_snapshots(folder)).with_options(epoch=1)
+    expected, error, _ = outcome(dataset)
+    states, taken = [], len(expected) * seed // 100
+    for _ in ("stored", "not stored"):
+        loader = dataset.distribute(executors=0)
+        running = iter(loader)
+        list(itertools.islice(running, taken))
+        states.append(loader.state_dict())
+        shutil.rmtree(folder, ignore_errors=True)
+    assert states[0] == states[1]
+    outcome(dataset)
+    spoil(folder, seed)
+    loader.load_state_dict(states[0])
+    assert outcome(loader)[:2] == (expected[taken:], error)
 
 
 @some(0.15)
 @given(st.lists(elements, min_size=1, max_size=4))
-def test_every_kind_of_element_comes_back(values):
-    with tempfile.TemporaryDirectory() as folder:
-        dataset = ds.Dataset.from_sequence(values)
-        assert_same(list(dataset.snapshot(folder)), list(dataset))
-        assert_same(list(ds.Dataset.from_snapshot(folder, allow_pickle=True)), list(dataset))
+def test_every_kind_of_element_comes_back(tmp_path_factory, values):
+    folder = tmp_path_factory.mktemp("snapshot")
+    dataset = ds.Dataset.from_sequence(values)
+    assert_same(list(dataset.snapshot(folder)), list(dataset))
+    assert_same(list(ds.Dataset.from_snapshot(folder, allow_pickle=True)), list(dataset))
 
 
 def drawing(x, rng):

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+import shutil
 
 import pytest
 from support.processes import Tally
@@ -132,3 +133,11 @@ def test_filling_takes_every_snapshot_and_reports_errors(tmp_path):
         fill_snapshots(ds.Dataset.range(9).map(lambda x: 1 // (x - 7)).snapshot(tmp_path / "e"), executors=0)
     with pytest.raises(InvalidArgument, match="has no snapshot"):
         fill_snapshots(ds.Dataset.range(3))
+
+
+def test_an_input_that_turned_out_not_to_be_needed_does_not_leave_it_unfinished(tmp_path):
+    """Workers may finish before they have begun it."""
+    empty, other = ds.Dataset.range(5).filter(lambda _: False), ds.Dataset.range(500).filter(bool)
+    assert list(empty.zip(other).snapshot(tmp_path)) == []
+    shutil.rmtree(next(tmp_path.glob("*/counts/1-*")))
+    assert len(ds.Dataset.from_snapshot(tmp_path)) == 0

@@ -21,7 +21,7 @@ from dataservice.dataset.snapshot.indexed import Stored, by_split
 from dataservice.dataset.snapshot.leaves import Leaves, refusal
 from dataservice.dataset.snapshot.staged import StagedSnapshot, StoredBoundary
 from dataservice.dataset.snapshot.store import ELEMENTS, MANIFEST, Store, read_sealed
-from dataservice.dataset.snapshot.stored_stage import Missing, StoredStage
+from dataservice.dataset.snapshot.stored_stage import StoredStage
 from dataservice.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 
 _END = "end.json"
@@ -97,11 +97,12 @@ def _staged_splits(store: Store, outline: str) -> int:
     stage, address = plan.stages[snapshot.stage], snapshot.address(Scope(plan.address(0), Inputs()))
     assert isinstance(stage, StoredStage)
     recorder = Recorder(lambda _: None, address, None, (), BEGINNING)
-    try:
-        pieces = checked(stage.counts(address, may_compute=False), recorder, SkipLog(quiet=True))
-        splits = sum(1 for piece in pieces if piece is not None and piece.sizes)
-    except Missing as missing:
-        raise _unfinished(store, f"{missing} is missing") from None
+    missing: list[str] = []
+    splits = 0
+    for piece in checked(stage.counts(address, missing), recorder, SkipLog(quiet=True)):
+        if piece is None:
+            raise _unfinished(store, f"{missing[-1]} is missing")
+        splits += bool(piece.sizes)
     store.note(_END, {"splits": splits})
     return splits
 

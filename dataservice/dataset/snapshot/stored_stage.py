@@ -35,10 +35,6 @@ _PLACEHOLDER = b"\xd5\x1f\x9e\x07stored\x83\xe2\x4b\xc6\x00\x71"
 _KEPT_READINGS = 64
 
 
-class Missing(Exception):
-    """A split is not stored, and the pipeline is not at hand."""
-
-
 class _Split(NamedTuple):
     origins: list[int]
     elements: Sequence[Any]
@@ -207,7 +203,7 @@ class StoredStage(Stage):
             reading = None
         if self.reads_shards:
             reading = reading or OpenShard(self._plain, as_drawn(address))
-        reading = reading or self._feeder(address, may_compute=True)
+        reading = reading or self._feeder(address, None)
         if isinstance(reading, OpenShard):
             outcome = _read_shard(reading, split, sink)
         else:
@@ -221,24 +217,28 @@ class StoredStage(Stage):
             self._readings.pop(next(iter(self._readings)))[1].close()
         return outcome
 
-    def _feeder(self, address: Address, may_compute: bool) -> Feeder:
+    def _feeder(self, address: Address, missing: list[str] | None) -> Feeder:
         def pieces(recorder: Any) -> Pieces:
             stage = self._stages[recorder.address.stage]
             assert isinstance(stage, StoredStage)
-            return stage.counts(recorder.address, may_compute)
+            return stage.counts(recorder.address, missing)
 
         return Feeder(self, address, BEGINNING, Supply(pieces, None, SkipLog(quiet=True)))
 
-    def counts(self, address: Address, may_compute: bool) -> Pieces:
-        """The stream, from what is stored. A piece's elements are found only once they are loaded."""
-        with contextlib.closing(self._feeder(address, may_compute)) as feeder:
+    def counts(self, address: Address, missing: list[str] | None) -> Pieces:
+        """The stream, from what is stored. A piece's elements are found only once they are loaded.
+
+        Given `missing`, it lists there a split that is not stored, and waits: its reader may not need that split.
+        """
+        with contextlib.closing(self._feeder(address, missing)) as feeder:
             for split in itertools.count():
                 start = self.start_of(split)
                 if not self.reads_shards and (yield from feeder.wait_for(start, self.start_of(split + 1))) <= start:
                     return
-                done = self._load(address, split, elements=False, repair=may_compute)
-                if done is None and not may_compute:
-                    raise Missing(self._store.path(self._stream(address), split))
+                done = self._load(address, split, elements=False, repair=missing is None)
+                if done is None and missing is not None:
+                    missing.append(self._store.path(self._stream(address), split))
+                    yield from itertools.repeat(None)
                 done = done or self._real(address, split)
                 content = _Content(done.origins, functools.partial(self._again, address, split, done.origins))
                 yield Piece(len(done.origins), content, done.failure, done.skips, size_row(done.origins))
