@@ -27,7 +27,8 @@ _DEFINITION = "definition"
 _RACE = "It uses a global generator under threads, where calls draw in no fixed order. Use random_map and its generator"
 _CAUSES = (
     "Look for state kept between calls, a source's elements changed in place, a generator without a seed, the clock, "
-    "the process id, or the order of a set. For chance, use random_map, or the global generators of random, NumPy or torch"
+    "the process id, or the order of a set. For chance, use random_map, or the global generators of random, NumPy "
+    "or torch"
 )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.equality import assert_same
-from support.processes import Gate, run_python, wait_until, write_script
+from support.processes import Gate, wait_until, write_script
 
 import dataservice as ds
 from dataservice.dataset.snapshot import store

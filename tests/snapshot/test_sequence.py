@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import shutil
 
 import numpy as np
@@ -23,6 +24,11 @@ def some(share):
     return settings(max_examples=int(settings().max_examples * share))
 
 
+def is_light(case):
+    """Hundreds of passes make thousands of files."""
+    return not re.search(r"cycle\(n=\d\d", case.text)
+
+
 def spoil(folder, seed):
     """Leaves some of the splits, deletes some and damages the rest."""
     rng = random.Random(seed)
@@ -38,7 +44,7 @@ def spoil(folder, seed):
 
 
 @some(0.4)
-@given(pipelines(modelled=False), split_sizes, seeds)
+@given(pipelines(modelled=False).filter(is_light), split_sizes, seeds)
 def test_a_snapshot_gives_epoch_0_in_every_epoch_and_pass(tmp_path_factory, case, split_size, seed):
     dataset = case.dataset.with_options(split_size=split_size, seed=seed % 2)
     expected = outcome(dataset)
@@ -53,7 +59,7 @@ def test_a_snapshot_gives_epoch_0_in_every_epoch_and_pass(tmp_path_factory, case
 
 
 @some(0.08)
-@given(pipelines(), split_sizes)
+@given(pipelines().filter(is_light), split_sizes)
 def test_a_snapshot_that_workers_have_filled_opens_as_the_plain_list(tmp_path_factory, clusters, case, split_size):
     folder = tmp_path_factory.mktemp("snapshot")
     fill_snapshots(case.dataset.with_options(split_size=split_size).snapshot(folder), clusters(1), timeout=60)
@@ -62,10 +68,10 @@ def test_a_snapshot_that_workers_have_filled_opens_as_the_plain_list(tmp_path_fa
 
 @st.composite
 def around_snapshots(draw, folder):
-    case = draw(pipelines(False, 1, 4))
+    case = draw(pipelines(False, 1, 4).filter(is_light))
     for _ in range(draw(st.sampled_from([1, 1, 2]))):
         case = case.then(case.dataset.snapshot(folder), case.model, "snapshot()", streamed=False)
-        case = draw(continued(case, False, 1, 3))
+        case = draw(continued(case, False, 1, 3).filter(is_light))
     return case.dataset
 
 
