@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dataservice import errors
 
 if TYPE_CHECKING:
+    from dataservice.client.check import check
     from dataservice.client.data_loader import DataLoader
     from dataservice.client.distribute import from_dataset_id, register_dataset
     from dataservice.client.loader import Loader
@@ -30,6 +31,7 @@ __all__ = [
     "LocalCluster",
     "ProcessingMode",
     "WorkerClient",
+    "check",
     "context",
     "errors",
     "from_dataset_id",
@@ -45,6 +47,7 @@ _MODULES = {
     "LocalCluster": "cluster.local",
     "ProcessingMode": "rpc.modes",
     "WorkerClient": "rpc.worker_client",
+    "check": "client.check",
     "context": "dataset.seeding",
     "from_dataset_id": "client.distribute",
     "register_dataset": "client.distribute",

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import os
 import time
+import warnings
 from typing import Any
 
 from dataservice import arguments
@@ -19,10 +20,11 @@ from dataservice.client.settings import Settings
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.sampled import Sampled
 from dataservice.dataset.turns import with_turns
-from dataservice.errors import InvalidArgument
+from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.integrations.world import World, current_world
 from dataservice.reader.links import Links
 from dataservice.reader.meter import Meter
+from dataservice.rpc import forks
 from dataservice.rpc.modes import is_claimed
 from dataservice.wire.definition import PackedDataset, pack
 
@@ -49,6 +51,9 @@ class Connector:
             raise InvalidArgument("executors is for workers that start on demand. A service's workers have their own")
         if service is not None:
             site_of(service)
+        if not forks.may_call() and self.executors != 0 and self._is_same_inline():
+            warnings.warn(f"this loader runs in the calling process: {forks.INHERITED}", stacklevel=4)
+            self.executors = 0
         self.job: Job | None = None
         self.meter = Meter()
         self._plan: Plan | None = None
@@ -60,6 +65,9 @@ class Connector:
         self._former: list[Job] = []
         self._birthplace = _birthplace() if settings.in_rounds else ""
 
+    def _is_same_inline(self) -> bool:
+        return not self.settings.read_options().parallel and (self.settings.in_rounds or not self.settings.job_name)
+
     @property
     def inline(self) -> bool:
         return self.executors == 0
@@ -70,6 +78,8 @@ class Connector:
         return self._plan or (self.job.plan if self.job else None)
 
     def use_registered(self, dataset_id: str) -> None:
+        if self.inline:
+            raise FailedPrecondition(forks.INHERITED)
         self._dataset = dataset_id
 
     def use(self, plan: Plan) -> None:

@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dataservice import arguments, errors
-from dataservice.rpc import limits, seal, tls
+from dataservice.rpc import forks, limits, seal, tls
 from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address, uses_tls
 from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Ticket, Trust, new_nonce, same
 from dataservice.wire.messages import PROTOCOL_VERSION
@@ -134,6 +134,9 @@ class Channel:
         self._ticket: Ticket | None = None
 
     def _method(self, shape: str, name: str, response: Any) -> Any:
+        if not forks.may_call():
+            raise errors.FailedPrecondition(forks.INHERITED)
+        forks.note_use()
         with self._lock:
             if self._closed:
                 raise self._cancelled()

@@ -187,3 +187,23 @@ def test_embedded_servers_that_die_are_started_again(tmp_path):
     done = run_python(write_script(tmp_path, script))
     assert done.stdout == f"{sum(range(3000))}\n"
     assert "the worker ended with status -9. Starting it again" in done.stderr
+
+
+def test_a_program_may_fork_while_it_reads_and_the_child_may_have_loaders_of_its_own(tmp_path):
+    script = """
+        import itertools, os
+        import dataservice as ds
+
+        def in_child(work):
+            if not (child := os.fork()):
+                work()
+                os._exit(0)
+            return os.waitpid(child, 0)[1]
+
+        elements = iter(ds.Dataset.range(10**9).map(abs).distribute(executors=1))
+        for start in range(0, 20_000, 500):
+            assert list(itertools.islice(elements, 500)) == list(range(start, start + 500))
+            assert in_child(lambda: None) == 0
+        in_child(lambda: print(list(ds.Dataset.range(3).map(abs).distribute(executors=1)), flush=True))
+    """
+    assert run_python("-W", "ignore", write_script(tmp_path, script)).stdout == "[0, 1, 2]\n"

@@ -13,7 +13,10 @@ from dataservice import errors
 from dataservice.devices import DeviceResolver, service
 from dataservice.devices.inventory import discover
 from dataservice.devices.resolver import Link, Locality
-from dataservice.rpc.channel import SERVER_OPTIONS
+from dataservice.rpc import tokens
+from dataservice.rpc.handshake import Gate
+from dataservice.rpc.health import Health
+from dataservice.rpc.servers import threaded_server
 
 
 class Task(grpc.GenericRpcHandler):
@@ -22,7 +25,7 @@ class Task(grpc.GenericRpcHandler):
     def __init__(self):
         self.calls, self.answering = [], threading.Event()
         self.answering.set()
-        self._server = grpc.server(ThreadPoolExecutor(2), options=SERVER_OPTIONS)
+        self._server = threaded_server(Gate(tokens.personal(), given=False), Health([], lambda: False), 8)
         (self._handler,) = service.handlers(discover().allowed)
         self._server.add_generic_rpc_handlers([self])
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
