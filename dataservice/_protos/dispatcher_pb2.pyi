@@ -137,6 +137,7 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
     JOB_KEY_FIELD_NUMBER: builtins.int
     NUM_CONSUMERS_FIELD_NUMBER: builtins.int
     REMAINDER_FIELD_NUMBER: builtins.int
+    ONLY_MACHINE_FIELD_NUMBER: builtins.int
     dataset_id: builtins.str
     processing_mode: dataservice._protos.types_pb2.ProcessingMode.ValueType
     @property
@@ -145,6 +146,8 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
     num_consumers: builtins.int
     """0: not read in rounds"""
     remainder: builtins.str
+    only_machine: builtins.str
+    """it runs only on the workers there"""
     def __init__(
         self,
         *,
@@ -153,9 +156,10 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
         job_key: global___JobKey | None = ...,
         num_consumers: builtins.int = ...,
         remainder: builtins.str = ...,
+        only_machine: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["job_key", b"job_key"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "job_key", b"job_key", "num_consumers", b"num_consumers", "processing_mode", b"processing_mode", "remainder", b"remainder"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "job_key", b"job_key", "num_consumers", b"num_consumers", "only_machine", b"only_machine", "processing_mode", b"processing_mode", "remainder", b"remainder"]) -> None: ...
 
 global___GetOrCreateJobRequest = GetOrCreateJobRequest
 
@@ -203,6 +207,7 @@ class GetTasksRequest(google.protobuf.message.Message):
     CHECK_IN_FIELD_NUMBER: builtins.int
     MAY_MERGE_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     epoch: builtins.int
     """for job_finished"""
@@ -219,6 +224,7 @@ class GetTasksRequest(google.protobuf.message.Message):
     """as last heard"""
     @property
     def usage(self) -> global___Usage: ...
+    machine: builtins.str
     def __init__(
         self,
         *,
@@ -230,9 +236,10 @@ class GetTasksRequest(google.protobuf.message.Message):
         check_in: global___CheckIn | None = ...,
         may_merge: builtins.bool = ...,
         usage: global___Usage | None = ...,
+        machine: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "may_merge", b"may_merge", "usage", b"usage", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["check_in", b"check_in", "consumer", b"consumer", "epoch", b"epoch", "job_client_id", b"job_client_id", "known_version", b"known_version", "machine", b"machine", "may_merge", b"may_merge", "usage", b"usage", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetTasksRequest = GetTasksRequest
 
@@ -484,6 +491,7 @@ class GetTasksResponse(google.protobuf.message.Message):
     CONSUMERS_FIELD_NUMBER: builtins.int
     BOARD_FIELD_NUMBER: builtins.int
     MAY_MERGE_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskInfo]: ...
     job_finished: builtins.bool
@@ -499,6 +507,7 @@ class GetTasksResponse(google.protobuf.message.Message):
     def board(self) -> global___Board: ...
     may_merge: builtins.bool
     """this client's stream has another opening"""
+    cancelled: builtins.bool
     def __init__(
         self,
         *,
@@ -511,9 +520,10 @@ class GetTasksResponse(google.protobuf.message.Message):
         consumers: collections.abc.Iterable[global___Consumer] | None = ...,
         board: global___Board | None = ...,
         may_merge: builtins.bool = ...,
+        cancelled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "consumers", b"consumers", "incarnation", b"incarnation", "job_finished", b"job_finished", "job_id", b"job_id", "may_merge", b"may_merge", "tasks", b"tasks", "timeout_seconds", b"timeout_seconds", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "cancelled", b"cancelled", "consumers", b"consumers", "incarnation", b"incarnation", "job_finished", b"job_finished", "job_id", b"job_id", "may_merge", b"may_merge", "tasks", b"tasks", "timeout_seconds", b"timeout_seconds", "version", b"version"]) -> None: ...
 
 global___GetTasksResponse = GetTasksResponse
 
@@ -685,6 +695,7 @@ class GetSplitRequest(google.protobuf.message.Message):
     KNOWS_END_FIELD_NUMBER: builtins.int
     PASSED_FIELD_NUMBER: builtins.int
     FLOOR_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     epoch: builtins.int
     @property
@@ -716,6 +727,8 @@ class GetSplitRequest(google.protobuf.message.Message):
     """in a shared opening: a reader has taken the splits below this"""
     floor: builtins.int
     """and some below this are gone"""
+    @property
+    def gpus(self) -> global___GpuGrants: ...
     def __init__(
         self,
         *,
@@ -737,11 +750,51 @@ class GetSplitRequest(google.protobuf.message.Message):
         knows_end: builtins.bool = ...,
         passed: builtins.int = ...,
         floor: builtins.int = ...,
+        gpus: global___GpuGrants | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "budget_bytes", b"budget_bytes", "counts", b"counts", "draining", b"draining", "epoch", b"epoch", "first_split", b"first_split", "floor", b"floor", "job_id", b"job_id", "knows_end", b"knows_end", "max_splits", b"max_splits", "opening", b"opening", "overtaken", b"overtaken", "passed", b"passed", "split_seconds", b"split_seconds", "start", b"start", "task_id", b"task_id", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "gpus", b"gpus", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "budget_bytes", b"budget_bytes", "counts", b"counts", "draining", b"draining", "epoch", b"epoch", "first_split", b"first_split", "floor", b"floor", "gpus", b"gpus", "job_id", b"job_id", "knows_end", b"knows_end", "max_splits", b"max_splits", "opening", b"opening", "overtaken", b"overtaken", "passed", b"passed", "split_seconds", b"split_seconds", "start", b"start", "task_id", b"task_id", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetSplitRequest = GetSplitRequest
+
+@typing_extensions.final
+class GpuGrants(google.protobuf.message.Message):
+    """For a job with GPU stages, each of which asks for a number of GPUs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class RefusedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    GRANTED_FIELD_NUMBER: builtins.int
+    REFUSED_FIELD_NUMBER: builtins.int
+    @property
+    def granted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def refused(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """with the reason"""
+    def __init__(
+        self,
+        *,
+        granted: collections.abc.Iterable[builtins.int] | None = ...,
+        refused: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["granted", b"granted", "refused", b"refused"]) -> None: ...
+
+global___GpuGrants = GpuGrants
 
 @typing_extensions.final
 class Lease(google.protobuf.message.Message):
@@ -907,11 +960,14 @@ class WorkerInfo(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     ENDPOINTS_FIELD_NUMBER: builtins.int
     EXECUTORS_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
     worker_id: builtins.int
     address: builtins.str
     @property
     def endpoints(self) -> dataservice._protos.types_pb2.Endpoints: ...
     executors: builtins.int
+    machine: builtins.str
+    """equal where processes can share memory"""
     def __init__(
         self,
         *,
@@ -919,9 +975,10 @@ class WorkerInfo(google.protobuf.message.Message):
         address: builtins.str = ...,
         endpoints: dataservice._protos.types_pb2.Endpoints | None = ...,
         executors: builtins.int = ...,
+        machine: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["endpoints", b"endpoints"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "endpoints", b"endpoints", "executors", b"executors", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "endpoints", b"endpoints", "executors", b"executors", "machine", b"machine", "worker_id", b"worker_id"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -931,18 +988,48 @@ class WorkerLoad(google.protobuf.message.Message):
 
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     busy_seconds: builtins.float
     """of all its executors, since it started"""
     draining: builtins.bool
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuUse]:
+        """that it may grant"""
     def __init__(
         self,
         *,
         busy_seconds: builtins.float = ...,
         draining: builtins.bool = ...,
+        gpus: collections.abc.Iterable[global___GpuUse] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["busy_seconds", b"busy_seconds", "draining", b"draining"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["busy_seconds", b"busy_seconds", "draining", b"draining", "gpus", b"gpus"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
+
+@typing_extensions.final
+class GpuUse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    UUID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    uuid: builtins.str
+    model: builtins.str
+    granted: builtins.bool
+    """by this worker"""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        uuid: builtins.str = ...,
+        model: builtins.str = ...,
+        granted: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["granted", b"granted", "model", b"model", "name", b"name", "uuid", b"uuid"]) -> None: ...
+
+global___GpuUse = GpuUse
 
 @typing_extensions.final
 class WorkerHeartbeatRequest(google.protobuf.message.Message):
@@ -1012,12 +1099,15 @@ class WorkerHeartbeatResponse(google.protobuf.message.Message):
     TASKS_TO_DELETE_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
     @property
     def new_tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskDef]: ...
     @property
     def tasks_to_delete(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     timeout_seconds: builtins.float
     incarnation: builtins.int
+    leave: builtins.bool
+    """it is to drain, and then end"""
     def __init__(
         self,
         *,
@@ -1025,8 +1115,9 @@ class WorkerHeartbeatResponse(google.protobuf.message.Message):
         tasks_to_delete: collections.abc.Iterable[builtins.int] | None = ...,
         timeout_seconds: builtins.float = ...,
         incarnation: builtins.int = ...,
+        leave: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["incarnation", b"incarnation", "new_tasks", b"new_tasks", "tasks_to_delete", b"tasks_to_delete", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["incarnation", b"incarnation", "leave", b"leave", "new_tasks", b"new_tasks", "tasks_to_delete", b"tasks_to_delete", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
 global___WorkerHeartbeatResponse = WorkerHeartbeatResponse
 
@@ -1268,3 +1359,33 @@ class Overview(google.protobuf.message.Message):
     def ClearField(self, field_name: typing_extensions.Literal["jobs", b"jobs", "workers", b"workers"]) -> None: ...
 
 global___Overview = Overview
+
+@typing_extensions.final
+class CancelJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["job_id", b"job_id"]) -> None: ...
+
+global___CancelJobRequest = CancelJobRequest
+
+@typing_extensions.final
+class DrainWorkerRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address"]) -> None: ...
+
+global___DrainWorkerRequest = DrainWorkerRequest

@@ -201,6 +201,9 @@ class Job:
             self._hear(answer)
 
     def _hear(self, answer: pb.GetTasksResponse) -> None:
+        if answer.cancelled:
+            self._closing, self.client.id = True, 0
+            raise Cancelled(f"the job was cancelled on the dispatcher at {self._channel.address}")
         self.links.timeout, self.client.may_merge = answer.timeout_seconds, answer.may_merge
         self.links.incarnation = answer.incarnation
         if self.client.member is not None:

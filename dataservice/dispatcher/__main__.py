@@ -83,10 +83,13 @@ async def _serve(options: argparse.Namespace) -> None:
     address = shell.bind(server.grpc)
     await server.grpc.start()
     running = asyncio.create_task(server.run())
-    running.add_done_callback(lambda _: stopped.set())
+    asked = asyncio.create_task(server.shut_down.wait())
+    for task in (running, asked):
+        task.add_done_callback(lambda _: stopped.set())
     shell.watch_lifeline()
     shell.announce(address)
     await stopped.wait()
+    asked.cancel()
     await server.stop()
     await running
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:  # gRPC prints a traceback for each that is cancelled

@@ -25,6 +25,7 @@ CLIENT_TIMEOUT = 60.0
 
 _HUNG_UP_GRACE = 2.0
 _UNUSED_DATASET_SECONDS = 60.0
+_REMEMBERED_CANCELLED = 1 << 17
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -60,6 +61,9 @@ class Dispatcher:
         self._deadlines: dict[str, dict[Hashable, float]] = collections.defaultdict(dict)
         self._worker_at: dict[str, int] = {}
         self.loads: dict[int, pb.WorkerLoad] = {}
+        self._leaving: set[int] = set()
+        self._cancelled: collections.OrderedDict[int, None] = collections.OrderedDict()
+        """The latest job clients whose job was cancelled."""
         self._rebuild_soft_state()
 
     def _rebuild_soft_state(self) -> None:
@@ -147,6 +151,17 @@ class Dispatcher:
             self.changed.update(self._running.pop(job_id).openings)
             self.state.apply(Update(drop_job=job_id))
             self._drop_dataset_if_unused(job.request.dataset_id)
+
+    def cancel_job(self, job_id: int) -> None:
+        """Its clients are told, or they would take the loss for a restart and make the job again."""
+        for client_id in list(_find(self.state.jobs, job_id, "job").clients):
+            self.release_job_client(client_id)
+            self._cancelled[client_id] = None
+            if len(self._cancelled) > _REMEMBERED_CANCELLED:
+                self._cancelled.popitem(last=False)
+
+    def is_cancelled(self, client_id: int) -> bool:
+        return client_id in self._cancelled
 
     def job_of(self, client_id: int) -> int:
         return _find(self.state.clients, client_id, "job client")
@@ -262,6 +277,7 @@ class Dispatcher:
         tasks = _find(self.state.workers, worker_id, "worker").tasks
         response = pb.WorkerHeartbeatResponse(
             tasks_to_delete=current_tasks - tasks.keys(),
+            leave=worker_id in self._leaving,
             timeout_seconds=self._worker_timeout,
             incarnation=self._incarnation,
         )
@@ -302,6 +318,10 @@ class Dispatcher:
             overview.workers.add(info=worker.info, load=self.loads.get(worker_id), tasks=len(worker.tasks))
         return overview
 
+    def drain_worker(self, address: str) -> None:
+        self._leaving.add(worker_id := _find(self._worker_at, address, "worker at"))
+        self.changed.add(worker_id)
+
     def drop_worker(self, worker_id: int) -> None:
         worker = self.state.workers.get(worker_id)
         if worker is None:
@@ -311,6 +331,7 @@ class Dispatcher:
             self.changed.add(task.job_id)
         del self._worker_at[worker.info.address]
         self.loads.pop(worker_id, None)
+        self._leaving.discard(worker_id)
         self._deadlines["worker"].pop(worker_id, None)
         self.state.apply(Update(drop_worker=worker_id))
 

@@ -30,6 +30,7 @@ logger = logging.getLogger("dataservice.dispatcher")
 
 _COLLECT_SECONDS = 0.5
 _STOP_SECONDS = 0.3
+_SHUTDOWN_SECONDS = 10.0
 _SERVICE = "dataservice.v1.Dispatcher"
 # These wait for the journal themselves, and only when they must. Any other call waits for all of it.
 _SELDOM_LASTING = frozenset({"GetSplit", "GetTasks", "JoinOpening", "WorkerUpdate", "PutBlob", "GetBlob"})
@@ -57,6 +58,8 @@ class DispatcherServer:
         self._beginning: set[Hashable] = set()
         """The openings whose beginning may not be on disk yet."""
         self._stopped = asyncio.Event()
+        self.shut_down = asyncio.Event()
+        """Set when a caller has asked this process to end."""
         self.grpc = async_server(gate, Health(["Dispatcher", "Coordination"], self._stopped.is_set))
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
         self._coordination = CoordinationService()
@@ -161,6 +164,8 @@ class DispatcherServer:
 
     async def GetTasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
         def attempt(last_try: bool) -> pb.GetTasksResponse | None:
+            if self._core.is_cancelled(request.job_client_id):
+                return pb.GetTasksResponse(cancelled=True)
             response = self._core.get_tasks(request)
             news = response.version != request.known_version or response.may_merge > request.may_merge
             return response if last_try or news or members_left(response) else None
@@ -169,6 +174,8 @@ class DispatcherServer:
             """Their last claims must outlive this process, on the others' boards."""
             return any(token not in response.board.members for token in request.check_in.board.members)
 
+        if self._core.is_cancelled(request.job_client_id):
+            return pb.GetTasksResponse(cancelled=True)
         try:
             self._core.check_in(request)
             response = await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
@@ -218,7 +225,8 @@ class DispatcherServer:
 
         def attempt(last_try: bool) -> pb.WorkerHeartbeatResponse | None:
             response = self._core.worker_news(worker_id, current)
-            return response if last_try or response.new_tasks or response.tasks_to_delete else None
+            told = response.leave and not request.load.draining
+            return response if last_try or told or response.new_tasks or response.tasks_to_delete else None
 
         try:
             return await self._poll(worker_id, request.wait_seconds, attempt)
@@ -234,6 +242,30 @@ class DispatcherServer:
 
     async def GetOverview(self, request: pb.GetOverviewRequest) -> pb.Overview:
         return self._core.overview(request.job_client_id)
+
+    async def CancelJob(self, request: pb.CancelJobRequest) -> pb.Empty:
+        self._core.cancel_job(request.job_id)
+        logger.info("job %d was cancelled", request.job_id)
+        return pb.Empty()
+
+    async def DrainWorker(self, request: pb.DrainWorkerRequest) -> pb.Empty:
+        self._core.drain_worker(request.address)
+        return pb.Empty()
+
+    async def Shutdown(self, request: pb.Empty) -> pb.Empty:
+        """Answers once the clients have been told and the workers have gone, or their time is up."""
+        logger.info("shutting down")
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        while True:
+            for job_id in list(self._core.state.jobs):
+                self._core.cancel_job(job_id)
+            for worker in self._core.get_workers():
+                self._core.drain_worker(worker.address)
+            self._wake()
+            await asyncio.sleep(_STOP_SECONDS)
+            if not self._core.state.workers or time.monotonic() > deadline:
+                self.shut_down.set()
+                return pb.Empty()
 
     async def GetWorkers(self, request: pb.Empty) -> pb.GetWorkersResponse:
         return pb.GetWorkersResponse(workers=self._core.get_workers())

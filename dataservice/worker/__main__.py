@@ -87,10 +87,11 @@ def main() -> None:
     server.start(join_address(*split_address(dispatcher), shell.uses_tls), lambda: shell.announce(server.address))
     shell.watch_lifeline()
     # A signal that lands in another thread is handled only when this one wakes.
-    while not (server.refusal or _is_told(stopped, 0.25)):
+    while not (server.refusal or server.told_to_leave or _is_told(stopped, 0.25)):
         pass
     deadline = time.monotonic() + options.drain_timeout
-    while shell.terminated and not server.drain() and time.monotonic() < deadline and not _is_told(stopped, 0.02):
+    orderly = shell.terminated or server.told_to_leave
+    while orderly and not server.drain() and time.monotonic() < deadline and not _is_told(stopped, 0.02):
         pass
     server.stop()
     if server.refusal is not None:

@@ -56,6 +56,7 @@ class Control:
         self._calls, self._stopped = Outbox("lease-calls"), threading.Event()
         self._threads: list[threading.Thread] = []
         self._timeout, self._incarnation = _CALL_SECONDS, 0
+        self.told_to_leave = False
         self.refusal: Unauthenticated | None = None
         """Why the heartbeats have ended for good."""
 
@@ -118,9 +119,12 @@ class Control:
     def _beat(self, wait: float, timeout: float | None = None) -> None:
         with self._lock:
             request = pb.WorkerHeartbeatRequest(worker=self._info, current_tasks=self._tasks, wait_seconds=wait)
+            request.load.CopyFrom(self._supervisor.load())
+            request.load.draining |= self.told_to_leave
         news = self._channel.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse, timeout or self._deadline)
         with self._lock:
             self._timeout = news.timeout_seconds or self._timeout
+            self.told_to_leave |= news.leave
             if self._incarnation != news.incarnation:
                 self._incarnation = news.incarnation
                 self._restore([self._supervisor.tasks.get(task_id) for task_id in news.tasks_to_delete])

@@ -78,6 +78,10 @@ class WorkerServer:
         """Why this worker can never work for its dispatcher."""
         return self._control.refusal
 
+    @property
+    def told_to_leave(self) -> bool:
+        return self._control.told_to_leave
+
     def drain(self) -> bool:
         """Call it until it returns True, and then `stop`."""
         self._leaving = True
