@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import hashlib
 import math
 import os
 import signal
@@ -85,6 +86,14 @@ def die_with_parent() -> None:
     """Even while user code holds the GIL. The parent is the thread that started this process."""
     if IS_LINUX:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def machine() -> str:
+    """Equal in processes that can reach each other's local sockets. Host names say neither yes nor no."""
+    identity = socket.gethostname()
+    with contextlib.suppress(OSError):
+        identity = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def is_own_user(connection: socket.socket) -> bool:

@@ -178,12 +178,48 @@ class Environment(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing_extensions.final
+    class LogLevelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing_extensions.final
+    class PackagesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     KEY_FIELD_NUMBER: builtins.int
     PYTHON_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
     MODULES_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    LOG_LEVELS_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
+    HAS_SOURCES_FIELD_NUMBER: builtins.int
     key: builtins.str
     python: builtins.str
     """"3.12" """
@@ -197,6 +233,17 @@ class Environment(google.protobuf.message.Message):
     @property
     def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """only for workers that the program itself started"""
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """likewise: sys.argv"""
+    @property
+    def log_levels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """likewise: by logger, with "" for the root"""
+    @property
+    def packages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """the versions of the installed packages that the program has loaded"""
+    has_sources: builtins.bool
+    """the last blob holds the source of the user's modules"""
     def __init__(
         self,
         *,
@@ -206,8 +253,12 @@ class Environment(google.protobuf.message.Message):
         directory: builtins.str = ...,
         modules: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         variables: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        arguments: collections.abc.Iterable[builtins.str] | None = ...,
+        log_levels: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        packages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        has_sources: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["directory", b"directory", "key", b"key", "modules", b"modules", "path", b"path", "python", b"python", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "directory", b"directory", "has_sources", b"has_sources", "key", b"key", "log_levels", b"log_levels", "modules", b"modules", "packages", b"packages", "path", b"path", "python", b"python", "variables", b"variables"]) -> None: ...
 
 global___Environment = Environment
 

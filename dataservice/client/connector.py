@@ -9,7 +9,7 @@ import time
 import warnings
 from typing import Any
 
-from dataservice import arguments
+from dataservice import arguments, linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.job import Job
@@ -54,6 +54,9 @@ class Connector:
         if not forks.may_call() and self.executors != 0 and self._is_same_inline():
             warnings.warn(f"this loader runs in the calling process: {forks.INHERITED}", stacklevel=4)
             self.executors = 0
+        self._by_machine = service is None or settings.local_only
+        """Whether only this machine's ranks read from its workers."""
+        self._machine = linux.machine() if service is not None and settings.local_only else ""
         self.job: Job | None = None
         self.meter = Meter()
         self._plan: Plan | None = None
@@ -89,15 +92,13 @@ class Connector:
             return
         if self._takes_turns(plan):
             self._job_plan = with_turns(plan)
-        packed, former = pack(self._job_plan, with_variables=not is_remote(self._service)), self._dataset
-        if isinstance(former, PackedDataset):
-            # The program still runs the modules that it loaded, whatever has been edited since.
-            packed.definition.environment.CopyFrom(former.definition.environment)
-            self._version += packed.definition != former.definition
+        former = self._dataset if isinstance(self._dataset, PackedDataset) else None
+        packed = pack(self._job_plan, with_variables=not is_remote(self._service), like=former)
+        self._version += former is not None and packed.definition != former.definition
         self._dataset = packed
 
     def _takes_turns(self, plan: Plan) -> bool:
-        return self.settings.in_rounds and self._service is None and plan.indexed and not self._is_sampled
+        return self.settings.in_rounds and self._by_machine and plan.indexed and not self._is_sampled
 
     @property
     def _is_sampled(self) -> bool:
@@ -110,27 +111,38 @@ class Connector:
     def _arrange(self, world: World) -> tuple[ReadOptions, pb.GetOrCreateJobRequest]:
         settings, read = self.settings, self.settings.read_options()
         creation = pb.GetOrCreateJobRequest(processing_mode=types_pb2.ProcessingMode.ValueType(settings.mode.value))
+        creation.only_machine = self._machine
         if self.inline or self._is_sampled:
             return read, creation
         readers = self._readers(read.share, world)
-        if settings.job_name is not None:
-            creation.job_key.CopyFrom(pb.JobKey(name=settings.job_name, index=self._version))
-        elif len(readers) > 1 and self._service is None:
-            creation.job_key.CopyFrom(pb.JobKey(name=self._name_among_ranks(), index=self._version))
-        elif self._plan is None and isinstance(self._dataset, str) and not (settings.in_rounds or read.unordered_by):
-            creation.job_key.CopyFrom(pb.JobKey(name=self._dataset, of_dataset=True))
-        shared = creation.HasField("job_key") or (settings.in_rounds and self._service is not None)
+        if (key := self._key(read, readers)) is not None:
+            creation.job_key.CopyFrom(key)
+        shared = key is not None or (settings.in_rounds and not self._by_machine)
         if settings.in_rounds and shared:
             creation.num_consumers, creation.remainder = len(readers), read.share.remainder
         turns = readers if len(readers) < read.share.consumers and self._job_plan is not self._plan else None
         return dataclasses.replace(read, shared=shared, claiming=is_claimed(creation), turns=turns), creation
 
+    def _key(self, read: ReadOptions, readers: range) -> pb.JobKey | None:
+        """By which the clients that are to share a job find it."""
+        settings, on_machine = self.settings, int(self._machine or "0", 16)
+        if not settings.in_rounds and settings.job_name is not None:
+            return pb.JobKey(name=settings.job_name)
+        if not settings.in_rounds:
+            by_id = self._plan is None and isinstance(self._dataset, str) and not read.unordered_by
+            return pb.JobKey(name=str(self._dataset), index=on_machine, of_dataset=True) if by_id else None
+        if self._by_machine and (len(readers) == 1 or settings.job_name is None):
+            name = self._name_among_ranks() if len(readers) > 1 else None
+        else:
+            name = settings.job_name
+        return None if name is None else pb.JobKey(name=name, index=on_machine ^ self._version)
+
     def _readers(self, share: Share, world: World) -> range:
         """The consumers that read from the same workers."""
         as_launched = shares_machine(world) and (share.index, share.consumers) == (world.rank, world.size)
-        if self._service is None and as_launched and (len(world.neighbours) > 1 or self.settings.job_name is None):
+        if self._by_machine and as_launched:
             return world.neighbours
-        if self._service is not None or self.settings.job_name is not None:
+        if not self._by_machine or (self._service is None and self.settings.job_name is not None):
             return range(share.consumers)
         return range(share.index, share.index + 1)
 

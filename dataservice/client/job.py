@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any
 
+from dataservice import linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
@@ -54,7 +55,7 @@ class Job:
             creation,
         )
         self.client, self.ranks = JobClient(self._channel), ranks
-        self.meter, self.process = meter, os.getpid()
+        self.meter, self.process, self._machine = meter, os.getpid(), linux.machine()
         self._work_before = self._work = pb.JobOverview()
         self._lost_at: float | None = None
         """Since when a dispatcher that once had the job has not known it."""
@@ -86,7 +87,8 @@ class Job:
         if not self.links.by_task:
             address = self._channel.address
             advice = f"Start one: python -m dataservice.worker --dispatcher {address}"
-            return self._staffed_at, f"the dispatcher at {address} has no workers. {advice}"
+            where = ' on this machine, as target_workers="local" demands' * bool(self._creation.only_machine)
+            return self._staffed_at, f"the dispatcher at {address} has no workers{where}. {advice}"
         troubles = [trouble for link in self.links.by_task.values() if (trouble := link.trouble)]
         return (troubles[0][0], str(troubles[0][1])) if troubles else None
 
@@ -182,6 +184,7 @@ class Job:
             wait_seconds=wait,
             may_merge=self.client.may_merge,
             usage=self.meter.usage(),
+            machine=self._machine,
             consumer=self.ranks.consumer if self.ranks else None,
             check_in=self.client.member.check_in() if self.client.member else None,
         )

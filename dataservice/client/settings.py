@@ -30,6 +30,7 @@ class Settings:
         ordered: bool = True,
         compression: str | None = "auto",
         transport: str = "auto",
+        target_workers: str = "any",
         prefetch_bytes: int | None = None,
         framework: str | None = None,
         device: Any = None,
@@ -38,7 +39,8 @@ class Settings:
         arguments.one_of("compression", compression, COMPRESSIONS)
         arguments.one_of("transport", transport, TRANSPORTS)
         arguments.one_of("remainder", remainder, REMAINDERS)
-        self.transport, self.compression = transport, compression
+        arguments.one_of("target_workers", target_workers, ("any", "local"))
+        self.transport, self.compression, self.local_only = transport, compression, target_workers == "local"
         self.handover = handover_for(framework, device, pin)
         self.mode, self.job_name = ProcessingMode.parse(processing_mode), _checked_name(job_name)
         self.finds_rank = isinstance(num_consumers, str)

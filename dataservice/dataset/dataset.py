@@ -15,6 +15,7 @@ from dataservice.dataset.boundary import Boundary, positional
 from dataservice.dataset.columns import Table
 from dataservice.dataset.failure import MAX_SHARDS
 from dataservice.dataset.file_sources import FileSources
+from dataservice.dataset.gpu import MAX_GPUS, gpu_stage
 from dataservice.dataset.index import DeclareLength, Enumerate, Stride, Take, Zip
 from dataservice.dataset.indexed import FromArrays, FromSequence, Range
 from dataservice.dataset.mapping import Filter, FlatMap, IgnoreErrors, Map
@@ -134,31 +135,37 @@ class Dataset(FileSources):
 
     # Steps that call user code
 
-    def map(self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None) -> "Dataset":
+    def map(
+        self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None, gpus: int = 0
+    ) -> "Dataset":
         """`fn(element)`, or `fn(element, setup())` with `setup` run once per process.
 
-        `threads` calls run at once within a split, for functions that wait.
+        `threads` calls run at once within a split, for functions that wait. With `gpus`, it is a stage of its own,
+        in an executor that has been granted that many.
         """
-        return self._map(fn, threads, setup, random=False)
+        return self._map(fn, threads, setup, gpus, random=False)
 
     def random_map(
-        self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None
+        self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None, gpus: int = 0
     ) -> "Dataset":
         """Like `map`, with a `numpy.random.Generator` of the element's own as the second argument."""
-        return self._map(fn, threads, setup, random=True)
+        return self._map(fn, threads, setup, gpus, random=True)
 
-    def _map(self, fn: Callable[..., Any], threads: int, setup: Callable[[], Any] | None, random: bool) -> "Dataset":
+    def _map(
+        self, fn: Callable[..., Any], threads: int, setup: Callable[[], Any] | None, gpus: int, random: bool
+    ) -> "Dataset":
         if setup is not None:
             arguments.function("setup", setup)
-        threads = arguments.integer("threads", threads, 1, _MAX_THREADS)
-        return self._then(
-            Map,
-            code=(fn, setup),
-            name=_checked_name("fn", fn),
-            threads=threads,
-            random=random,
-            has_setup=setup is not None,
-        )
+        fields = {
+            "code": (fn, setup),
+            "name": _checked_name("fn", fn),
+            "threads": arguments.integer("threads", threads, 1, _MAX_THREADS),
+            "random": random,
+            "has_setup": setup is not None,
+        }
+        if gpus := arguments.integer("gpus", gpus, 0, MAX_GPUS):
+            return Dataset(gpu_stage(self._step, gpus, **fields), self._options)
+        return self._then(Map, **fields)
 
     def filter(self, fn: Callable[[Any], object]) -> "Dataset":
         """The elements for which `fn(element)` is true."""
@@ -367,6 +374,7 @@ class Dataset(FileSources):
         ordered: bool = True,
         compression: str | None = "auto",
         transport: str = "auto",
+        target_workers: str = "any",
         prefetch_bytes: int | None = None,
         executors: int | None = None,
         framework: str | None = None,
@@ -394,6 +402,7 @@ class Dataset(FileSources):
             ordered=ordered,
             compression=compression,
             transport=transport,
+            target_workers=target_workers,
             prefetch_bytes=prefetch_bytes,
             framework=framework,
             device=device,

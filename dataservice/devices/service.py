@@ -1,7 +1,7 @@
 """Serves `Devices.GetStatus`: where this task's devices sit."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -25,16 +25,15 @@ def status_of(gpus: Sequence[Gpu]) -> DevicesStatus:
     return status
 
 
-def handlers(gpus: Sequence[Gpu]) -> list[Any]:
-    """For a gRPC server's `add_generic_rpc_handlers`. `gpus` are the task's own, as from `GpuAllocator.allowed`."""
-    status = status_of(gpus)
+def handlers(gpus: Callable[[], Sequence[Gpu]]) -> list[Any]:
+    """For a gRPC server's `add_generic_rpc_handlers`. `gpus` gives the task's own, like `GpuAllocator.allowed`."""
 
     def get_status(request: GetDevicesRequest, context: Any) -> DevicesStatus:
         try:
             check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
         except FailedPrecondition as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        return status
+        return status_of(gpus())
 
     method: Any = grpc.unary_unary_rpc_method_handler(get_status, GetDevicesRequest.FromString, seal.serialize)
     return [grpc.method_handlers_generic_handler("dataservice.v1.Devices", {"GetStatus": method})]

@@ -127,6 +127,8 @@ class Dispatcher:
 
     def _add_task(self, job_id: int, worker_id: int) -> None:
         task_id, job = _new_id(), self.state.jobs[job_id]
+        if job.request.only_machine not in ("", self.state.workers[worker_id].info.machine):
+            return
         # A worker that replaces another takes over its copy.
         taken = (
             {task.copy for task in job.tasks.values()}
@@ -170,6 +172,7 @@ class Dispatcher:
         running = self._running[self.job_of(request.job_client_id)]
         if request.HasField("usage"):
             running.accounts.usage[request.job_client_id] = request.usage
+            running.machines[request.job_client_id] = request.machine
         if request.HasField("consumer"):
             running.consumers[request.job_client_id] = request.consumer, self._clock()
         if request.HasField("check_in"):
@@ -363,6 +366,7 @@ def _check_same(live: pb.GetOrCreateJobRequest, plan: Plan, asked: pb.GetOrCreat
     for what, theirs, ours in (
         ("processing mode", ProcessingMode.parse(live.processing_mode), ProcessingMode.parse(asked.processing_mode)),
         ("number of consumers", live.num_consumers or "unset", asked.num_consumers or "unset"),
+        ("target_workers", *(f"local to {one.only_machine}" if one.only_machine else "any" for one in (live, asked))),
         ("remainder", live.remainder or asked.remainder, asked.remainder or live.remainder),
     ):
         if theirs != ours:

@@ -14,6 +14,7 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.dataset.cursor import starts_of
 from dataservice.dataset.drive import LOGGED_SKIPS
+from dataservice.dataset.gpu import gpus_of
 from dataservice.dataset.index import divide_up
 from dataservice.dataset.inputs import SkipNote, Start
 from dataservice.dataset.scope import Address
@@ -21,7 +22,7 @@ from dataservice.dataset.trace import Record
 from dataservice.dispatcher import stragglers
 from dataservice.dispatcher.streams import PlannedStream
 from dataservice.dispatcher.workforce import Workforce
-from dataservice.errors import DataServiceError, Unavailable
+from dataservice.errors import DataServiceError, ResourceExhausted, Unavailable
 from dataservice.wire.messages import (
     address_message,
     address_of,
@@ -96,6 +97,8 @@ class Opening:
         self._leased_to.setdefault(task_id, 0)
         if request.split_seconds:
             force.split_seconds[self.root.address.stage][task_id] = request.split_seconds
+        if request.gpus.granted or request.gpus.refused:
+            force.grants[task_id] = request.gpus
         if request.overtaken:
             force.rest(task_id)
         if request.draining:
@@ -150,12 +153,15 @@ class Opening:
         task_id, root = request.task_id, self.root
         if self.error is not None:
             return pb.GetSplitResponse(error=error_message(self.error))
+        among = self._force.workers if self._together else [task_id]
+        if request.gpus.refused and (lack := self._force.lack_of_gpus(among)):
+            return pb.GetSplitResponse(error=error_message(ResourceExhausted(lack)))
         self._survey()
         staying = len(self._force.workers) - len(self._force.draining - {task_id})
         response = pb.GetSplitResponse(alone=not self._together or staying <= 1, placed=self.placed)
         if request.draining:
             self._move_unopened_shards(task_id)
-        elif not self._force.rests(task_id) or not any(map(self._force.available, self._leased_to)):
+        elif not self._force.rests(task_id) or request.gpus.granted or not self._has_available_task():
             if request.HasField("awaited"):
                 self._back_up(request.awaited, task_id, response)
             self._lease_root(min(request.max_splits, _MAX_LEASE), task_id, response)
@@ -175,6 +181,9 @@ class Opening:
         response.complete = root.complete
         return response
 
+    def _has_available_task(self) -> bool:
+        return any(map(self._force.available, self._leased_to))
+
     def add_releases(self, task_id: int, response: pb.GetSplitResponse) -> None:
         for address, splits in self.releases.pop(task_id, {}).items():
             below, counted = splits or (0, 0)
@@ -189,6 +198,8 @@ class Opening:
             raise Unavailable(f"split {split} has left with its worker")
         earlier = [self.streams[address] for address in self._limits if address in self.streams]
         for stream, lease, first in stragglers.late_leases(self._force, root, earlier, awaited, task_id):
+            if not self._force.can_run(task_id, stream.stage):
+                continue
             stop = stream.next_split if stream.stage.reads_shards else lease.stop
             ready, end = stream.ready(stop)
             if ready >= stop:
@@ -267,8 +278,11 @@ class Opening:
     def _lease_earlier(self, task_id: int, response: pb.GetSplitResponse, among: Iterable[Address]) -> None:
         executors = self._force.workers[task_id].executors
         streams = [self.streams[address] for address in among if address in self.streams and address in self._limits]
-        load = _Load()
+        load, gpu_load = _Load(), _Load()
         for stream in streams:
+            if gpus_of(stream.stage):
+                self._charge(gpu_load, stream, stream.outstanding.get(task_id, 0))
+                continue
             self._charge(load, stream, stream.outstanding.get(task_id, 0))
             load.shards += stream.stage.reads_shards and task_id == stream.owner
         fair_shards = sum(stream.stage.reads_shards for stream in streams) * executors / self._executors
@@ -278,9 +292,10 @@ class Opening:
                 continue
             if not stream.starved and splits < min(self._run_length(stream), self._windows[stream.address.stage] // 2):
                 continue  # it can wait until a whole run is due
+            own, hands = (gpu_load, 1) if gpus_of(stream.stage) else (load, executors)
             pace = self._force.paces[stream.address.stage]
-            in_time = (_QUEUED_SECONDS * executors - load.seconds) / pace.seconds if pace.bytes else 0
-            room = max(2 * executors - load.parallel, int(in_time))
+            in_time = (_QUEUED_SECONDS * hands - own.seconds) / pace.seconds if pace.bytes else 0
+            room = max(2 * hands - own.parallel, int(in_time))
             if not stream.stage.reads_shards:
                 splits = min(splits, room)
             elif stream.owner in self._force.workers and (stream.owner not in self._force.draining or stream.under_way):
@@ -289,7 +304,7 @@ class Opening:
                 load.shards += 1
             else:
                 continue
-            self._charge(load, stream, self._lease(stream, stream.next_split + splits, task_id, response))
+            self._charge(own, stream, self._lease(stream, stream.next_split + splits, task_id, response))
 
     def _charge(self, load: _Load, stream: PlannedStream, splits: int) -> None:
         if splits > 0:
@@ -307,7 +322,7 @@ class Opening:
         return leased >= self._force.workers[task_id].executors and stream.inputs_under_way
 
     def _lease(self, stream: PlannedStream, stop: int, task_id: int, response: pb.GetSplitResponse) -> int:
-        if stop <= stream.next_split or stream.complete:
+        if stop <= stream.next_split or stream.complete or not self._force.can_run(task_id, stream.stage):
             return 0
         ready, end = stream.ready(stop)
         # Looking that far may have opened or ended a stream.

@@ -51,6 +51,8 @@ class Running:
         self.finished: dict[tuple[int, int], None] = {}
         """(epoch, copy)"""
         self.accounts = Accounts()
+        self.machines: dict[int, str] = {}
+        """By job client."""
         self.consumers: dict[int, tuple[pb.Consumer, float]] = {}
         """By job client, its latest report and when that came."""
         self._gather_until = force.clock() + _GATHER_SECONDS
@@ -153,6 +155,7 @@ class Running:
 
     def drop_client(self, client_id: int) -> None:
         self.consumers.pop(client_id, None)
+        self.machines.pop(client_id, None)
         self.accounts.drop_client(client_id)
         self.sharing.leave(client_id)
         self.claims.drop(client_id)
@@ -160,3 +163,13 @@ class Running:
     def collect(self) -> None:
         self.sharing.collect()
         self.claims.collect()
+        self._weigh_locality()
+
+    def _weigh_locality(self) -> None:
+        force, machines = self.force, set(self.machines.values())
+        force.far = {task_id for task_id, worker in force.workers.items() if worker.machine not in machines}
+        near = force.workers.keys() - force.far - force.draining
+        divisible = self._job.request.processing_mode == types_pb2.DISTRIBUTED_EPOCH and len(machines) == 1
+        executors = sum(force.workers[task_id].executors for task_id in near) if force.far and divisible else 0
+        sums = self.accounts.sums(by_step=False) if executors else pb.JobOverview()
+        force.preference.observe(sums, len(self.machines), executors)

@@ -22,7 +22,7 @@ from dataservice._native.memory import Buffer
 from dataservice._protos import types_pb2
 from dataservice.dataset.plan import Plan
 from dataservice.errors import FailedPrecondition, InvalidArgument
-from dataservice.wire import culprit, environment
+from dataservice.wire import culprit, environment, modules
 from dataservice.wire.blobs import StoredBlob
 
 _BLOB_FROM = 1024
@@ -151,7 +151,8 @@ def _pickled_size(value: Any) -> int | None:
     return pickler.file.tell()
 
 
-def pack(plan: Plan, with_variables: bool = False) -> PackedDataset:
+def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = None) -> PackedDataset:
+    """With `like`, it keeps that one's modules: the program still runs those, whatever has been edited since."""
     pickler = _DatasetPickler()
     try:
         pickler.dump([step.code for step in plan.steps])
@@ -167,10 +168,17 @@ def pack(plan: Plan, with_variables: bool = False) -> PackedDataset:
     pickler.dump((dict(pickler.classes), pickler.lines))
     pickler.blobs[_CODE_BLOB].append(memoryview(pickler.file.getvalue()))
     names = [blob.describe() for blob in pickler.blobs]
-    definition = types_pb2.DatasetDef(
-        outline=plan.outline, blobs=names, environment=environment.capture(with_variables)
-    )
-    return PackedDataset(definition, {name.digest: blob for name, blob in zip(names, pickler.blobs, strict=True)})
+    blobs: dict[str, BlobSource | StoredBlob] = {n.digest: blob for n, blob in zip(names, pickler.blobs, strict=True)}
+    if like is None:
+        surroundings, text = environment.capture(with_variables)
+        sources = BlobSource([memoryview(text)], len(text))
+        names.append(sources.describe())
+        blobs[names[-1].digest] = sources
+    else:
+        surroundings = like.definition.environment
+        names.append(like.definition.blobs[-1])
+        blobs[names[-1].digest] = like.blobs[names[-1].digest]
+    return PackedDataset(types_pb2.DatasetDef(outline=plan.outline, blobs=names, environment=surroundings), blobs)
 
 
 def _warn_of_size(plan: Plan, size: int) -> None:
@@ -186,6 +194,8 @@ def _warn_of_size(plan: Plan, size: int) -> None:
 def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer]) -> Plan:
     """Runs user code: only executors call it."""
     environment.enter(definition.environment)
+    if definition.environment.has_sources:
+        modules.install(memoryview(blobs[-1]))
     unpickler = pickle.Unpickler(io.BytesIO(blobs[_CODE_BLOB]))
     token = _blobs.set(blobs)
     try:

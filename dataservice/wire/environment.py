@@ -5,15 +5,18 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import itertools
+import logging
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import dataservice
+from dataservice import linux
 from dataservice._protos import types_pb2
 from dataservice.errors import FailedPrecondition
+from dataservice.wire import modules as carried
 from dataservice.wire.messages import valid_text
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -25,7 +28,9 @@ ONE_THREAD = dict.fromkeys(
 
 TOKEN_VARIABLE, HANDED_TOKEN_VARIABLE = "DATASERVICE_TOKEN", "DATASERVICE_HANDED_TOKEN"
 
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _MAX_SCANNED = 5000
+_LISTED_PACKAGES = 5
 _OWN_FOLDER = os.path.dirname(os.path.abspath(dataservice.__file__))
 
 
@@ -63,35 +68,78 @@ def _variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if value.strip() not in secrets}
 
 
-def capture(with_variables: bool) -> types_pb2.Environment:
-    """Its key changes when one of the user's modules does, whether that is loaded yet or not."""
-    installed, directory = _installed_folders(), _working_directory()
-
-    def is_local(path: str) -> bool:
-        return not os.path.join(path, "").startswith(installed) and valid_text(path, len(path)) == path
-
-    folders = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    path = [folder for folder in dict.fromkeys(folders) if is_local(folder) and os.path.exists(folder)]
-    modules = {}
+def _loaded() -> Iterator[tuple[str, str, object]]:
+    """Each loaded module's name, file and version."""
     for name, module in list(sys.modules.items()):
         # Not getattr: lazy modules import whatever they are asked for.
         is_module = issubclass(type(module), type(sys))  # not isinstance: some objects only claim to be one
-        file = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
-        if isinstance(file, str) and os.path.isabs(file) and is_local(file) and not name.startswith("__"):
-            modules[name] = file
-    files = set(modules.values())
+        own = object.__getattribute__(module, "__dict__") if is_module else {}
+        file = own.get("__file__")
+        if isinstance(file, str) and os.path.isabs(file) and not name.startswith("__") and _is_text(name + file):
+            yield name, file, own.get("__version__")
+
+
+def _is_text(text: str) -> bool:
+    return valid_text(text, len(text)) == text
+
+
+def _packages() -> dict[str, str]:
+    versions = ((name, version) for name, _, version in _loaded() if "." not in name and isinstance(version, str))
+    return {name: valid_text(str(version), 64) for name, version in versions if name not in sys.stdlib_module_names}
+
+
+def _module_name(folder: str, file: str) -> str:
+    return os.path.relpath(file, folder).removesuffix(".py").replace(os.sep, ".").removesuffix(".__init__")
+
+
+def capture(with_variables: bool) -> tuple[types_pb2.Environment, bytes]:
+    """With the source of the user's modules. Its key changes when one of them does, whether loaded yet or not."""
+    installed, directory = _installed_folders(), _working_directory()
+
+    def is_local(path: str) -> bool:
+        return not os.path.join(path, "").startswith(installed) and _is_text(path)
+
+    folders = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    path = [folder for folder in dict.fromkeys(folders) if is_local(folder) and os.path.exists(folder)]
+    everything = {name: file for name, file, _ in _loaded()}
+    modules = {name: file for name, file in everything.items() if is_local(file)}
+    files = dict(modules)
     for folder in path:
-        files.update(filter(None, itertools.islice(_sources(folder), _MAX_SCANNED)))
+        for file in sorted(filter(None, itertools.islice(_sources(folder), _MAX_SCANNED))):
+            name = _module_name(folder, file)
+            if (top := name.partition(".")[0]) in modules or top not in everything:
+                files.setdefault(name, file)
     stamps: list[object] = [PYTHON, path, directory]
-    for file in sorted(files):
+    for file in sorted(set(files.values())):
         with contextlib.suppress(OSError):
             status = os.stat(file)
             stamps.append((file, status.st_size, status.st_mtime_ns))
-    variables = {k: v for k, v in _variables().items() if with_variables and valid_text(k + v, len(k + v)) == k + v}
     key = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
-    return types_pb2.Environment(
-        key=key, python=PYTHON, path=path, directory=directory, modules=modules, variables=variables
+    environment = types_pb2.Environment(
+        key=key, python=PYTHON, path=path, directory=directory, modules=modules, packages=_packages(), has_sources=True
     )
+    if with_variables:
+        environment.variables.update({name: value for name, value in _variables().items() if _is_text(name + value)})
+        environment.arguments.extend(valid_text(text, len(text)) for text in sys.argv if isinstance(text, str))
+        environment.log_levels.update(_log_levels())
+    sources = sorted((name, file) for name, file in files.items() if file.endswith(".py"))
+    return environment, carried.bundle(key, tuple(sources))
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    levels = {name: logger.level for name, logger in loggers.items() if isinstance(logger, logging.Logger)}
+    return {name: level for name, level in levels.items() if 0 < level <= logging.CRITICAL + 1 and _is_text(name)}
+
+
+def differences(environment: types_pb2.Environment, error: BaseException) -> str:
+    """For an error that came of loading code: how this process's packages differ from the program's."""
+    theirs, ours = environment.packages, _packages()
+    found = [f"{name} {ours[name]}, not {theirs[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if missing in theirs and missing not in ours:
+        found.insert(0, f"no {missing}, where the program has {theirs[missing]}")
+    return f", which has {'; '.join(found[:_LISTED_PACKAGES])}" if found else ""
 
 
 class _LoadedModules:
@@ -104,7 +152,7 @@ class _LoadedModules:
         if name in self.files:
             file = self.files[name]
             return importlib.util.spec_from_file_location(name, file) if os.path.exists(file) else None
-        if any(known.startswith(f"{name}.") for known in self.files):
+        if any(known.startswith(f"{name}.") for known in self.files) or carried.carries_below(name):
             return importlib.machinery.ModuleSpec(name, None, is_package=True)
         return None
 
@@ -115,14 +163,21 @@ _loaded_modules = _LoadedModules()
 _own_variables = _applied_variables = _variables()
 
 
+def for_executor(variables: Mapping[str, str], gpus: str) -> dict[str, str]:
+    """Bound by OpenMP, every executor would take the same first core."""
+    kept = {name: value for name, value in variables.items() if name not in linux.BINDING_VARIABLES}
+    return {**kept, **ONE_THREAD, _VISIBLE_GPUS: gpus}
+
+
 def use_variables(environment: types_pb2.Environment) -> None:
     """Changes only what differs from the last dataset's, so that a variable set by user code stays."""
     global _applied_variables
-    wanted = {**(environment.variables or _own_variables), **ONE_THREAD}
+    wanted = for_executor(environment.variables or _own_variables, _own_variables.get(_VISIBLE_GPUS, ""))
     for name in _applied_variables.keys() - wanted.keys():
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - _applied_variables.items())
     _applied_variables = wanted
+    sys.argv[:] = environment.arguments or sys.argv[:1]
 
 
 def enter(environment: types_pb2.Environment) -> None:
@@ -135,6 +190,10 @@ def enter(environment: types_pb2.Environment) -> None:
     with contextlib.suppress(OSError):  # another host has other folders
         os.chdir(environment.directory)
     use_variables(environment)
+    if logging.lastResort is not None:  # not a handler of our own, which would turn basicConfig() off
+        logging.lastResort.setLevel(logging.NOTSET)
+    for name, level in environment.log_levels.items():
+        logging.getLogger(name).setLevel(level)
     _loaded_modules.files.update(environment.modules)
     if _loaded_modules not in sys.meta_path:
         sys.meta_path.append(_loaded_modules)

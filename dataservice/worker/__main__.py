@@ -10,6 +10,7 @@ import threading
 import time
 
 from dataservice import linux, serving
+from dataservice.errors import DataServiceError
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
 from dataservice.worker.server import WorkerServer
 from dataservice.worker.shared import CACHE_BYTES
@@ -35,6 +36,12 @@ def _parse() -> argparse.Namespace:
         default=linux.usable_cores(),
         metavar="N",
         help="how many processes run user code (default: the cores that this process may use, %(default)s)",
+    )
+    parser.add_argument(
+        "--gpus",
+        metavar="LIST",
+        help="the indices or UUIDs of the GPUs that it may grant to map(gpus=...), such as 2,3; '' for none "
+        "(default: all that CUDA_VISIBLE_DEVICES allows)",
     )
     parser.add_argument(
         "--data-port",
@@ -82,7 +89,12 @@ def main() -> None:
     if shell.uses_tls and options.data_port:
         sys.exit("dataservice worker: with TLS, elements go through --port. Leave out --data-port")
     threading.excepthook = _exit_on_bug
-    server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes)
+    try:
+        server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes, options.gpus)
+    except DataServiceError as error:
+        sys.exit(f"dataservice worker: {error}")
+    if options.lifeline is None:
+        server.look_for_gpus()
     dispatcher = options.dispatcher if options.lifeline is None else shell.read_lifeline()
     server.start(join_address(*split_address(dispatcher), shell.uses_tls), lambda: shell.announce(server.address))
     shell.watch_lifeline()

@@ -57,7 +57,10 @@ class LoadedTask:
         try:
             self._plan = definition.unpack(load.dataset, blobs)
         except BaseException as error:
-            self._plan = Failure(error, f"while the dataset was loaded {self._place}")
+            self._plan = Failure(error, f"while the dataset was loaded {self._place_of(error)}")
+
+    def _place_of(self, error: BaseException) -> str:
+        return self._place + environment.differences(self.environment, error)
 
     def run(self, run: Command.Run) -> types_pb2.Count:
         address, arena = address_of(run.address), self._arena(run.slot)
@@ -75,6 +78,9 @@ class LoadedTask:
             if setup_failure is not None:
                 writer.end_split()
             outcome = Outcome(1, setup_failure) if setup_failure else self._compute(run, arena, writer, enough)
+            failure = outcome.failure
+            if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
+                failure.place += f", {self._place_of(failure.error)}"
             notes = notes_message(outcome)
             size = writer.finish(notes.SerializeToString())
         except _FetchFailed as error:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementResponse
+from dataservice.dataset.gpu import gpus_of
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.errors import DataServiceError
 from dataservice.wire.messages import address_message, address_of
@@ -63,6 +64,7 @@ class Opening:
         self.passed = self.floor = 0
         self._alone = self._drained = self._complete = False
         self._told_draining = self._known_draining = False
+        self._told_gpus = pb.GpuGrants()
         self._counts: list[types_pb2.Count] = []
         self._calls: list[pb.GetSplitRequest] = []
         self._called_at = self._ran_at = -1.0
@@ -73,8 +75,8 @@ class Opening:
 
     def _stream(self, address: Address) -> LeasedStream:
         if address not in self.streams:
-            sequential = self.task.plan.stages[address.stage].reads_shards
-            self.streams[address] = LeasedStream(address, self.task.paces[address.stage], sequential)
+            stage, pace = self.task.plan.stages[address.stage], self.task.paces[address.stage]
+            self.streams[address] = LeasedStream(address, pace, stage.reads_shards, gpus_of(stage))
         return self.streams[address]
 
     def busy_streams(self) -> Iterable[LeasedStream]:
@@ -103,6 +105,7 @@ class Opening:
         """The GetSplit call to make now, if any."""
         reports, draining = self._reports, self.task.draining
         news = self.overtaken or self.floor_is_news or draining != self._told_draining
+        news |= self.task.gpus != self._told_gpus
         urgent = news or self.awaited is not None
         if len(self._calls) > (1 if reports or urgent else 0):
             return None
@@ -134,7 +137,9 @@ class Opening:
             knows_end=self.split_count is not None,
             passed=self.passed,
             floor=self.floor,
+            gpus=self.task.gpus,
         )
+        self._told_gpus = request.gpus
         self._counts, self._called_at, self._told_draining = [], now, draining
         self.awaited, self.overtaken, self.floor_is_news = None, False, False
         self._calls.append(request)

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -79,17 +79,29 @@ class Executor:
 
 
 class Pool:
+    """With `gpus`, it runs only the stages that ask for that many, once they are granted. Else it runs the others."""
+
     def __init__(
-        self, size: int, address: str, spawn: Callable[[Executor], Process], clock: Callable[[], float]
+        self, address: str, spawn: Callable[[Executor], Process], clock: Callable[[], float], gpus: int = 0
     ) -> None:
         self._address, self._spawn, self._clock = address, spawn, clock
+        self.name, self.gpus = f"executor pool {next(_numbers)}", gpus
+        self.devices: list[str] = []
+        self.refusal = ""
         self.environment: str | None = None
         self.tasks: list[Task] = []
         self.idle_since = 0.0
-        self.executors = [Executor(self) for _ in range(size)]
+        self.executors: list[Executor] = []
         self._virtual_time = 0.0
+
+    def staff(self, size: int) -> None:
+        self.executors = [Executor(self) for _ in range(size)]
         for executor in self.executors:
-            executor.process = spawn(executor)
+            executor.process = self._spawn(executor)
+
+    def _queued(self, task: Task) -> Iterator[tuple[Opening, LeasedStream]]:
+        for opening in task.openings.values():
+            yield from ((opening, one) for one in opening.busy_streams() if one.queue and one.gpus == self.gpus)
 
     def dispatch(self) -> None:
         for depth in (0, 1):
@@ -98,8 +110,7 @@ class Pool:
                     return
 
     def _any_queued(self) -> bool:
-        openings = (opening for task in self.tasks for opening in task.openings.values())
-        return any(stream.queue for opening in openings for stream in opening.busy_streams())
+        return any(True for task in self.tasks for _ in self._queued(task))
 
     def _start_next(self, executor: Executor) -> bool:
         """From the task that has had the least time. Time that it did not ask for is not saved up."""
@@ -108,10 +119,8 @@ class Pool:
         for task in sorted(self.tasks, key=lambda task: task.seconds_used):
             candidates = [
                 (opening, stream)
-                for opening in task.openings.values()
-                for stream in opening.busy_streams()
-                if stream.queue
-                and (stream.executor == executor.number or (stream.executor is None and not behind_long))
+                for opening, stream in self._queued(task)
+                if stream.executor == executor.number or (stream.executor is None and not behind_long)
             ]
             if len(candidates) > 1:
                 candidates.sort(key=_urgency)

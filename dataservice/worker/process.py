@@ -17,7 +17,7 @@ from dataservice.dataset import breadcrumb
 from dataservice.errors import DataServiceError
 from dataservice.rpc.tokens import Token
 from dataservice.wire.blobs import BlobFile
-from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, ONE_THREAD
+from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, for_executor
 from dataservice.worker.black_box import STACK_SIGNAL, BlackBox
 from dataservice.worker.outbox import Outbox
 from dataservice.worker.slots import SlotFile
@@ -30,8 +30,12 @@ _EXIT_SECONDS = 0.25
 
 
 class ExecutorProcess:
-    def __init__(self, ran: Callable[[Count], None], ended: Callable[[str], None], token: Token) -> None:
-        self._ran, self._ended, self._token = ran, ended, token
+    """It sees only the GPUs of `devices`."""
+
+    def __init__(
+        self, ran: Callable[[Count], None], ended: Callable[[str], None], token: Token, devices: list[str]
+    ) -> None:
+        self._ran, self._ended, self._token, self._devices = ran, ended, token, devices
         self.pid, self._box = 0, BlackBox()
         self._alive, self._reaping = False, threading.Lock()
         ours, self._theirs = socket.socketpair()
@@ -96,8 +100,7 @@ class ExecutorProcess:
                 env={
                     **_MALLOC,
                     **_ONE_HASH_ORDER,
-                    **os.environ,
-                    **ONE_THREAD,
+                    **for_executor(os.environ, ",".join(self._devices)),
                     HANDED_TOKEN_VARIABLE: self._token.reveal(),
                 },
                 start_new_session=True,

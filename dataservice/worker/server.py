@@ -12,10 +12,12 @@ import grpc
 
 from dataservice import linux
 from dataservice._native.link import Link
-from dataservice._protos.dispatcher_pb2 import WorkerInfo
+from dataservice._protos.dispatcher_pb2 import GetSplitRequest, WorkerInfo
 from dataservice._protos.types_pb2 import Count, Endpoints
 from dataservice._protos.worker_pb2 import GetElementChunk, GetStatusRequest, WorkerStatus
-from dataservice.errors import FailedPrecondition, ResourceExhausted, Unauthenticated
+from dataservice.devices import service as devices
+from dataservice.devices.grants import Assignment
+from dataservice.errors import DataServiceError, FailedPrecondition, ResourceExhausted, Unauthenticated
 from dataservice.rpc import limits
 from dataservice.rpc.addresses import join_address
 from dataservice.rpc.channel import VERSION_KEY
@@ -26,7 +28,9 @@ from dataservice.rpc.servers import threaded_server
 from dataservice.serving import Shell
 from dataservice.wire.messages import check_version
 from dataservice.worker.control import Control
-from dataservice.worker.pool import Executor
+from dataservice.worker.gpus import Gpus
+from dataservice.worker.opening import Opening
+from dataservice.worker.pool import Executor, Pool
 from dataservice.worker.process import ExecutorProcess
 from dataservice.worker.readers import ReaderConnection, ServedLink
 from dataservice.worker.supervisor import Supervisor
@@ -37,14 +41,17 @@ _GOODBYE_SECONDS = 0.5
 
 
 class WorkerServer:
-    def __init__(self, shell: Shell, data_port: int, executors: int, cache_bytes: int) -> None:
+    def __init__(self, shell: Shell, data_port: int, executors: int, cache_bytes: int, listing: str | None) -> None:
+        self._gpus = gpus = Gpus(listing, self._granted)
+        if listing is not None:
+            gpus.allowed()  # a wrong list is refused before anything starts
         self._lock = threading.Lock()
         self._reader_left = threading.Condition(self._lock)
         self._readers: set[ReaderConnection] = set()
         self._processes: set[ExecutorProcess] = set()
         self._gate, self._leaving = shell.gate, False
         self._grpc = threaded_server(self._gate, Health(["Worker"], lambda: self._leaving), _MAX_GRPC_CALLS)
-        self._grpc.add_generic_rpc_handlers([self._handlers()])
+        self._grpc.add_generic_rpc_handlers([self._handlers(), *devices.handlers(gpus.allowed)])
         self.address = shell.bind(self._grpc)
         listeners, endpoints = [], Endpoints(grpc=self.address)
         if not shell.uses_tls:
@@ -59,12 +66,25 @@ class WorkerServer:
             endpoints.shm = name
         self._doorway = Doorway(self._gate, listeners, self._admit)
         self._info = WorkerInfo(
-            worker_id=secrets.randbits(53) + 1, address=self.address, endpoints=endpoints, executors=executors
+            worker_id=secrets.randbits(53) + 1,
+            address=self.address,
+            endpoints=endpoints,
+            executors=executors,
+            machine=linux.machine(),
         )
         with self._lock:
-            self._supervisor = Supervisor(
-                self._info, time.monotonic, self._spawn, lambda *call: self._control.get_split(*call), cache_bytes
-            )
+            self._supervisor = Supervisor(self._info, time.monotonic, self._spawn, self._get_split, cache_bytes, gpus)
+
+    def look_for_gpus(self) -> None:
+        """So that the dispatcher can show them before any job asks for one."""
+        self._gpus.look()
+
+    def _get_split(self, opening: Opening, request: GetSplitRequest) -> None:
+        self._control.get_split(opening, request)
+
+    def _granted(self, pool: Pool, answer: Assignment | DataServiceError) -> None:
+        with self._lock:
+            self._supervisor.granted(pool, answer)
 
     def start(self, dispatcher: str, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called after the first attempt to register, whatever came of it."""
@@ -106,6 +126,7 @@ class WorkerServer:
         self._grpc.stop(_STOP_SECONDS).wait()
         for process in processes:
             process.join()
+        self._gpus.close()
 
     def _spawn(self, executor: Executor) -> ExecutorProcess:
         def ran(count: Count) -> None:
@@ -117,7 +138,7 @@ class WorkerServer:
                 self._processes.discard(process)
                 self._supervisor.executor_ended(executor, cause)
 
-        process = ExecutorProcess(ran, ended, self._gate.token)
+        process = ExecutorProcess(ran, ended, self._gate.token, executor.pool.devices)
         self._processes.add(process)
         return process
 

@@ -42,8 +42,8 @@ class Held(NamedTuple):
 
 
 class LeasedStream:
-    def __init__(self, address: Address, pace: Pace, sequential: bool) -> None:
-        self.address, self.pace = address, pace
+    def __init__(self, address: Address, pace: Pace, sequential: bool, gpus: int) -> None:
+        self.address, self.pace, self.gpus = address, pace, gpus
         self.sequential = sequential
         """A shard: its splits run one after another, on the executor that has it open."""
         self.executor: int | None = None

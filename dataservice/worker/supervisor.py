@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataservice._protos import dispatcher_pb2, types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
 from dataservice.dataset.scope import ENDLESS
+from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from dataservice.wire.messages import address_of, error_of
 from dataservice.wire.pace import LINGER_SECONDS
@@ -16,12 +17,12 @@ from dataservice.worker.delivery import Addressed, Followed, Pull, Pulled
 from dataservice.worker.inquiries import Inquiries
 from dataservice.worker.opening import Opening, Reader, Selection
 from dataservice.worker.pool import Executor, Pool, Process, Run
+from dataservice.worker.pools import Granter, Pools
 from dataservice.worker.shared import Cache, Shared
 from dataservice.worker.task import Task
 
 logger = logging.getLogger("dataservice.worker")
 
-_IDLE_POOL_SECONDS = 60.0
 _KEPT_SPLITS = 4
 _IDLE_OPENINGS = 4
 
@@ -34,50 +35,43 @@ class Supervisor:
         spawn: Callable[[Executor], Process],
         get_split: Callable[[Opening, dispatcher_pb2.GetSplitRequest], None],
         cache_bytes: int,
+        granter: Granter,
     ) -> None:
-        self._info, self._clock, self._spawn, self._get_split = info, clock, spawn, get_split
+        self._info, self._clock, self._get_split = info, clock, get_split
         self.tasks: dict[int, Task] = {}
-        self._pools = [Pool(info.executors, info.address, spawn, clock)]
+        self._pools = Pools(info, spawn, clock, granter)
         self._cache, self._draining, self._busy_seconds = Cache(cache_bytes), False, 0.0
         self._inquiries = Inquiries(info.address)
-        self._pool_of: dict[int, Pool] = {}
 
     # Tasks
 
     def add_task(self, task: Task) -> None:
-        key = task.dataset.environment.key
-        pool = next((pool for pool in self._pools if pool.environment in (key, None)), None)
-        if pool is None:
-            self._retire([pool for pool in self._pools if not pool.tasks])
-            pool = Pool(self._info.executors, self._info.address, self._spawn, self._clock)
-            self._pools.append(pool)
-        pool.environment, task.draining = key, self._draining
-        pool.tasks.append(task)
-        task.worker_seconds_before = self._busy_seconds
-        self.tasks[task.id], self._pool_of[task.id] = task, pool
+        task.draining, task.worker_seconds_before = self._draining, self._busy_seconds
+        self.tasks[task.id] = task
+        self._pools.add(task)
 
     def delete_task(self, task_id: int) -> None:
         task = self.tasks.get(task_id)
         if task is not None:
             for opening in list(task.openings.values()):
                 self._close(opening, NotFound(f"task {task_id} has ended"))
-            self._pool_of.pop(task_id).remove(self.tasks.pop(task_id))
+            self._pools.remove(self.tasks.pop(task_id))
             task.close()
 
-    def _retire(self, pools: list[Pool]) -> None:
-        for pool in pools:
-            self._pools.remove(pool)
-            pool.stop()
+    def granted(self, pool: Pool, answer: Assignment | DataServiceError) -> None:
+        self._pools.granted(pool, answer)
+        self._advance(pool)
 
     def _close(self, opening: Opening, error: DataServiceError | None = None) -> None:
         if not opening.closed:
             opening.close(error)
             del opening.task.openings[opening.number]
-            self._pool_of[opening.task.id].close_shards(opening, list(opening.streams.values()))
+            self._pools.of(opening.task)[0].close_shards(opening, list(opening.streams.values()))
 
-    def _advance(self, pool: Pool) -> None:
-        pool.dispatch()
-        for task in pool.tasks:
+    def _advance(self, *pools: Pool) -> None:
+        for pool in pools:
+            pool.dispatch()
+        for task in pools[0].tasks:
             for opening in task.openings.values():
                 if (request := opening.next_call()) is not None:
                     self._get_split(opening, request)
@@ -99,7 +93,7 @@ class Supervisor:
             self._read(task, request.read, Pull(reader, request.request_id))
         else:
             self._hear(reader, request, task)
-        self._advance(self._pool_of[task.id])
+        self._advance(*self._pools.of(task))
 
     def _follow(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         follow, address = request.follow, address_of(request.follow.address)
@@ -129,7 +123,8 @@ class Supervisor:
             self._help(reader, request, opening)
         elif action == "passed" and (follower is None or follower.has_seen_all_work()):
             opening.overtaken |= opening.root.skip_to(request.passed)
-            self._pool_of[task.id].void_overtaken(opening)
+            for pool in self._pools.of(task):
+                pool.void_overtaken(opening)
         elif action == "claims" and follower is not None:
             follower.claim(request.claims.edges)
         elif action in ("close", "step_out") and follower is not None:
@@ -138,11 +133,11 @@ class Supervisor:
             self._close(opening)
 
     def _help(self, reader: Reader, request: GetElementRequest, opening: Opening) -> None:
-        pool = self._pool_of[opening.task.id]
-        pool.back_up(opening)
-        if pool.idle_executors() and not self._draining:
+        pools = self._pools.of(opening.task)
+        pools[0].back_up(opening)
+        if any(pool.idle_executors() for pool in pools) and not self._draining:
             opening.awaited = request.awaited
-        if request.awaited.report:
+        for pool in pools if request.awaited.report else ():
             self._inquiries.ask(reader, request, pool, self._clock())
 
     def _fetch(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
@@ -199,11 +194,11 @@ class Supervisor:
         if answer.HasField("error"):
             self._close(opening, error_of(answer.error))
             return
-        pool = self._pool_of[opening.task.id]
-        pool.close_shards(opening, opening.accept(request, answer))
-        if answer.releases:
+        pools = self._pools.of(opening.task)
+        pools[0].close_shards(opening, opening.accept(request, answer))
+        for pool in pools if answer.releases else ():
             pool.void_overtaken(opening)
-        self._advance(pool)
+        self._advance(*pools)
 
     def take_progress(self) -> dispatcher_pb2.WorkerUpdateRequest:
         tasks = [task for task in self.tasks.values() if task.unreported]
@@ -216,7 +211,8 @@ class Supervisor:
         return request
 
     def load(self) -> dispatcher_pb2.WorkerLoad:
-        return dispatcher_pb2.WorkerLoad(busy_seconds=self._busy_seconds, draining=self._draining)
+        gpus = self._pools.gpu_uses()
+        return dispatcher_pb2.WorkerLoad(busy_seconds=self._busy_seconds, draining=self._draining, gpus=gpus)
 
     # Executors
 
@@ -224,7 +220,7 @@ class Supervisor:
         run = executor.runs.popleft()
         executor.prepared.add((run.opening.task.id, run.stream.address.stage))
         executor.began_at = self._clock()
-        self._busy_seconds += count.seconds
+        self._busy_seconds += 0 if executor.pool.gpus else count.seconds
         for account, seconds in count.step_seconds.items():
             run.opening.task.progress.step_seconds[account] += seconds
         count.ClearField("step_seconds")
@@ -270,6 +266,7 @@ class Supervisor:
         executor.loaded.clear()
         executor.prepared.clear()
         executor.process = None
+        self._pools.release_if_ended(executor.pool)
         for run in runs:
             blamed = run is runs[0] and run.void_at is None and not run.stream.finished
             if blamed:
@@ -321,8 +318,7 @@ class Supervisor:
                 if rank >= _IDLE_OPENINGS or now - opening.idle_since > LINGER_SECONDS:
                     self._close(opening)
         self._inquiries.answer(now)
-        idle = [pool for pool in self._pools if not pool.tasks and now - pool.idle_since > _IDLE_POOL_SECONDS]
-        self._retire(idle[: len(self._pools) - 1])
+        self._pools.tick()
         for pool in self._pools:
             for executor in pool.executors:
                 if executor.process is not None and executor.runs:
@@ -356,7 +352,7 @@ class Supervisor:
     def stop(self) -> None:
         for task_id in list(self.tasks):
             self.delete_task(task_id)
-        self._retire(list(self._pools))
+        self._pools.stop()
 
 
 def _place_in_round(task: Task, read: GetElementRequest.Read) -> tuple[int, int]:

@@ -37,6 +37,7 @@ class Task:
         """The size of a lease while no other worker shares the job."""
         self.seconds_used = 0.0
         self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
+        self.gpus = dispatcher_pb2.GpuGrants()
         self.unreported = False
         self.worker_seconds_before = 0.0
         self.ended = self.draining = False

@@ -207,3 +207,39 @@ def test_a_program_may_fork_while_it_reads_and_the_child_may_have_loaders_of_its
         in_child(lambda: print(list(ds.Dataset.range(3).map(abs).distribute(executors=1)), flush=True))
     """
     assert run_python("-W", "ignore", write_script(tmp_path, script)).stdout == "[0, 1, 2]\n"
+
+
+def test_an_executor_that_starts_after_an_edit_runs_the_module_that_the_job_began_with(tmp_path):
+    write_script(tmp_path, "import os\ndef label(x): return 'old', os.getpid()", "labels.py")
+    script = """
+        import os, pathlib, signal
+        import dataservice as ds
+        import labels
+
+        with ds.Dataset.range(1).map(labels.label).distribute(executors=1) as loader:
+            ((_, executor),) = loader
+            pathlib.Path(labels.__file__).write_text("def label(x): return 'new', 0")
+            os.kill(executor, signal.SIGKILL)
+            ((text, successor),) = loader
+        print(text, successor != executor)
+    """
+    assert run_python(write_script(tmp_path, script)).stdout == "old True\n"
+
+
+def test_what_user_code_prints_and_logs_reaches_the_terminal_and_it_sees_the_arguments(tmp_path):
+    script = """
+        import logging, sys
+        import dataservice as ds
+
+        def talk(x):
+            print("printed", sys.argv[1:])
+            logging.getLogger("mine").info("logged")
+            logging.getLogger("mine").debug("too fine")
+
+        logging.basicConfig(level=logging.INFO)
+        list(ds.Dataset.range(1).map(talk).distribute(executors=1))
+    """
+    done = run_python(write_script(tmp_path, script), "--size=3")
+    assert set(done.stdout.splitlines()) == {"printed ['--size=3']"}
+    assert "logged" in done.stderr
+    assert "too fine" not in done.stderr

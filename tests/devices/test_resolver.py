@@ -26,7 +26,8 @@ class Task(grpc.GenericRpcHandler):
         self.calls, self.answering = [], threading.Event()
         self.answering.set()
         self._server = threaded_server(Gate(tokens.personal(), given=False), Health([], lambda: False), 8)
-        (self._handler,) = service.handlers(discover().allowed)
+        gpus = discover().allowed
+        (self._handler,) = service.handlers(lambda: gpus)
         self._server.add_generic_rpc_handlers([self])
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()

@@ -8,13 +8,16 @@ from support.processes import shared_bytes, wait_until
 
 import dataservice as ds
 from dataservice import Dataset
+from dataservice._protos.types_pb2 import Environment
 from dataservice.dataset.dataset import plan_of
 from dataservice.dataset.plan import Plan
 from dataservice.wire.definition import pack
+from dataservice.wire.environment import differences
 
 
 def blob_sizes(dataset):
-    return [blob.size for blob in pack(plan_of(dataset)).definition.blobs]
+    """Without the last, which holds the tests' own modules."""
+    return [blob.size for blob in pack(plan_of(dataset)).definition.blobs[:-1]]
 
 
 def test_arrays_travel_outside_the_pickle_and_once():
@@ -122,3 +125,10 @@ def test_an_outline_of_another_release_is_refused():
 def test_an_array_of_the_other_byte_order_keeps_it(cluster):
     arrays = [np.arange(6, dtype=">i4")[::2], np.array(["a", "b"], ">U1")[::-1], np.zeros(2, ">M8[s]")]
     assert [array.dtype for array in Dataset.from_sequence(arrays).distribute(cluster)] == [a.dtype for a in arrays]
+
+
+def test_an_error_in_loading_says_how_the_workers_packages_differ():
+    theirs = Environment(packages={"numpy": "0.9", "absent": "1.2", "pytest": pytest.__version__})
+    assert differences(theirs, ModuleNotFoundError(name="absent.part")) == (
+        f", which has no absent, where the program has 1.2; numpy {np.__version__}, not 0.9"
+    )

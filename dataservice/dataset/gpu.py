@@ -1,0 +1,45 @@
+"""The map that is a stage of its own, for executors that hold GPUs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dataservice import nest, tensors
+from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.failure import USER_ERRORS, Failure
+from dataservice.dataset.mapping import Map
+from dataservice.dataset.scope import Scope
+from dataservice.dataset.stage import Stage
+from dataservice.dataset.step import Items, Step
+
+MAX_GPUS = 64
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class GpuMap(Map):
+    gpus: int
+
+    @property
+    def label(self) -> str:
+        return f"{super().label[:-1]}, gpus={self.gpus})"
+
+    def transform(self, items: Items, scope: Scope) -> Items:
+        for position, element in super().transform(items, scope):
+            try:
+                element = element if type(element) is Failure else nest.map_leaves(_off_device, element)
+            except USER_ERRORS as error:  # a kernel's fault shows only when its result is awaited
+                element = self.fail(error, [position], scope)
+            yield position, element
+
+
+def _off_device(leaf: Any) -> Any:
+    """The next process sees other GPUs, or none."""
+    return leaf.detach().cpu() if tensors.is_tensor(leaf) else leaf
+
+
+def gpu_stage(source: Step, gpus: int, **fields: Any) -> Step:
+    before = source if type(source) is Boundary else Boundary(inputs=(source,))
+    return Boundary(inputs=(GpuMap(inputs=(before,), gpus=gpus, **fields),))
+
+
+def gpus_of(stage: Stage) -> int:
+    return stage.last.gpus if isinstance(stage.last, GpuMap) else 0

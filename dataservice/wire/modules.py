@@ -1,0 +1,85 @@
+"""Carries the source of a program's own modules, for workers that lack the files or have others by now."""
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 64 << 20
+
+_INDEX_SIZE = 8
+
+
+@functools.lru_cache(maxsize=2)
+def bundle(key: str, files: tuple[tuple[str, str], ...]) -> bytes:
+    """From (name, path) pairs: the sources, their index as JSON, and its size. `key` changes when a file does."""
+    data, index, left_out = bytearray(), {}, []
+    for name, path in files:
+        with contextlib.suppress(OSError):
+            if len(data) + os.path.getsize(path) > MAX_BYTES:
+                left_out.append(path)
+                continue
+            start = len(data)
+            data += Path(path).read_bytes()
+            index[name] = path, start, len(data)
+    if left_out:
+        warnings.warn(
+            f"the program's own modules pass {MAX_BYTES >> 20} MiB, so {len(left_out)} of them do not travel, such as "
+            f"{left_out[0]}. Workers need those at the same paths",
+            stacklevel=2,
+        )
+    text = json.dumps(index).encode()
+    return bytes(data + text + len(text).to_bytes(_INDEX_SIZE, "little"))
+
+
+class _Source(importlib.abc.SourceLoader):
+    def __init__(self, path: str, source: memoryview) -> None:
+        self._path, self._source = path, source
+
+    def get_filename(self, fullname: str | None = None) -> str:
+        return self._path
+
+    def get_data(self, path: str) -> bytes:
+        return bytes(self._source) if path == self._path else Path(path).read_bytes()
+
+
+class _Finder:
+    """A module keeps its path, so that it finds data beside it wherever that exists."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, tuple[str, memoryview]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.sources:
+            return None
+        file, source = self.sources[name]
+        with contextlib.suppress(OSError):
+            if Path(file).read_bytes() == source:
+                return importlib.util.spec_from_file_location(name, file)  # which has cached bytecode
+        folders = [os.path.dirname(file)] if os.path.basename(file) == "__init__.py" else None
+        loader = _Source(file, source)
+        return importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=folders)
+
+
+_finder = _Finder()
+
+
+def install(data: memoryview) -> None:
+    """In an executor. All its datasets have the same files."""
+    end = len(data) - _INDEX_SIZE
+    index = json.loads(bytes(data[end - int.from_bytes(data[end:], "little") : end]))
+    for name, (file, start, stop) in index.items():
+        _finder.sources.setdefault(name, (file, data[start:stop]))
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _finder)
+
+
+def carries_below(package: str) -> bool:
+    return any(name.startswith(f"{package}.") for name in _finder.sources)

@@ -1,0 +1,123 @@
+"""A worker's pools of executors: which one a task joins, when one ends, and the GPUs that some of them own."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from dataservice._protos.dispatcher_pb2 import GpuUse, WorkerInfo
+from dataservice.dataset.gpu import gpus_of
+from dataservice.devices.grants import Assignment
+from dataservice.errors import DataServiceError
+from dataservice.worker.pool import Executor, Pool, Process
+from dataservice.worker.task import Task
+
+logger = logging.getLogger("dataservice.worker")
+
+_IDLE_SECONDS = 60.0
+_ASK_AGAIN_SECONDS = 5.0
+
+
+class Granter(Protocol):
+    """None of its methods waits. The answer to `assign` comes to `Pools.granted`."""
+
+    def assign(self, pool: Pool) -> None: ...
+    def mark_stopping(self, owner: str) -> None: ...
+    def release(self, owner: str) -> None: ...
+    def uses(self, granted: set[str]) -> list[GpuUse]: ...
+
+
+class Pools:
+    """Tasks of one environment share its pool for the CPU, and one for each number of GPUs."""
+
+    def __init__(
+        self, info: WorkerInfo, spawn: Callable[[Executor], Process], clock: Callable[[], float], granter: Granter
+    ) -> None:
+        self._info, self._spawn, self._clock, self._granter = info, spawn, clock, granter
+        self._pools = [self._new_pool(0)]
+        self._of_task: dict[int, list[Pool]] = {}
+        self._ask_at: dict[Pool, float] = {}
+
+    def __iter__(self) -> Iterator[Pool]:
+        return iter(self._pools)
+
+    def of(self, task: Task) -> list[Pool]:
+        """The one for the CPU comes first."""
+        return self._of_task[task.id]
+
+    def _new_pool(self, gpus: int) -> Pool:
+        pool = Pool(self._info.address, self._spawn, self._clock, gpus)
+        if gpus:
+            self._granter.assign(pool)
+        else:
+            pool.staff(self._info.executors)
+        return pool
+
+    def add(self, task: Task) -> None:
+        key = task.dataset.environment.key
+        self._of_task[task.id] = [self._find(key, gpus) for gpus in sorted({0, *map(gpus_of, task.plan.stages)})]
+        for pool in self.of(task):
+            pool.environment = key
+            pool.tasks.append(task)
+            self._tell(pool)
+
+    def _find(self, key: str, gpus: int) -> Pool:
+        pool = next((pool for pool in self._pools if pool.gpus == gpus and pool.environment in (key, None)), None)
+        if pool is None:
+            self._retire([pool for pool in self._pools if not pool.tasks and not gpus])
+            self._pools.append(pool := self._new_pool(gpus))
+        return pool
+
+    def remove(self, task: Task) -> None:
+        for pool in self._of_task.pop(task.id):
+            pool.remove(task)
+            if pool.gpus and not pool.tasks:  # others may be waiting for them
+                self._retire([pool])
+
+    def _retire(self, pools: list[Pool]) -> None:
+        for pool in pools:
+            self._pools.remove(pool)
+            self._ask_at.pop(pool, None)
+            pool.stop()
+            if pool.gpus:
+                self._granter.mark_stopping(pool.name)
+                self.release_if_ended(pool)
+
+    def release_if_ended(self, pool: Pool) -> None:
+        """A GPU's memory is free only once the process that used it has gone."""
+        if pool.gpus and pool not in self._pools and not any(executor.process for executor in pool.executors):
+            self._granter.release(pool.name)
+
+    def granted(self, pool: Pool, answer: Assignment | DataServiceError) -> None:
+        if pool not in self._pools:
+            return
+        if isinstance(answer, DataServiceError):
+            refusal = f"the worker at {self._info.address}: {answer}"
+            logger.log(logging.DEBUG if pool.refusal else logging.INFO, "%s", refusal)
+            pool.refusal, self._ask_at[pool] = refusal, self._clock() + _ASK_AGAIN_SECONDS
+        else:
+            pool.refusal, pool.devices = "", [gpu.uuid for gpu in answer.allowed]
+            pool.staff(1)
+        self._tell(pool)
+
+    @staticmethod
+    def _tell(pool: Pool) -> None:
+        for task in pool.tasks if pool.gpus else ():
+            if pool.devices and pool.gpus not in task.gpus.granted:
+                task.gpus.granted.append(pool.gpus)
+                task.gpus.refused.pop(pool.gpus, None)
+            elif pool.refusal:
+                task.gpus.refused[pool.gpus] = pool.refusal
+
+    def gpu_uses(self) -> list[GpuUse]:
+        return self._granter.uses({uuid for pool in self._pools for uuid in pool.devices})
+
+    def tick(self) -> None:
+        now = self._clock()
+        idle = [pool for pool in self._pools if not pool.tasks and now - pool.idle_since > _IDLE_SECONDS]
+        self._retire(idle[: len(self._pools) - 1])
+        for pool in [pool for pool, at in self._ask_at.items() if at <= now]:
+            del self._ask_at[pool]
+            self._granter.assign(pool)
+
+    def stop(self) -> None:
+        self._retire(list(self._pools))
