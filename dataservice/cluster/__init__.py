@@ -1,1 +1,52 @@
-"""Starts and finds the processes of a cluster."""
+"""Starts and finds the processes of a cluster. The names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dataservice._protos.cluster_pb2 import ClusterDef
+    from dataservice.cluster.environment import TFConfigClusterResolver, TorchrunClusterResolver
+    from dataservice.cluster.kubernetes import KubernetesClusterResolver
+    from dataservice.cluster.ray_resolver import RayClusterResolver
+    from dataservice.cluster.resolver import ClusterResolver, SimpleClusterResolver, UnionClusterResolver
+    from dataservice.cluster.slurm import SlurmClusterResolver
+    from dataservice.cluster.spec import ClusterSpec
+
+__all__ = [
+    "ClusterDef",
+    "ClusterResolver",
+    "ClusterSpec",
+    "KubernetesClusterResolver",
+    "RayClusterResolver",
+    "SimpleClusterResolver",
+    "SlurmClusterResolver",
+    "TFConfigClusterResolver",
+    "TorchrunClusterResolver",
+    "UnionClusterResolver",
+]
+
+# Imported on first use, since every server loads this package.
+_MODULES = {
+    "ClusterDef": "_protos.cluster_pb2",
+    "ClusterResolver": "cluster.resolver",
+    "ClusterSpec": "cluster.spec",
+    "KubernetesClusterResolver": "cluster.kubernetes",
+    "RayClusterResolver": "cluster.ray_resolver",
+    "SimpleClusterResolver": "cluster.resolver",
+    "SlurmClusterResolver": "cluster.slurm",
+    "TFConfigClusterResolver": "cluster.environment",
+    "TorchrunClusterResolver": "cluster.environment",
+    "UnionClusterResolver": "cluster.resolver",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'dataservice.cluster' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"dataservice.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

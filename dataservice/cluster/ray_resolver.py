@@ -1,0 +1,67 @@
+"""Finds a cluster that runs on Ray, by the name of its head actor."""
+
+import contextlib
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from dataservice import arguments
+from dataservice.cluster.resolver import ClusterResolver
+from dataservice.cluster.spec import ClusterSpec
+from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
+
+NAMESPACE = "dataservice"
+DEFAULT_NAME = "default"
+_TIMEOUT = 60.0
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise FailedPrecondition("a cluster on Ray needs ray (the extra 'ray'). Run: pip install ray") from error
+    return ray
+
+
+@contextlib.contextmanager
+def _connected(ray: Any) -> Iterator[None]:
+    """Leaves a program that had not joined Ray as it was."""
+    if ray.is_initialized():
+        yield
+        return
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            ray.init(address="auto", logging_level="ERROR", log_to_driver=False)
+        except ConnectionError as error:
+            raise Unavailable(f"cannot join Ray: {error}") from None
+        yield
+    finally:
+        ray.shutdown()
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # with Ray's, a worker would not drain
+
+
+class RayClusterResolver(ClusterResolver):
+    """The dispatcher and workers of the `RayCluster` with this name. The spec is empty while there is none."""
+
+    _changes = True
+
+    def __init__(self, name: str = DEFAULT_NAME) -> None:
+        if not re.fullmatch(r"[\w.-]{1,100}", arguments.text("name", name), re.ASCII):
+            raise InvalidArgument(f"a cluster's name is 1 to 100 letters, digits, '.', '_' or '-', not {name!r:.200}")
+        self._name = name
+
+    def cluster_spec(self) -> ClusterSpec:
+        ray = import_ray()
+        with _connected(ray):
+            try:
+                head = ray.get_actor(self._name, namespace=NAMESPACE)
+            except ValueError:
+                return ClusterSpec({})
+            try:
+                return ClusterSpec(ray.get(head.jobs.remote(), timeout=_TIMEOUT))
+            except ray.exceptions.RayError as error:
+                raise Unavailable(f"the cluster {self._name!r} on Ray does not answer: {error}") from None
