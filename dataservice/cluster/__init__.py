@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from dataservice._protos.cluster_pb2 import ClusterDef
     from dataservice.cluster.environment import TFConfigClusterResolver, TorchrunClusterResolver
     from dataservice.cluster.kubernetes import KubernetesClusterResolver
+    from dataservice.cluster.ray_cluster import RayCluster
     from dataservice.cluster.ray_resolver import RayClusterResolver
     from dataservice.cluster.resolver import ClusterResolver, SimpleClusterResolver, UnionClusterResolver
     from dataservice.cluster.slurm import SlurmClusterResolver
@@ -17,6 +18,7 @@ __all__ = [
     "ClusterResolver",
     "ClusterSpec",
     "KubernetesClusterResolver",
+    "RayCluster",
     "RayClusterResolver",
     "SimpleClusterResolver",
     "SlurmClusterResolver",
@@ -31,6 +33,7 @@ _MODULES = {
     "ClusterResolver": "cluster.resolver",
     "ClusterSpec": "cluster.spec",
     "KubernetesClusterResolver": "cluster.kubernetes",
+    "RayCluster": "cluster.ray_cluster",
     "RayClusterResolver": "cluster.ray_resolver",
     "SimpleClusterResolver": "cluster.resolver",
     "SlurmClusterResolver": "cluster.slurm",

@@ -31,7 +31,9 @@ def expand_hosts(text: str) -> list[str]:
             [f"{literal}{number:0{width}}" for span, width in bracket for number in span]
             for literal, bracket in zip(literals, brackets, strict=False)
         ]
-        hosts += ["".join(parts) + literals[-1] for parts in itertools.product(*choices)]
+        # In Slurm's order the last bracket changes fastest, then the first, then the second.
+        starts = ["".join(reversed(parts)) for parts in itertools.product(*reversed(choices[:-1]))]
+        hosts += [start + end + literals[-1] for start in starts for end in (choices[-1] if choices else [""])]
     return hosts
 
 

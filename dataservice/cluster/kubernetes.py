@@ -1,5 +1,6 @@
 """Finds the pods of a cluster through the Kubernetes API."""
 
+import importlib
 import json
 import os
 import re
@@ -72,14 +73,18 @@ def _name_with_numbers(pod: Any) -> list[str | int]:
     return [int(part) if part.isdigit() else part for part in re.split("([0-9]+)", pod["metadata"]["name"])]
 
 
-def _connect() -> tuple[Any, str]:
-    """A client with today's credentials, since tokens rotate, and the namespace that goes with them."""
+def _library(module: str) -> Any:
     try:
-        from kubernetes import client, config
+        return importlib.import_module(module)
     except ImportError as error:
         raise errors.FailedPrecondition(
             "KubernetesClusterResolver needs kubernetes (the extra 'kubernetes'). Run: pip install kubernetes"
         ) from error
+
+
+def _connect() -> tuple[Any, str]:
+    """A client with the current credentials, since tokens rotate, and the namespace that goes with them."""
+    client, config = _library("kubernetes.client"), _library("kubernetes.config")
     settings, in_pod = client.Configuration(), "KUBERNETES_SERVICE_HOST" in os.environ
     settings.retries = False
     try:
@@ -97,9 +102,7 @@ def _connect() -> tuple[Any, str]:
 
 
 def _pods(connection: Any, namespace: str, selector: str) -> Iterator[Any]:
-    import urllib3
-    from kubernetes import client
-
+    client, urllib3 = _library("kubernetes.client"), _library("urllib3")
     server, token = f"the Kubernetes API server at {connection.configuration.host}", None
     while True:
         try:

@@ -1,6 +1,7 @@
 """Finds a cluster that runs on Ray, by the name of its head actor."""
 
 import contextlib
+import importlib
 import re
 import signal
 import threading
@@ -19,10 +20,9 @@ _TIMEOUT = 60.0
 
 def import_ray() -> Any:
     try:
-        import ray
+        return importlib.import_module("ray")
     except ImportError as error:
         raise FailedPrecondition("a cluster on Ray needs ray (the extra 'ray'). Run: pip install ray") from error
-    return ray
 
 
 @contextlib.contextmanager
@@ -62,6 +62,7 @@ class RayClusterResolver(ClusterResolver):
             except ValueError:
                 return ClusterSpec({})
             try:
-                return ClusterSpec(ray.get(head.jobs.remote(), timeout=_TIMEOUT))
+                jobs, token = ray.get(head.describe.remote(), timeout=_TIMEOUT)
             except ray.exceptions.RayError as error:
                 raise Unavailable(f"the cluster {self._name!r} on Ray does not answer: {error}") from None
+        return ClusterSpec(jobs)

@@ -11,6 +11,13 @@ import pytest
 from support.processes import write_script
 
 _PREFIX = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# Its own processes, /run and host name too. The kernel ends every process inside when the first one ends.
+_SEALED_PREFIX = [
+    *("setpriv", "--pdeathsig", "KILL"),
+    *("unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"),
+    *("sh", "-c", 'ip link set lo up && mount -t tmpfs tmpfs /run && hostname localhost && "$@"; exit $?', "sh"),
+]
+_SEALED_SECONDS = 540
 _OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_OFFLINE": "1",
@@ -39,3 +46,30 @@ def run_offline(folder, source):
     command = [*_PREFIX, sys.executable, write_script(folder, source)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170, cwd=folder, env=_environment(folder))
     assert done.returncode == 0, done.stderr
+
+
+def run_sealed(folder, tests):
+    """Runs a file of tests in namespaces of their own, so that they share one scheduler and leave nothing behind."""
+    _skip_unless_allowed(_SEALED_PREFIX)
+    options = ["-x", "-q", "-p", "no:cacheprovider", f"--basetemp={folder / 'inside'}"]
+    environment = {k: v for k, v in _environment(folder).items() if not k.startswith(("PYTEST_", "DATASERVICE_TOKEN"))}
+    environment |= {"SEALED": "1", "RAY_TMPDIR": "/run", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [*_SEALED_PREFIX, sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, tests]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=_SEALED_SECONDS, cwd=folder, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def check_sealed():
+    assert os.environ.get("SEALED"), "these tests run only through run_sealed"
+    devices = subprocess.run(["ip", "-brief", "link", "show", "up"], capture_output=True, text=True, check=True).stdout
+    assert [line.split()[0] for line in devices.splitlines()] == ["lo"]
+
+
+def add_hosts(folder, addresses):
+    """Gives the sealed loopback device more addresses, each with a name."""
+    check_sealed()
+    hosts = Path(folder) / "hosts"
+    hosts.write_text("".join(f"{ip} {name}\n" for name, ip in {"localhost": "127.0.0.1", **addresses}.items()))
+    subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)
+    for ip in addresses.values():
+        subprocess.run(["ip", "address", "add", f"{ip}/32", "dev", "lo"], check=True)

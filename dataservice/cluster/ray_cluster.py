@@ -1,0 +1,132 @@
+"""Starts a dispatcher and workers as Ray actors."""
+
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from dataservice import arguments
+from dataservice.cluster.local import _work_dir_flags
+from dataservice.cluster.ray_actors import HeadActor, Settings, WorkerActor
+from dataservice.cluster.ray_resolver import DEFAULT_NAME, NAMESPACE, RayClusterResolver, import_ray
+from dataservice.cluster.spec import ClusterSpec
+from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, Unavailable
+
+logger = logging.getLogger("dataservice")
+
+_MAX_WORKERS = 4096
+_USUAL_EXECUTORS = 4
+_REPORT_SECONDS = 30.0
+_STOP_SECONDS = 30.0
+_RESERVED_OPTIONS = ("get_if_exists", "lifetime", "max_concurrency", "max_restarts", "name", "namespace")
+
+_open: "set[RayCluster]" = set()
+"""Ray would end an actor with its last handle, while a loader still reads from its address."""
+
+
+class RayCluster(RayClusterResolver):
+    """A dispatcher on this program's Ray node, and workers on any. They end at `close()`, or with the program.
+
+    It keeps `workers` workers, and grows up to `max_workers` while trainers wait, judging every `window` seconds.
+    Each reserves a CPU for each of its `executors`: by default 4, or what the smallest node has.
+    `worker_options` are further options of Ray for their actors, such as `resources` or `runtime_env`.
+    """
+
+    def __init__(
+        self,
+        workers: int = 1,
+        *,
+        max_workers: int | None = None,
+        executors: int | None = None,
+        name: str = DEFAULT_NAME,
+        window: float = 10.0,
+        work_dir: str | os.PathLike[str] | None = None,
+        worker_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(name)
+        fewest = arguments.integer("workers", workers, 1, _MAX_WORKERS)
+        most = arguments.optional_integer("max_workers", max_workers, fewest, _MAX_WORKERS) or fewest
+        executors = arguments.optional_integer("executors", executors, 1, 4096)
+        if not 0.1 <= arguments.real("window", window) <= 3600:
+            raise InvalidArgument(f"window must be from 0.1 to 3600 seconds, not {window}")
+        flags, options = _work_dir_flags(work_dir), _checked_options(worker_options)
+        self._ray = ray = import_ray()
+        if not ray.is_initialized():
+            ray.init()
+        settings = Settings(fewest, most, executors or _default_executors(ray), float(window), options, flags)
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), soft=True
+        )
+        head_class = ray.remote(HeadActor).options(name=name, namespace=NAMESPACE, num_cpus=0, scheduling_strategy=here)
+        token = secrets.token_hex(32)
+        try:
+            self._head = head_class.remote(token, settings)
+        except ValueError as error:
+            raise FailedPrecondition(
+                f"Ray already has a cluster named {name!r}. Use RayClusterResolver({name!r}), or give another name"
+            ) from error
+        try:
+            self._address = self._start()
+        except BaseException:
+            ray.kill(self._head)
+            raise
+        _open.add(self)
+
+    def _start(self) -> str:
+        started = self._head.start.remote()
+        while not self._ray.wait([started], timeout=_REPORT_SECONDS)[0]:
+            logger.warning("still waiting for Ray to start the dispatcher of the cluster %r", self._name)
+        try:
+            return str(self._ray.get(started))
+        except self._ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), DataServiceError):
+                raise cause from None
+            raise Unavailable(f"Ray could not start the dispatcher: {error}") from None
+
+    @property
+    def address(self) -> str:
+        """The dispatcher's "host:port"."""
+        return self._address
+
+    def cluster_spec(self) -> ClusterSpec:
+        if self not in _open:
+            raise FailedPrecondition("this RayCluster has been closed")
+        if not self._ray.is_initialized() or not (spec := super().cluster_spec()):
+            raise FailedPrecondition("this RayCluster has ended: its head actor has died, or Ray was shut down")
+        return spec
+
+    def close(self) -> None:
+        if self not in _open:
+            return
+        _open.discard(self)
+        if self._ray.is_initialized():
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                self._ray.get(self._head.stop.remote(), timeout=_STOP_SECONDS)
+            self._ray.kill(self._head)
+
+    def __enter__(self) -> "RayCluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"worker_options must be a dict, not {type(options).__name__}")
+    if not options:
+        return {}
+    if reserved := [name for name in _RESERVED_OPTIONS if name in options]:
+        raise InvalidArgument(f"worker_options cannot set {reserved[0]!r}, since the cluster tends its own actors")
+    try:
+        import_ray().remote(WorkerActor).options(**options)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"Ray refuses worker_options: {error}") from None
+    return dict(options)
+
+
+def _default_executors(ray: Any) -> int:
+    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return min([_USUAL_EXECUTORS, *filter(None, sizes)])
