@@ -51,7 +51,7 @@ def run_offline(folder, source):
 def run_sealed(folder, tests):
     """Runs a file of tests in namespaces of their own, so that they share one scheduler and leave nothing behind."""
     _skip_unless_allowed(_SEALED_PREFIX)
-    options = ["-x", "-q", "-p", "no:cacheprovider", f"--basetemp={folder / 'inside'}"]
+    options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder / 'inside'}"]
     environment = {k: v for k, v in _environment(folder).items() if not k.startswith(("PYTEST_", "DATASERVICE_TOKEN"))}
     environment |= {"SEALED": "1", "RAY_TMPDIR": "/run", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [*_SEALED_PREFIX, sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, tests]

@@ -1,0 +1,116 @@
+"""Clusters on a real Ray of three nodes."""
+
+import itertools
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+from support.isolation import check_sealed
+from support.processes import is_gone, run_python, wait_until
+
+import dataservice as ds
+from dataservice import errors
+from dataservice.cluster import RayCluster, RayClusterResolver
+
+# It has neither joined Ray nor been given the token.
+OTHER_PROGRAM = """
+import signal, ray
+import dataservice as ds
+from dataservice.cluster.resolve import resolve_dispatcher
+
+signal.signal(signal.SIGTERM, print)
+with ds.DispatcherClient(resolve_dispatcher("ray://pair"), timeout=120) as dispatcher:
+    print(len(dispatcher.get_workers()))
+assert signal.getsignal(signal.SIGTERM) is print and not ray.is_initialized()
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nodes():
+    """The two nodes that have CPUs, by id. Ray's processes end with the namespace."""
+    check_sealed()
+    os.environ["RAY_enable_worker_prestart"] = os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    added = [cluster.add_node(num_cpus=2) for _ in range(2)]
+    ray.init(cluster.address)
+    return {node.node_id: node for node in added}
+
+
+def servers(role):
+    found = psutil.process_iter(["cmdline"])
+    return [one for one in found if f"dataservice.{role}" in (one.info["cmdline"] or ()) and not is_gone(one)]
+
+
+def await_workers(cluster, count, without=None):
+    def workers():
+        time.sleep(0.1)  # each question is a call of Ray
+        found = cluster.cluster_spec().as_dict()["worker"]
+        return len(found) == count and without not in found and found
+
+    return wait_until(workers, 120)
+
+
+def await_end():
+    wait_until(lambda: not servers("dispatcher") + servers("worker") + servers("worker.executor"), 120)
+
+
+def test_workers_come_while_the_trainer_waits_and_drain_when_it_stops():
+    data = ds.Dataset.range(10**6).shuffle().map(lambda x: time.sleep(0.002) or x)
+    with RayCluster(1, max_workers=2, executors=1, window=0.5) as cluster:
+        seen = []
+        with data.distribute(cluster.address, timeout=120) as loader:
+            for element in loader:
+                seen.append(element)
+                if len(seen) % 100 == 0 and cluster.cluster_spec().num_tasks("worker") == 2:
+                    break
+        assert seen == list(ds.Dataset.range(10**6).shuffle().take(len(seen)))
+        await_workers(cluster, 1)
+        wait_until(lambda: len(servers("worker")) == 1 and ray.available_resources().get("CPU") == 3, 120)
+    await_end()
+    with pytest.raises(errors.FailedPrecondition, match="has been closed"):
+        cluster.cluster_spec()
+
+
+def test_a_dispatcher_that_cannot_start_says_why_and_frees_its_name(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(errors.FailedPrecondition, match=str(tmp_path / "file")):
+        RayCluster(name="pair", work_dir=tmp_path / "file")
+    assert not RayClusterResolver("pair").cluster_spec()
+    with pytest.raises(errors.InvalidArgument, match="num_cpu"):
+        RayCluster(worker_options={"num_cpu": 1})
+
+
+def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_their_actors(nodes):
+    cluster = RayCluster(2, executors=1, name="pair")
+    await_workers(cluster, 2)
+    with pytest.raises(errors.FailedPrecondition, match="already has a cluster named 'pair'"):
+        RayCluster(name="pair")
+    assert run_python("-c", OTHER_PROGRAM).stdout == "2\n"
+
+    data = ds.Dataset.range(6000).shuffle().random_map(lambda x, rng: (x, bytes(2000), rng.random())).batch(10)
+    expected = [(batch[0].tolist(), batch[2].tolist()) for batch in data]
+    with data.distribute(cluster.address, transport="tcp", prefetch_bytes=1 << 18, timeout=120) as loader:
+        batches = ((batch[0].tolist(), batch[2].tolist()) for batch in loader)
+        seen = list(itertools.islice(batches, 20))
+
+        victim = servers("worker")[0]
+        ports = {connection.laddr.port for connection in victim.net_connections() if connection.status == "LISTEN"}
+        (lost,) = (address for address in await_workers(cluster, 2) if int(address.split(":")[1]) in ports)
+        nodes[victim.environ()["RAY_NODE_ID"]].kill_raylet()
+        wait_until(lambda: is_gone(victim), 120)
+        seen += itertools.islice(batches, 200)
+        await_workers(cluster, 2, without=lost)
+
+        servers("dispatcher")[0].send_signal(signal.SIGKILL)
+        seen += batches
+    assert seen == expected
+
+    ray.kill(ray.get_actor("pair", namespace="dataservice"))
+    await_end()
+    with pytest.raises(errors.FailedPrecondition, match="head actor has died"):
+        cluster.cluster_spec()
+    cluster.close()
