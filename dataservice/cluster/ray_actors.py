@@ -18,6 +18,7 @@ from dataservice.rpc.channel import Channel
 
 logger = logging.getLogger("dataservice")
 
+_TICK_SECONDS = 0.5
 _RETRY_SECONDS = 5.0
 _REPORT_SECONDS = 30.0
 _CALL_SECONDS = 10.0
@@ -111,7 +112,7 @@ class HeadActor:
                         "cannot tend the cluster: %s", error, exc_info=not isinstance(error, DataServiceError)
                     )
                 self._stopped.wait(_RETRY_SECONDS)
-            self._stopped.wait(min(1.0, self._settings.window / 4))
+            self._stopped.wait(_TICK_SECONDS)
 
     def _revive_dispatcher(self) -> None:
         if (status := self._dispatcher.process.poll()) is not None:

@@ -49,8 +49,8 @@ class RayCluster(RayClusterResolver):
         fewest = arguments.integer("workers", workers, 1, _MAX_WORKERS)
         most = arguments.optional_integer("max_workers", max_workers, fewest, _MAX_WORKERS) or fewest
         executors = arguments.optional_integer("executors", executors, 1, 4096)
-        if not 0.1 <= arguments.real("window", window) <= 3600:
-            raise InvalidArgument(f"window must be from 0.1 to 3600 seconds, not {window}")
+        if not 3 <= arguments.real("window", window) <= 3600:  # trainers and workers report only once a second
+            raise InvalidArgument(f"window must be from 3 to 3600 seconds, not {window}")
         flags, options = _work_dir_flags(work_dir), _checked_options(worker_options)
         self._ray = ray = import_ray()
         if not ray.is_initialized():

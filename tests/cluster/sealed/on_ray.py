@@ -47,7 +47,7 @@ def servers(role):
 
 def await_workers(cluster, count, without=None):
     def workers():
-        time.sleep(0.1)  # each question is a call of Ray
+        time.sleep(0.25)  # each question is a call of Ray
         found = cluster.cluster_spec().as_dict()["worker"]
         return len(found) == count and without not in found and found
 
@@ -59,8 +59,8 @@ def await_end():
 
 
 def test_workers_come_while_the_trainer_waits_and_drain_when_it_stops():
-    data = ds.Dataset.range(10**6).shuffle().map(lambda x: time.sleep(0.002) or x)
-    with RayCluster(1, max_workers=2, executors=1, window=0.5) as cluster:
+    data = ds.Dataset.range(10**6).shuffle().map(lambda x: time.sleep(0.01) or x)
+    with RayCluster(1, max_workers=2, executors=1, window=3) as cluster:
         seen = []
         with data.distribute(cluster.address, timeout=120) as loader:
             for element in loader:
