@@ -15,12 +15,12 @@ AIMED_BUSY = 0.7
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """Seconds, each counted from when its job or worker began."""
-
-    jobs: Mapping[int, tuple[float, float]]
-    """How long each job's clients have waited, and how long they have run."""
-    workers: Mapping[int, float]
-    """How long the average executor of each worker has been busy. Draining workers are left out."""
+    jobs: Mapping[int, tuple[float, float, float]]
+    """The seconds that each job's clients have waited and run, and that executors have worked for it."""
+    workers: Mapping[int, int]
+    """The executors of each worker that is not draining."""
+    foreign: int = 0
+    """How many of those workers were started by somebody else."""
 
 
 class Autoscaler:
@@ -44,18 +44,17 @@ class Autoscaler:
         self._first, self._began = reading, now
 
     def _judge(self, last: Reading, seconds: float) -> None:
-        present = len(last.workers)
-        busy = sum(max(0.0, total - self._first.workers[worker]) for worker, total in last.workers.items()) / seconds
-        waiting = 0.0
-        for job, (waited, ran) in last.jobs.items():
-            waited_before, ran_before = self._first.jobs.get(job, (0.0, 0.0))
-            # A job that ran for a moment, as validation does, counts only for that moment.
-            waiting = max(waiting, (waited - waited_before) / max(ran - ran_before, seconds))
+        present, waiting, busy = len(last.workers) - last.foreign, 0.0, 0.0
+        for job, totals in last.jobs.items():
+            before = self._first.jobs.get(job, (0.0, 0.0, 0.0))
+            waited, ran, worked = (max(0.0, now - then) for now, then in zip(totals, before, strict=True))
+            waiting = max(waiting, waited / max(ran, seconds))  # a job that ran for a moment counts only for that
+            busy += worked / (seconds * max(1, sum(last.workers.values())))
         if waiting >= SHRINK_BELOW:
             self._calm_needs.clear()
         else:
-            self._calm_needs = [*self._calm_needs, math.ceil(busy / AIMED_BUSY)][-CALM_WINDOWS:]
-        if waiting > GROW_ABOVE and busy >= MIN_BUSY * present:
+            self._calm_needs = [*self._calm_needs, math.ceil(present * busy / AIMED_BUSY)][-CALM_WINDOWS:]
+        if waiting > GROW_ABOVE and busy >= MIN_BUSY:
             # From those present, so that requests do not pile up while the scheduler has no room.
             enough = math.ceil(present / (1 - min(waiting, 0.5)))
             self.wanted = max(self.wanted, min(enough, self._most))

@@ -126,14 +126,13 @@ class HeadActor:
         if self._settings.fewest == self._settings.most:
             return
         overview = self._channel.call("GetOverview", pb.GetOverviewRequest(), pb.Overview, _CALL_SECONDS, wait=True)
-        serving = {member.address for member in self._members if not member.draining}
-        jobs = {job.job_id: (job.usage.waited_seconds, job.usage.running_seconds) for job in overview.jobs}
-        workers = {
-            worker.info.worker_id: worker.load.busy_seconds / max(1, worker.info.executors)
-            for worker in overview.workers
-            if worker.info.address in serving
+        jobs = {
+            job.job_id: (job.usage.waited_seconds, job.usage.running_seconds, job.busy_seconds) for job in overview.jobs
         }
-        self._autoscaler.observe(Reading(jobs, workers))
+        draining = {member.address: member.draining for member in self._members}
+        serving = [worker.info for worker in overview.workers if not draining.get(worker.info.address)]
+        foreign = sum(info.address not in draining for info in serving)
+        self._autoscaler.observe(Reading(jobs, {info.worker_id: info.executors for info in serving}, foreign))
 
     def _collect(self) -> None:
         """Notes the workers that have joined, and forgets those that have ended."""

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from dataservice.cluster.autoscaler import CALM_WINDOWS, Autoscaler, Reading
 
-WINDOW = 10
+WINDOW, EXECUTORS = 10, 4
 
 
 class World:
     """A trainer that needs `demand` workers to run without waiting, on a scheduler with `room` for so many."""
 
     def __init__(self, fewest=1, most=64, room=1000):
-        self.now = self.waited = 0.0
+        self.now = self.waited = self.worked = 0.0
         self.room, self.workers, self._ids = room, {}, itertools.count()
         self.scaler = Autoscaler(fewest, most, WINDOW, lambda: self.now)
 
@@ -22,14 +22,13 @@ class World:
         for _ in range(2 * windows):
             count = min(self.scaler.wanted, self.room)
             while len(self.workers) < count:
-                self.workers[next(self._ids)] = 0.0
+                self.workers[next(self._ids)] = EXECUTORS
             while len(self.workers) > count:
                 self.workers.popitem()
             self.now += WINDOW / 2
             self.waited += WINDOW / 2 * max(stalled, 1 - count / demand if demand else 0)
-            for worker in self.workers:
-                self.workers[worker] += WINDOW / 2 * min(1, demand / count)
-            self.scaler.observe(Reading({1: (self.waited, self.now)}, dict(self.workers)))
+            self.worked += WINDOW / 2 * min(count, demand) * EXECUTORS
+            self.scaler.observe(Reading({1: (self.waited, self.now, self.worked)}, dict(self.workers)))
             history.append(self.scaler.wanted)
         return history
 
@@ -63,15 +62,20 @@ def test_requests_do_not_pile_up_without_room_and_are_withdrawn_when_the_need_en
     assert world.run(40, demand=0)[-1] == 1
 
 
-def test_the_job_that_waits_most_decides_unless_it_ran_for_a_moment_only():
-    def wanted(jobs):
-        times = iter([0, 0, WINDOW])
-        scaler = Autoscaler(1, 9, WINDOW, lambda: next(times))
-        scaler.observe(Reading({1: (50, 100)}, {7: 0}))
-        scaler.observe(Reading(jobs, {7: WINDOW}))
-        return scaler.wanted
+def wanted_after(jobs, workers=1, foreign=0):
+    times = iter([0, 0, WINDOW])
+    scaler = Autoscaler(1, 99, WINDOW, lambda: next(times))
+    for totals in ({1: (50, 100, 100)}, jobs):
+        scaler.observe(Reading(totals, dict.fromkeys(range(workers), 1), foreign))
+    return scaler.wanted
 
-    assert wanted({1: (50, 900), 2: (2, 10)}) == 2
-    assert wanted({1: (50, 110), 2: (0.2, 0.2)}) == 1
-    assert wanted({1: (52, 180)}) == 1  # eight ranks that each waited a little
-    assert wanted({1: (0, 3)}) == 1  # the dispatcher has restarted
+
+def test_the_job_that_waits_most_decides_unless_it_ran_for_a_moment_only():
+    assert wanted_after({1: (50, 900, 105), 2: (2, 10, 5)}) == 2
+    assert wanted_after({1: (50, 110, 110), 2: (0.2, 0.2, 0)}) == 1
+    assert wanted_after({1: (52, 180, 110)}) == 1  # eight ranks that each waited a little
+    assert wanted_after({1: (0, 3, 3)}) == 1  # the dispatcher has restarted
+
+
+def test_it_counts_only_its_own_workers():
+    assert wanted_after({1: (60, 110, 150)}, workers=5, foreign=3) == 4

@@ -107,7 +107,9 @@ def test_a_resolver_outside_its_scheduler_fails_at_once(text, name):
 
 def test_a_spec_that_will_never_have_a_dispatcher_fails_at_once():
     with pytest.raises(errors.NotFound, match=r"SimpleClusterResolver gives no task 0.*1 in 'dispatcher', 2 in 'w'"):
-        await_dispatcher(SimpleClusterResolver(ClusterSpec({"dispatcher": {1: "a:1"}, "w": ["b", "c"]})), 1, pytest.fail)
+        await_dispatcher(
+            SimpleClusterResolver(ClusterSpec({"dispatcher": {1: "a:1"}, "w": ["b", "c"]})), 1, pytest.fail
+        )
     with pytest.raises(errors.InvalidArgument, match="gives a dispatcher, but 'head' is not an address"):
         dispatcher_address(SimpleClusterResolver(ClusterSpec({"dispatcher": ["head"]})))
 

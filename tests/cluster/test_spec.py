@@ -21,7 +21,12 @@ def union(*clusters):
 def test_a_spec_survives_each_of_its_forms(jobs):
     spec = ClusterSpec(jobs)
     definition = ClusterDef.FromString(spec.as_cluster_def().SerializeToString())
-    for copy in (ClusterSpec(spec), ClusterSpec(spec.as_dict()), ClusterSpec(definition), pickle.loads(pickle.dumps(spec))):
+    for copy in (
+        ClusterSpec(spec),
+        ClusterSpec(spec.as_dict()),
+        ClusterSpec(definition),
+        pickle.loads(pickle.dumps(spec)),
+    ):
         assert copy == spec
         assert hash(copy) == hash(spec)
     for name, tasks in jobs.items():
