@@ -31,13 +31,14 @@ assert signal.getsignal(signal.SIGTERM) is print and not ray.is_initialized()
 
 @pytest.fixture(scope="module", autouse=True)
 def nodes():
-    """The two nodes that have CPUs, by id. Ray's processes end with the namespace."""
+    """A head without CPUs, and two nodes with. Ray's processes end with the namespace."""
     check_sealed()
     os.environ["RAY_enable_worker_prestart"] = os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
-    added = [cluster.add_node(num_cpus=2) for _ in range(2)]
+    for _ in range(2):
+        cluster.add_node(num_cpus=2)
     ray.init(cluster.address)
-    return {node.node_id: node for node in added}
+    return cluster
 
 
 def servers(role):
@@ -84,7 +85,7 @@ def test_a_dispatcher_that_cannot_start_says_why_and_frees_its_name(tmp_path):
         RayCluster(worker_options={"num_cpu": 1})
 
 
-def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_their_actors(nodes):
+def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_their_actors():
     cluster = RayCluster(2, executors=1, name="pair")
     await_workers(cluster, 2)
     with pytest.raises(errors.FailedPrecondition, match="already has a cluster named 'pair'"):
@@ -100,7 +101,7 @@ def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_th
         victim = servers("worker")[0]
         ports = {connection.laddr.port for connection in victim.net_connections() if connection.status == "LISTEN"}
         (lost,) = (address for address in await_workers(cluster, 2) if int(address.split(":")[1]) in ports)
-        nodes[victim.environ()["RAY_NODE_ID"]].kill_raylet()
+        next(parent for parent in victim.parents() if parent.name() == "raylet").kill()
         wait_until(lambda: is_gone(victim), 120)
         seen += itertools.islice(batches, 200)
         await_workers(cluster, 2, without=lost)
