@@ -35,9 +35,9 @@ def nodes():
     check_sealed()
     os.environ["RAY_enable_worker_prestart"] = os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    ray.init(cluster.address)  # now, so that this program is on the head
     for _ in range(2):
         cluster.add_node(num_cpus=2)
-    ray.init(cluster.address)
     return cluster
 
 
@@ -101,7 +101,9 @@ def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_th
         victim = servers("worker")[0]
         ports = {connection.laddr.port for connection in victim.net_connections() if connection.status == "LISTEN"}
         (lost,) = (address for address in await_workers(cluster, 2) if int(address.split(":")[1]) in ports)
-        next(parent for parent in victim.parents() if parent.name() == "raylet").kill()
+        raylet = next(parent for parent in victim.parents() if parent.name() == "raylet")
+        raylet.kill()
+        raylet.wait()  # Ray's workers take a zombie for a living node
         wait_until(lambda: is_gone(victim), 120)
         seen += itertools.islice(batches, 200)
         await_workers(cluster, 2, without=lost)
