@@ -13,6 +13,7 @@ from dataservice.cluster.local import _Server, _stop
 from dataservice.cluster.ray_resolver import import_ray
 from dataservice.cluster.resolver import DISPATCHER, WORKER
 from dataservice.errors import DataServiceError
+from dataservice.rpc import tokens
 from dataservice.rpc.addresses import split_address
 from dataservice.rpc.channel import Channel
 
@@ -35,9 +36,8 @@ class Settings:
 
 
 def _start(role: str, token: str, *flags: str) -> _Server:
-    os.environ.pop("DATASERVICE_TOKEN_FILE", None)
-    os.environ["DATASERVICE_TOKEN"] = token  # an actor has its process to itself
-    return _Server(role, f"--host={import_ray().util.get_node_ip_address()}", *flags)
+    host = import_ray().util.get_node_ip_address()
+    return _Server(role, tokens.Token(token, "the RayCluster"), f"--host={host}", *flags)
 
 
 class WorkerActor:
@@ -80,6 +80,7 @@ class HeadActor:
     def start(self) -> str:
         self._dispatcher = _start(DISPATCHER, self._token, *self._settings.dispatcher_flags)
         self._address = self._dispatcher.address()
+        tokens.remember(self._address, self._token)
         self._channel = Channel("Dispatcher", self._address, renews=True)
         self._thread.start()
         return self._address

@@ -13,6 +13,7 @@ from dataservice.cluster.ray_actors import HeadActor, Settings, WorkerActor
 from dataservice.cluster.ray_resolver import DEFAULT_NAME, NAMESPACE, RayClusterResolver, import_ray
 from dataservice.cluster.spec import ClusterSpec
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, Unavailable
+from dataservice.rpc import tokens
 
 logger = logging.getLogger("dataservice")
 
@@ -52,6 +53,7 @@ class RayCluster(RayClusterResolver):
         if not 3 <= arguments.real("window", window) <= 3600:  # trainers and workers report only once a second
             raise InvalidArgument(f"window must be from 3 to 3600 seconds, not {window}")
         flags, options = _work_dir_flags(work_dir), _checked_options(worker_options)
+        token = given.reveal() if (given := tokens.explicit()) else secrets.token_hex(32)
         self._ray = ray = import_ray()
         if not ray.is_initialized():
             ray.init()
@@ -60,7 +62,6 @@ class RayCluster(RayClusterResolver):
             ray.get_runtime_context().get_node_id(), soft=True
         )
         head_class = ray.remote(HeadActor).options(name=name, namespace=NAMESPACE, num_cpus=0, scheduling_strategy=here)
-        token = secrets.token_hex(32)
         try:
             self._head = head_class.remote(token, settings)
         except ValueError as error:
@@ -72,6 +73,7 @@ class RayCluster(RayClusterResolver):
         except BaseException:
             ray.kill(self._head)
             raise
+        tokens.remember(self._address, token)
         _open.add(self)
 
     def _start(self) -> str:

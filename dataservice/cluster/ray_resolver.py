@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from dataservice import arguments
-from dataservice.cluster.resolver import ClusterResolver
+from dataservice.cluster.resolver import DISPATCHER, ClusterResolver
 from dataservice.cluster.spec import ClusterSpec
 from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
+from dataservice.rpc import tokens
 
 NAMESPACE = "dataservice"
 DEFAULT_NAME = "default"
@@ -65,4 +66,6 @@ class RayClusterResolver(ClusterResolver):
                 jobs, token = ray.get(head.describe.remote(), timeout=_TIMEOUT)
             except ray.exceptions.RayError as error:
                 raise Unavailable(f"the cluster {self._name!r} on Ray does not answer: {error}") from None
+        for address in jobs.get(DISPATCHER, ()):
+            tokens.remember(address, token)
         return ClusterSpec(jobs)
