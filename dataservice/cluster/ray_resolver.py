@@ -64,6 +64,8 @@ class RayClusterResolver(ClusterResolver):
                 return ClusterSpec({})
             try:
                 jobs, token = ray.get(head.describe.remote(), timeout=_TIMEOUT)
+            except ray.exceptions.RayActorError:
+                return ClusterSpec({})
             except ray.exceptions.RayError as error:
                 raise Unavailable(f"the cluster {self._name!r} on Ray does not answer: {error}") from None
         for address in jobs.get(DISPATCHER, ()):

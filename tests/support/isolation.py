@@ -55,7 +55,15 @@ def run_sealed(folder, tests):
     environment = {k: v for k, v in _environment(folder).items() if not k.startswith(("PYTEST_", "DATASERVICE_TOKEN"))}
     environment |= {"SEALED": "1", "RAY_TMPDIR": "/run", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [*_SEALED_PREFIX, sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, tests]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=_SEALED_SECONDS, cwd=folder, env=environment)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=_SEALED_SECONDS,
+        cwd=folder,
+        env=environment,
+        start_new_session=True,  # a signal to a process group would cross the namespace
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 

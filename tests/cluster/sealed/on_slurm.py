@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -67,6 +68,7 @@ sys.exit(7)
 
 
 def output(*command):
+    time.sleep(0.1)  # each question is a process
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
