@@ -58,8 +58,9 @@ class RayCluster(RayClusterResolver):
         if not ray.is_initialized():
             ray.init()
         settings = Settings(fewest, most, executors or _default_executors(ray), float(window), options, flags)
+        # Given a soft affinity, Ray may put an actor without CPUs on any node.
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), soft=True
+            ray.get_runtime_context().get_node_id(), soft=False
         )
         head_class = ray.remote(HeadActor).options(name=name, namespace=NAMESPACE, num_cpus=0, scheduling_strategy=here)
         try:

@@ -56,6 +56,14 @@ def servers(role):
     return [one for one in found if f"dataservice.{role}" in (one.info["cmdline"] or ()) and not is_gone(one)]
 
 
+def raylet_of(process):
+    return next(parent for parent in process.parents() if parent.name() == "raylet")
+
+
+def check_dispatcher_is_on_this_node():
+    assert f"--node_id={ray.get_runtime_context().get_node_id()}" in raylet_of(servers("dispatcher")[0]).cmdline()
+
+
 def await_workers(cluster, count, without=None):
     def workers():
         time.sleep(0.25)  # each question is a call of Ray
@@ -72,6 +80,7 @@ def await_end():
 def test_workers_come_while_the_trainer_waits_and_drain_when_it_stops():
     data = ds.Dataset.range(10**6).shuffle().map(lambda x: time.sleep(0.01) or x)
     with RayCluster(1, max_workers=2, executors=1, window=3) as cluster:
+        check_dispatcher_is_on_this_node()
         seen = []
         with data.distribute(cluster.address, timeout=120) as loader:
             for element in loader:
@@ -97,6 +106,7 @@ def test_a_dispatcher_that_cannot_start_says_why_and_frees_its_name(tmp_path):
 
 def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_their_actors():
     cluster = RayCluster(2, executors=1, name="pair")
+    check_dispatcher_is_on_this_node()
     await_workers(cluster, 2)
     with pytest.raises(errors.FailedPrecondition, match="already has a cluster named 'pair'"):
         RayCluster(name="pair")
@@ -111,7 +121,7 @@ def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_th
         victim = servers("worker")[0]
         ports = {connection.laddr.port for connection in victim.net_connections() if connection.status == "LISTEN"}
         (lost,) = (address for address in await_workers(cluster, 2) if int(address.split(":")[1]) in ports)
-        raylet = next(parent for parent in victim.parents() if parent.name() == "raylet")
+        raylet = raylet_of(victim)
         raylet.kill()
         raylet.wait()  # Ray's workers take a zombie for a living node
         wait_until(lambda: is_gone(victim), 120)
