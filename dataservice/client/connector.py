@@ -15,7 +15,7 @@ from dataservice._protos import types_pb2
 from dataservice.client.job import Job
 from dataservice.client.pieces import ReadOptions
 from dataservice.client.ranks import RankWatch, Share
-from dataservice.client.services import Service, is_remote, shares_machine, site_of, site_on_demand
+from dataservice.client.services import Service, check_service, is_remote, shares_machine, site_of, site_on_demand
 from dataservice.client.settings import Settings
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.sampled import Sampled
@@ -50,7 +50,7 @@ class Connector:
         if service is not None and executors is not None:
             raise InvalidArgument("executors is for workers that start on demand. A service's workers have their own")
         if service is not None:
-            site_of(service)
+            check_service(service)
         if not forks.may_call() and self.executors != 0 and self._is_same_inline():
             warnings.warn(f"this loader runs in the calling process: {forks.INHERITED}", stacklevel=4)
             self.executors = 0
@@ -174,7 +174,8 @@ class Connector:
         if creation.num_consumers and creation.HasField("job_key"):
             readers = self._readers(options.share, world)
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
-        site = site_on_demand(world, self.executors) if self._service is None else site_of(self._service)
+        service = self._service
+        site = site_on_demand(world, self.executors) if service is None else site_of(service, options.timeout)
         request = pb.GetOrCreateJobRequest()
         request.CopyFrom(creation)
         links = Links(settings.transport, settings.compression)

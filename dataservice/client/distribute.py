@@ -8,7 +8,7 @@ from dataservice import arguments
 from dataservice.client.connector import Connector
 from dataservice.client.job import REPORT_SECONDS
 from dataservice.client.loader import Loader
-from dataservice.client.services import Service, is_remote, site_of
+from dataservice.client.services import Service, check_service, is_remote, site_of
 from dataservice.client.settings import Settings
 from dataservice.dataset.dataset import Dataset, plan_of
 from dataservice.dataset.plan import Plan
@@ -37,7 +37,7 @@ def distribute(plan: Plan, service: Service | None, executors: int | None, **opt
 def register_dataset(service: Service, dataset: Dataset, *, timeout: float | None = None) -> str:
     """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
     limit, began = arguments.seconds("timeout", timeout), time.monotonic()
-    channel, report_at = Channel("Dispatcher", site_of(service).address), REPORT_SECONDS[0]
+    channel, report_at = Channel("Dispatcher", site_of(service, limit).address), REPORT_SECONDS[0]
     packed = pack(plan_of(dataset), with_variables=not is_remote(service))
     try:
         while True:
@@ -57,7 +57,7 @@ def register_dataset(service: Service, dataset: Dataset, *, timeout: float | Non
 
 def from_dataset_id(service: Service, dataset_id: str, **options: Any) -> Loader:
     """A loader for a registered dataset, with the options of `distribute`. It loads none of the dataset's code."""
-    site_of(service)
+    check_service(service)
     connector = Connector(Settings(**options), service, None)
     connector.use_registered(arguments.text("dataset_id", dataset_id))
     return _loader(connector)

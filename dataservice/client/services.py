@@ -1,16 +1,22 @@
 """Turns the `service` argument into a dispatcher's address, and something that looks after its servers."""
 
+import contextlib
 import functools
+import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from dataservice import linux
 from dataservice.cluster.embedded import embedded_cluster, node_cluster
 from dataservice.cluster.local import LocalCluster, check_open, check_running, revive
+from dataservice.cluster.resolver import ClusterResolver
+from dataservice.errors import DataServiceError
 from dataservice.integrations.world import World
 from dataservice.rpc.addresses import split_address
 
-Service: TypeAlias = str | LocalCluster
+Service: TypeAlias = str | LocalCluster | ClusterResolver
+
+_RESOLVE_AGAIN_SECONDS = 5.0
 
 
 class Site(NamedTuple):
@@ -19,12 +25,36 @@ class Site(NamedTuple):
     """Is called while there is trouble, and may raise, or return a new address. It keeps a LocalCluster alive."""
 
 
-def site_of(service: Service) -> Site:
+def check_service(service: Service) -> None:
+    """It asks nobody."""
     if isinstance(service, LocalCluster):
         check_open(service)
+    elif not isinstance(service, ClusterResolver):
+        split_address(service)
+
+
+def site_of(service: Service, timeout: float | None) -> Site:
+    check_service(service)
+    if isinstance(service, LocalCluster):
         return Site(service.address, functools.partial(check_running, service))
-    split_address(service)
-    return Site(service)
+    return _resolved(service, timeout) if isinstance(service, ClusterResolver) else Site(service)
+
+
+def _resolved(resolver: ClusterResolver, timeout: float | None) -> Site:
+    """A scheduler may start the dispatcher again elsewhere."""
+    from dataservice.cluster.resolve import await_dispatcher, dispatcher_address  # loads every resolver
+
+    address, asked_at = await_dispatcher(resolver, timeout), time.monotonic()
+
+    def ask_again() -> str | None:
+        nonlocal asked_at
+        if time.monotonic() - asked_at > _RESOLVE_AGAIN_SECONDS:
+            asked_at = time.monotonic()
+            with contextlib.suppress(DataServiceError):
+                return dispatcher_address(resolver)
+        return None
+
+    return Site(address, ask_again)
 
 
 def is_remote(service: Service | None) -> bool:

@@ -34,6 +34,7 @@ from dataservice.errors import InvalidArgument
 if TYPE_CHECKING:
     from dataservice.client.loader import Loader
     from dataservice.cluster.local import LocalCluster
+    from dataservice.cluster.resolver import ClusterResolver
     from dataservice.rpc.modes import ProcessingMode
 
 _MAX_SEED = 2**64 - 1
@@ -364,7 +365,7 @@ class Dataset(FileSources):
 
     def distribute(
         self,
-        service: "str | LocalCluster | None" = None,
+        service: "str | LocalCluster | ClusterResolver | None" = None,
         *,
         processing_mode: "str | ProcessingMode" = "distributed_epoch",
         job_name: str | None = None,
@@ -383,9 +384,9 @@ class Dataset(FileSources):
     ) -> "Loader":
         """A loader that yields what `iter(self)` yields, computed by workers.
 
-        `service` is a dispatcher's "host:port", a LocalCluster, or None to start workers on this machine, with
-        `executors` processes (0 runs in this one). `prefetch_bytes` bounds what is computed ahead, and `timeout`
-        the seconds that one `next()` may wait. With `num_consumers`, it yields only this rank's share.
+        `service` is a dispatcher's "host:port", a LocalCluster, a ClusterResolver, or None to start workers on this
+        machine, with `executors` processes (0 runs in this one). `prefetch_bytes` bounds what is computed ahead,
+        and `timeout` the seconds that one `next()` may wait. With `num_consumers`, it yields only this rank's share.
         docs/loader.md describes every option.
         """
         from dataservice.client.distribute import distribute

@@ -16,6 +16,30 @@ from dataservice.worker.server import WorkerServer
 from dataservice.worker.shared import CACHE_BYTES
 
 
+def _names_resolver(text: str) -> bool:
+    return ("://" in text or ":" not in text) and not uses_tls(text) and not text.startswith("grpc://")
+
+
+def _dispatcher(text: str) -> str:
+    if not _names_resolver(text):
+        return serving.address(text)
+    from dataservice.cluster.resolve import resolver_named  # it would slow down every embedded start
+
+    try:
+        resolver_named(text)
+    except DataServiceError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _resolve(text: str, stopped: "queue.SimpleQueue[None]") -> str:
+    if not _names_resolver(text):
+        return text
+    from dataservice.cluster.resolve import resolve_dispatcher
+
+    return resolve_dispatcher(text, lambda seconds: _is_told(stopped, seconds) and sys.exit())
+
+
 def _parse() -> argparse.Namespace:
     parser = serving.parser(
         "worker",
@@ -25,10 +49,11 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument(
         "--dispatcher",
-        type=serving.address,
+        type=_dispatcher,
         default="127.0.0.1:5050",
         metavar="HOST:PORT",
-        help="the dispatcher to work for (default: %(default)s)",
+        help="the dispatcher to work for, or a resolver that finds it: slurm[://PORT], torchrun[://PORT], tf-config, "
+        "ray[://NAME] or kubernetes[://SELECTOR] (default: %(default)s)",
     )
     parser.add_argument(
         "--executors",
@@ -90,12 +115,14 @@ def main() -> None:
         sys.exit("dataservice worker: with TLS, elements go through --port. Leave out --data-port")
     threading.excepthook = _exit_on_bug
     try:
+        dispatcher = _resolve(options.dispatcher, stopped)
         server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes, options.gpus)
     except DataServiceError as error:
         sys.exit(f"dataservice worker: {error}")
     if options.lifeline is None:
         server.look_for_gpus()
-    dispatcher = options.dispatcher if options.lifeline is None else shell.read_lifeline()
+    else:
+        dispatcher = shell.read_lifeline()
     server.start(join_address(*split_address(dispatcher), shell.uses_tls), lambda: shell.announce(server.address))
     shell.watch_lifeline()
     # A signal that lands in another thread is handled only when this one wakes.
