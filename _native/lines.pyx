@@ -30,7 +30,7 @@ cdef class LineCutter:
     cdef int64_t offset, start, first_line, line
 
     def __init__(self, bint keeps_blanks, int delimiter=-1, bint spaced=False):
-        """A delimiter makes it a table, as for `read_row`. A blank line has only spaces, tabs and delimiters."""
+        """A delimiter makes it a table, as for `split_row`. A blank line has only spaces, tabs and delimiters."""
         self.keeps_blanks, self.delimiter, self.spaced, self.blank = keeps_blanks, delimiter, spaced, True
         self.first_line = self.line = 1
 
@@ -95,41 +95,61 @@ def count_openings(bytes record not None):
     return count
 
 
-cdef list split_row(bytes row, char delimiter, bint spaced):
+cdef str take_field(bytes row, Py_ssize_t *cursor, char delimiter, bint spaced, Py_ssize_t number):
+    """The field at the cursor, which moves past its delimiter. After the last one, that is past the row's end."""
     cdef const char *data = row
+    cdef Py_ssize_t size = len(row), start = cursor[0], at
+    cdef bint doubled = False
+    while spaced and start < size and data[start] == c" ":
+        start += 1
+    if start == size or data[start] != QUOTE:
+        at = find(<const unsigned char *> data, start, size, delimiter)
+        cursor[0] = at + 1
+        return data[start:at].decode("utf-8")
+    at = start
+    while True:
+        at = find(<const unsigned char *> data, at + 1, size, QUOTE) + 1
+        if at > size:
+            raise ValueError(f"the quote that opens field {number + 1} is never closed")
+        if at == size or data[at] != QUOTE:
+            break
+        doubled = True
+    if at < size and data[at] != delimiter:
+        raise ValueError(f"field {number + 1} goes on after its closing quote. Double the quotes in it")
+    cursor[0] = at + 1
+    field = data[start + 1:at - 1].decode("utf-8")
+    return field.replace('""', '"') if doubled else field
+
+
+def split_row(bytes row not None, char delimiter, bint spaced):
+    """The fields of a row in UTF-8. They lose their quotes, and if `spaced` the spaces before them."""
     cdef list fields = []
-    cdef Py_ssize_t size = len(row), start = 0, at
-    cdef bint doubled
-    while start <= size:
-        while spaced and start < size and data[start] == c" ":
-            start += 1
-        if start < size and data[start] == QUOTE:
-            at, doubled = start, False
-            while True:
-                at = find(<const unsigned char *> data, at + 1, size, QUOTE) + 1
-                if at > size:
-                    raise ValueError(f"the quote that opens field {len(fields) + 1} is never closed")
-                if at == size or data[at] != QUOTE:
-                    break
-                doubled = True
-            if at < size and data[at] != delimiter:
-                raise ValueError(f"field {len(fields) + 1} goes on after its closing quote. Double the quotes in it")
-            field = data[start + 1:at - 1].decode("utf-8")
-            fields.append(field.replace('""', '"') if doubled else field)
-        else:
-            at = find(<const unsigned char *> data, start, size, delimiter)
-            fields.append(data[start:at].decode("utf-8"))
-        start = at + 1
+    cdef Py_ssize_t cursor = 0
+    while cursor <= len(row):
+        fields.append(take_field(row, &cursor, delimiter, spaced, len(fields)))
     return fields
 
 
-def read_row(bytes row not None, char delimiter, bint spaced, list names not None):
-    """The fields of a row in UTF-8, by name if there is one for each, and else as a list. Raises ValueError.
-
-    They lose their quotes, and if `spaced` the spaces before them.
-    """
-    cdef list fields = split_row(row, delimiter, spaced)
-    cdef Py_ssize_t at
-    if len(fields) != len(names):
-        return fields
-    return {names[at]: fields[at] for at in range(len(names))}
+def read_rows(list rows not None, char delimiter, bint spaced, list names not None, Py_ssize_t width):
+    """Each row's fields by name. A row may also have `width` of them, if those without a name are empty."""
+    cdef dict fields, template = dict.fromkeys(names)  # a copy of it never has to grow
+    cdef list found = []
+    cdef bytes row
+    cdef Py_ssize_t cursor, count
+    cdef bint unnamed
+    for row in rows:
+        fields, cursor, count, unnamed = template.copy(), 0, 0, False
+        while cursor <= len(row):
+            field = take_field(row, &cursor, delimiter, spaced, count)
+            if count < len(names):
+                fields[names[count]] = field
+            elif field:
+                unnamed = True
+            count += 1
+        if count != len(names) and (count != width or unnamed):
+            raise ValueError(
+                f"the row has {count} field{'s' * (count > 1)} between {chr(delimiter)!r}, which does not fit "
+                f"the column names {names!r:.200}"
+            )
+        found.append(fields)
+    return found

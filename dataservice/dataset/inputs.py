@@ -2,17 +2,13 @@
 
 import bisect
 import collections
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from dataservice._native import routing
 from dataservice.dataset.scope import ENDLESS, Address, Passes, Positions, Reach, Scope
 from dataservice.dataset.step import Step, static_reach
-
-_FEW = 24  # positions, below which NumPy's calls cost more than a loop
 
 
 class Skip(NamedTuple):
@@ -103,7 +99,7 @@ class Stream:
         self.ended = False
         self.failure: Any = None
         self.pieces: list[Piece] = []
-        self._lookup: _Lookup | None = None
+        self._origins: tuple[tuple[bytes, int, int], Positions] | None = None
         self.skips = SkipCounter(address, collections.Counter(start.skips))
 
     @property
@@ -137,58 +133,32 @@ class Stream:
     def close(self) -> None:
         """Told that nothing more of the stream is wanted."""
 
-    def _find(self, positions: Positions) -> tuple[list[int], list[int]]:
+    def _find(self, positions: Positions) -> tuple[Positions, Positions]:
         """Each position's piece, or the number of pieces past a failure, and its index there."""
         starts = [piece.start for piece in self.pieces]
         starts.append(self.known)
-        if len(positions) > _FEW:
-            edges = np.array(starts)
-            found = edges.searchsorted(positions, "right") - 1
-            numbers, indices = found.tolist(), (positions - edges[found]).tolist()
-        else:
-            listed = positions.tolist()
-            numbers = [bisect.bisect_right(starts, position) - 1 for position in listed]
-            indices = [position - starts[number] for position, number in zip(listed, numbers, strict=True)]
-        if -1 in numbers or (self.failure is None and len(self.pieces) in numbers):
-            raise AssertionError(f"{self.address} was read outside positions {starts[0]} to {self.known}")
+        numbers, indices, highest = routing.find(starts, positions)
+        if self.failure is None and highest == len(self.pieces):
+            raise AssertionError(f"{self.address} was read past position {self.known}")
         return numbers, indices
 
     def by_piece(self, ascending: Positions) -> Iterator[tuple[int, list[int]]]:
         numbers, indices = self._find(ascending)
-        start = 0
-        while start < len(numbers) and numbers[start] < len(self.pieces):
-            stop = bisect.bisect_right(numbers, numbers[start], start)
-            yield numbers[start], indices[start:stop]
-            start = stop
+        for number, places in routing.groups(numbers):
+            if number < len(self.pieces):
+                yield number, indices[places].tolist()
 
-    def _contents(self, numbers: list[int]) -> Iterator[Any]:
-        return map([*(piece.content for piece in self.pieces), _Failed(self.failure)].__getitem__, numbers)
-
-    def _look_up(self, positions: Positions) -> "_Lookup":
-        """A run asks for the origins of the same positions twice, and then reads them."""
-        question = positions.tobytes(), self.floor, self.known
-        if self._lookup is None or self._lookup.question != question:
-            self._lookup = _Lookup(question, *self._find(positions))
-        return self._lookup
-
-    def read(self, positions: Positions) -> Iterator[Any]:
-        found = self._look_up(positions)
-        return map(operator.getitem, self._contents(found.numbers), found.indices)
+    def read(self, positions: Positions) -> routing.Picks:
+        contents = [piece.content for piece in self.pieces]
+        contents.append(_Failed(self.failure))
+        return routing.Picks(contents, *self._find(positions))
 
     def origins(self, positions: Positions) -> Positions:
-        found = self._look_up(positions)
-        if found.origins is None:
-            contents = zip(self._contents(found.numbers), found.indices, strict=True)
-            found.origins = np.array([content.origin(index) for content, index in contents], np.int64)
-        return found.origins
-
-
-@dataclass
-class _Lookup:
-    question: tuple[bytes, int, int]
-    numbers: list[int]
-    indices: list[int]
-    origins: Positions | None = None
+        """A run asks twice for the same positions."""
+        question = positions.tobytes(), self.floor, self.known
+        if self._origins is None or self._origins[0] != question:
+            self._origins = question, self.read(positions).origins()
+        return self._origins[1]
 
 
 @dataclass

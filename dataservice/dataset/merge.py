@@ -5,13 +5,13 @@ segment. Where the lanes' lengths are known, so are all segments; otherwise they
 """
 
 import bisect
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataservice._native import routing
 from dataservice._native.keys import derive
 from dataservice._native.schedule import Schedule
 from dataservice.dataset import seeding
@@ -158,11 +158,14 @@ class Merge(IndexStep):
         """Each position's lane, and its position there."""
         segments = self.segments(scope)
         chosen, inner = np.empty_like(positions), np.empty_like(positions)
-        which = np.array([segment[0] for segment in segments]).searchsorted(positions, "right") - 1
-        for number, places in _groups(which):
+        which, passed, _ = routing.find([segment[0] for segment in segments], positions)
+        for number, places in routing.groups(which):
             start, lanes, offsets, _ = segments[number]
-            slots, ranks = self._pattern(start, lanes).choose(positions[places] - start)
-            chosen[places], inner[places] = np.array(lanes)[slots], np.array(offsets)[slots] + ranks
+            if len(lanes) == 1:
+                chosen[places], inner[places] = lanes[0], passed[places] + offsets[0]
+            else:
+                slots, ranks = self._pattern(start, lanes).choose(passed[places])
+                chosen[places], inner[places] = np.array(lanes)[slots], np.array(offsets)[slots] + ranks
         return chosen, inner
 
     def _by_lane(self, positions: Positions, scope: Scope) -> tuple[Positions, list[tuple[int, Positions, Need]]]:
@@ -172,7 +175,7 @@ class Merge(IndexStep):
         known, lanes, parts = scope.inputs.routes.get(self.number, (None, None, None))
         if known != question:
             lanes, inner = self._route(positions, scope)
-            parts = [(lane, places, inner[places]) for lane, places in _groups(lanes)]
+            parts = [(lane, places, inner[places]) for lane, places in routing.groups(lanes)]
             scope.inputs.routes[self.number] = question, lanes, parts
         needs = []
         for lane, places, inner in parts:
@@ -195,17 +198,6 @@ class Merge(IndexStep):
         for _, places, need in self._by_lane(positions, scope)[1]:
             origins[places] = need.step.origins(need.positions, need.scope)
         return origins
-
-
-def _groups(values: Positions) -> Iterator[tuple[int, Positions]]:
-    """Each distinct value with the places where it stands, in their order."""
-    if not len(values):
-        return
-    order = np.argsort(values, kind="stable")
-    ordered = values[order]
-    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(values)]
-    for low, high in itertools.pairwise(edges):
-        yield int(ordered[low]), order[low:high]
 
 
 class Succession(Merge):

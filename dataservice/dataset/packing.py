@@ -4,12 +4,13 @@ import bisect
 import collections
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataservice import nest
+from dataservice._native.rows import segment_marks
 from dataservice.dataset.padding import as_sequence, check_fields, filled, like, pad_value_of
 from dataservice.dataset.regroup import Regroup
 from dataservice.dataset.scope import Positions, Scope
@@ -29,12 +30,27 @@ class _Example:
     size: int
     form: _Form
 
+    def __len__(self) -> int:
+        return self.size
+
+
+_Examined: TypeAlias = _Example | NDArray[Any]
+"""A bare array of tokens stands for itself: they are many, and short."""
+
+
+def _form(example: _Examined) -> _Form:
+    return example.form if isinstance(example, _Example) else _BARE_TOKENS
+
+
+def _field(examples: list[_Examined], key: Any) -> list[NDArray[Any]]:
+    return [example.arrays[key] if isinstance(example, _Example) else example for example in examples]
+
 
 class _Pieces(NamedTuple):
     """Runs of tokens, in the order of the examples. Each lies within one example and one row."""
 
-    sizes: list[int]
-    rows: list[int]
+    sizes: Positions
+    rows: Positions
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -50,14 +66,13 @@ class Pack(Regroup):
     def label(self) -> str:
         return f"pack({self.row_length}, {'fit' if self.whole_examples else 'concat'})"
 
-    def _examine(self, element: Any) -> _Example:
+    def _examine(self, element: Any) -> _Examined:
         if (
             type(element) is np.ndarray
             and element.ndim == 1
             and (not self.whole_examples or len(element) <= self.row_length)
         ):
-            values = {TOKENS: element}
-            return _Example(values, values, len(element), _BARE_TOKENS)
+            return element
         values = element if isinstance(element, dict) else {TOKENS: element}
         arrays = {}
         for key, value in values.items():
@@ -87,30 +102,33 @@ class Pack(Regroup):
 
     def _regroup(self, items: Items, scope: Scope) -> Items:
         """The form that most examples have is the right one, so that a stray first example is the one to fail."""
-        given = [(position, example) for position, example in items if example.size]
+        given = [item for item in items if len(item[1])]
         if not given:
             return
-        usual = collections.Counter(example.form for _, example in given).most_common(1)[0][0]
-        positions = [position for position, example in given if example.form == usual]
-        examples = [example for _, example in given if example.form == usual]
-        sizes = np.array([example.size for example in examples], np.int64)
+        usual, strays = _BARE_TOKENS, []
+        if any(type(example) is _Example for _, example in given):
+            usual = collections.Counter(_form(example) for _, example in given).most_common(1)[0][0]
+            strays = [item for item in given if _form(item[1]) != usual]
+            given = [item for item in given if _form(item[1]) == usual] if strays else given
+        positions, examples = [item[0] for item in given], [item[1] for item in given]
+        sizes = np.fromiter(map(len, examples), np.int64, len(examples))
         pieces = self._best_fit(sizes) if self.whole_examples else self._end_to_end(sizes)
         try:
-            fields, owners = self._fill(examples, pieces)
+            fields, owners = self._fill(examples, sizes, pieces)
         except (TypeError, ValueError) as error:  # the pad value is at fault, which no skipping mends
             yield positions[0], dataclasses.replace(self.fail(error, positions[:1], scope), final=True)
             return
         for row, owner in enumerate(owners):
             yield positions[owner], {key: field[row] for key, field in fields.items()}
-        for position, example in given:
-            if example.form != usual:
-                fault = f"most examples hold {_describe(usual)}, and this one {_describe(example.form)}"
-                yield position, self.fail(InvalidArgument(fault), [position], scope)
+        for position, example in strays:
+            fault = f"most examples hold {_describe(usual)}, and this one {_describe(_form(example))}"
+            yield position, self.fail(InvalidArgument(fault), [position], scope)
 
     def _end_to_end(self, sizes: Positions) -> _Pieces:
         ends = np.cumsum(sizes)
-        ends = np.union1d(ends, np.arange(self.row_length, ends[-1], self.row_length))
-        return _Pieces(np.diff(ends, prepend=0).tolist(), ((ends - 1) // self.row_length).tolist())
+        ends = np.sort(np.concatenate([ends, np.arange(self.row_length, ends[-1], self.row_length)]))
+        sizes = np.diff(ends, prepend=0)
+        return _Pieces(sizes[sizes > 0], (ends[sizes > 0] - 1) // self.row_length)
 
     def _best_fit(self, sizes: Positions) -> _Pieces:
         """Longest first, each into the fullest row that has room. Rows leave in the order of their examples."""
@@ -127,14 +145,13 @@ class Pack(Regroup):
             if free > pieces[piece]:
                 bisect.insort(room, (free - pieces[piece], rows[piece]))
         order = {row: number for number, row in enumerate(dict.fromkeys(rows))}
-        return _Pieces(pieces, [order[row] for row in rows])
+        return _Pieces(np.array(pieces), np.array([order[row] for row in rows]))
 
-    def _fill(self, examples: list[_Example], pieces: _Pieces) -> tuple[dict[Any, Any], list[int]]:
+    def _fill(self, examples: list[_Examined], lengths: Positions, pieces: _Pieces) -> tuple[dict[Any, Any], list[int]]:
         """The rows of each field, and for each row the first example in it."""
-        count, first = max(pieces.rows) + 1, examples[0]
-        check_fields(self.pad_value, first.arrays, ())
-        sizes, rows = np.array(pieces.sizes), np.array(pieces.rows)
-        lengths = np.array([example.size for example in examples])
+        (sizes, rows), count, first = pieces, int(pieces.rows.max()) + 1, examples[0]
+        values = first.values if isinstance(first, _Example) else {TOKENS: first}
+        check_fields(self.pad_value, values, ())
         sources, ends = np.cumsum(sizes) - sizes, np.cumsum(lengths)
         numbers = ends.searchsorted(sources, "right")
         # From here on, the pieces are in the order in which they lie in the rows.
@@ -145,8 +162,9 @@ class Pack(Regroup):
         leaders, before = rows.searchsorted(np.arange(count)), np.cumsum(sizes) - sizes
         starts = before - before[leaders][rows] + rows * self.row_length
         fields = {}
-        for key, array in first.arrays.items():
-            arrays, rest = [example.arrays[key] for example in examples], array.shape[1:]
+        for key in values:
+            arrays = _field(examples, key)
+            rest = arrays[0].shape[1:]
             field = filled((count * self.row_length, *rest), arrays, pad_value_of(self.pad_value, key), (key,))
             if self.whole_examples:
                 for number, offset, size, start in np.stack([numbers, offsets, sizes, starts], 1).tolist():
@@ -154,25 +172,11 @@ class Pack(Regroup):
             else:
                 np.concatenate(arrays, out=field[: ends[-1]], casting="unsafe")
             fields[key] = field.reshape(count, self.row_length, *rest)
-        fields[SEGMENT_IDS], fields[POSITIONS] = self._marks(
-            count, starts, sizes, np.arange(len(rows)) - leaders[rows] + 1
-        )
+        marks = segment_marks(count * self.row_length, starts, sizes, np.arange(len(rows)) - leaders[rows] + 1)
+        fields[SEGMENT_IDS], fields[POSITIONS] = marks.reshape(2, count, -1)
         owners = numbers[leaders].tolist()
-        template = next(iter(first.values.values()))
-        return {key: like(first.values.get(key, template), field) for key, field in fields.items()}, owners
-
-    def _marks(self, rows: int, starts: Positions, sizes: Positions, segments: Positions) -> tuple[Any, Any]:
-        """Segment ids and positions, as running sums of how they change from one token to the next."""
-        steps = np.zeros((2, rows * self.row_length + 1), np.int32)
-        steps[0, starts] = segments
-        steps[0, starts + sizes] -= segments.astype(np.int32)
-        segment_ids, positions = steps[:, :-1]
-        np.cumsum(segment_ids, out=segment_ids)
-        np.minimum(segment_ids, 1, out=positions)
-        steps[1, starts] = 0
-        steps[1, starts + sizes] -= (sizes - 1).astype(np.int32)
-        np.cumsum(positions, out=positions)
-        return segment_ids.reshape(rows, -1), positions.reshape(rows, -1)
+        template = next(iter(values.values()))
+        return {key: like(values.get(key, template), field) for key, field in fields.items()}, owners
 
 
 def _describe(form: _Form) -> str:

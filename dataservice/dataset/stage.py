@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dataservice._native.loops import Numbered, pour
 from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
@@ -130,25 +131,32 @@ class Stage:
         return outcome
 
     def _write_split(self, split: int, items: Items, sink: Sink, skips: list[Skip]) -> Failure | None:
-        add = sink.add
-        for origin, element in itertools.islice(items, MAX_SPLIT_ELEMENTS):
-            if type(element) is Failure:
-                if element.skipped_by is not None:
-                    skips.append(self._skip(element, element.skipped_by, len(sink))._replace(split=split))
-                    continue
-                if element.final or not self.last.tolerant:
-                    return element
-            try:
-                add(element, origin)
-            except Exception as error:
-                return Failure(error.with_traceback(None), f"after {self.last.label}, at {name_samples([origin])}")
-        for origin, _ in items:
+        room = MAX_SPLIT_ELEMENTS
+        while True:
+            room, origin, cause = pour(items, sink.add, room, Failure)
+            if cause is None:
+                break
+            if type(cause) is not Failure:
+                return self._unsendable(cause, origin)
+            if cause.skipped_by is not None:
+                skips.append(self._skip(cause, cause.skipped_by, len(sink))._replace(split=split))
+            elif cause.final or not self.last.tolerant:
+                return cause
+            else:
+                try:
+                    sink.add(cause, origin)
+                except Exception as error:
+                    return self._unsendable(error, origin)
+        for origin, _ in () if room else items:
             too_many = ResourceExhausted(
                 f"one split gave more than {MAX_SPLIT_ELEMENTS:,} elements. Use with_options(split_size=...) "
                 "for smaller splits, or Dataset.from_shards for a long or endless generator"
             )
             return Failure(too_many, f"in {self.last.label}, at {name_samples([origin])}")
         return None
+
+    def _unsendable(self, error: Exception, origin: int) -> Failure:
+        return Failure(error.with_traceback(None), f"after {self.last.label}, at {name_samples([origin])}")
 
     def _skip(self, failure: Failure, step: int, offset: int) -> Skip:
         limit = self._limits[step]
@@ -173,19 +181,22 @@ class OpenShard:
         if failure is not None:
             sink.end_split()
             return Outcome(1, failure)
-        ended = False
+        blocks: list[Numbered] = []
 
         def block(split: int) -> Items:
-            nonlocal ended
-            first = record_origin(self._address.shard, self._taken)
-            origins = range(first, first - length, -1)
-            for item in zip(origins, breadcrumb.along(origins, self._records), strict=False):
-                self._taken += 1
-                yield item
-            ended = self._taken < (split + 1) * length
+            blocks.append(
+                Numbered(self._records, record_origin(self._address.shard, split * length), length, breadcrumb.cell)
+            )
+            return blocks[-1]
 
-        outcome = self._stage.write(map(block, splits), splits, self._address, sink, lambda: ended or enough())
-        outcome.shard_ended = ended
+        def ended() -> bool:
+            return blocks[-1].taken < length
+
+        try:
+            outcome = self._stage.write(map(block, splits), splits, self._address, sink, lambda: ended() or enough())
+        finally:
+            self._taken += sum(one.taken for one in blocks)
+        outcome.shard_ended = outcome.failure is None and bool(blocks) and ended()
         return outcome
 
     def _seek(self, split: int) -> Failure | None:

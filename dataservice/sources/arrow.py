@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataservice._native.rows import array_runs, dicts
+
 
 def _plain(array: Any) -> Any:
     """Without an encoding that changes no value."""
@@ -117,15 +119,13 @@ def _list_values(array: Any) -> list[Any]:
     ranges = itertools.pairwise(offsets.tolist())
     if (dtype := _dtype(items.type)) is not None:
         numbers = _numbers(items, dtype)
-        lists = [numbers[start:stop].copy() for start, stop in ranges]
-        return [one if one.mask.any() else one.data for one in lists] if items.null_count else lists
+        if not items.null_count:
+            return array_runs(numbers, offsets)
+        lists = (numbers[start:stop].copy() for start, stop in ranges)
+        return [one if one.mask.any() else one.data for one in lists]
     flat = list(zip(*map(values, items.flatten()), strict=True)) if pa.types.is_map(array.type) else values(items)
     return [flat[start:stop] for start, stop in ranges]
 
 
 def rows(names: list[str], arrays: list[Any], count: int) -> list[Any]:
-    found: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, array in zip(names, arrays, strict=True):
-        for row, value in zip(found, values(array), strict=True):
-            row[name] = value
-    return found
+    return dicts(names, list(map(values, arrays)), count)

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import importlib
 import re
 import zlib
 from collections.abc import Iterator
@@ -27,6 +28,11 @@ _MAGIC = re.compile(b"|".join(b"(%b)" % magic for magic in _CODECS.values()))
 _STEP_BYTES = {"gzip": 32 << 10, "zlib": 32 << 10, "zstd": 8 << 10}
 _MAX_ZSTD_WINDOW = 1 << 31
 
+# zlib-ng is faster, and stops at the same byte of a damaged stream. ISA-L is faster still, but does not.
+_inflater: Any = zlib
+with contextlib.suppress(ImportError):
+    _inflater = importlib.import_module("zlib_ng.zlib_ng")
+
 
 def recognise(head: bytes) -> str | None:
     found = _MAGIC.match(head)
@@ -51,8 +57,8 @@ def decompress(codec: str, chunks: Iterator[bytes], name: str) -> Iterator[bytes
     """Reads on through streams that follow one another. Raises DataLoss after the last bytes that it could read."""
     if codec not in _STEP_BYTES:
         raise InvalidArgument(f"{name} is compressed as {codec}. Unpack it, or compress it with gzip, zlib or zstd")
-    library = extras.require("zstandard", f"reading {name}") if codec == "zstd" else zlib
-    damage = library.ZstdError if codec == "zstd" else zlib.error
+    library = extras.require("zstandard", f"reading {name}") if codec == "zstd" else _inflater
+    damage = library.ZstdError if codec == "zstd" else library.error
     stream, step = None, _STEP_BYTES[codec]
     for chunk in chunks:
         for start in range(0, len(chunk), step):
@@ -71,4 +77,4 @@ def decompress(codec: str, chunks: Iterator[bytes], name: str) -> Iterator[bytes
 def _new_stream(codec: str, library: Any) -> Any:
     if codec == "zstd":
         return library.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW).decompressobj()
-    return zlib.decompressobj(zlib.MAX_WBITS + 16 * (codec == "gzip"))
+    return library.decompressobj(zlib.MAX_WBITS + 16 * (codec == "gzip"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dataservice import arguments
-from dataservice._native.lines import LineCutter, read_row
+from dataservice._native.lines import LineCutter, read_rows, split_row
 from dataservice.dataset.file_sources import Paths, StorageOptions
 from dataservice.dataset.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
@@ -61,7 +61,7 @@ class _Dialect(NamedTuple):
     """Whether spaces follow the delimiter, as in "a, b"."""
 
     def split(self, row: str) -> list[str]:
-        return list(read_row(row.encode(), ord(self.delimiter), self.spaced, []))
+        return split_row(row.encode(), ord(self.delimiter), self.spaced)
 
 
 @dataclass
@@ -100,18 +100,15 @@ class _Parser(Lines):
         delimiter, spaced = self._dialect
         try:
             row = record if self.encoding == "utf-8" else self.text(record).encode()
-            fields = read_row(row, ord(delimiter), spaced, self._names)
+            return read_rows([row], ord(delimiter), spaced, self._names, self._width)[0]
         except UnicodeDecodeError:
             self.text(record)  # it raises with the place in the line
             raise
-        if isinstance(fields, dict):
-            return fields
-        if len(fields) != self._width or any(fields[len(self._names) :]):
-            raise ValueError(
-                f"the row has {len(fields)} field{'s' * (len(fields) > 1)} between {delimiter!r}, which does not fit "
-                f"the column names {self._names!r:.200}"
-            )
-        return dict(zip(self._names, fields, strict=False))
+
+    def decode_all(self, records: list[bytes]) -> list[dict[str, str]]:
+        if self.encoding != "utf-8":
+            return super().decode_all(records)
+        return read_rows(records, ord(self._dialect.delimiter), self._dialect.spaced, self._names, self._width)
 
     def _rows(self, data: Bytes, dialect: _Dialect) -> Iterator[Spans]:
         for spans in self.cut_by(LineCutter(False, ord(dialect.delimiter), dialect.spaced), data):

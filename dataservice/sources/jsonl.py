@@ -56,6 +56,12 @@ class _Parser(Lines):
             _check_nesting(value)
         return value
 
+    def decode_all(self, records: list[bytes]) -> list[Any]:
+        if _decode_fast is not None and self.encoding == "utf-8" and max(map(count_openings, records)) <= MAX_NESTING:
+            with contextlib.suppress(msgspec.DecodeError, ValueError):
+                return list(map(_decode_fast, records))
+        return super().decode_all(records)
+
     def _decode_fully(self, record: bytes) -> Any:
         line = self.text(record).strip(" \t\ufeff")  # files that were joined keep their marks
         try:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -24,6 +25,9 @@ MAX_NESTING = 48  # leaves later steps room within an element's limit
 
 _NAME = "from_parquet"
 _BUFFER_BYTES = 8 << 20
+_UNBUFFERED_BYTES = 32 << 20  # up to which a row group's pages are read in one go, which saves a copy
+_DECODED_BYTES = 16 << 20
+_DECODED_BATCHES = 8  # a footer's sizes are those before dictionaries are expanded
 _KEPT_FOOTERS = 64
 
 
@@ -65,7 +69,7 @@ class RowGroups:
         return self._files[self._groups[shard, 0]].name
 
     @contextlib.contextmanager
-    def _open(self, number: int) -> Iterator[tuple[Any, storage.LocalFile | None]]:
+    def _open(self, number: int, group: int | None = None) -> Iterator[tuple[Any, storage.LocalFile | None]]:
         """Also gives the local file to check, if pyarrow reads that by itself."""
         parquet, file = extras.require("pyarrow.parquet", _NAME), self._files[number]
         with storage.open_file(file, self._files) as stored, contextlib.ExitStack() as stack:
@@ -77,13 +81,17 @@ class RowGroups:
             elif isinstance(stored, storage.LocalFile):
                 data, local = stack.enter_context(extras.require("pyarrow", _NAME).OSFile(file.path)), stored
                 local.check()
-            options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
-            table = parquet.ParquetFile(data, metadata=footer, **options)
+            footer = footer or parquet.read_metadata(data)
             if plain:
                 if len(self._footers) >= _KEPT_FOOTERS:
                     self._footers = {}
-                self._footers[number] = table.metadata
-            yield table, local
+                self._footers[number] = footer
+            small = group is not None and footer.row_group(group).total_byte_size <= _UNBUFFERED_BYTES
+            options = {"pre_buffer": False, "page_checksum_verification": True}
+            yield (
+                parquet.ParquetFile(data, metadata=footer, buffer_size=0 if small else _BUFFER_BYTES, **options),
+                local,
+            )
 
     def _count_rows(self, number: int) -> list[int]:
         """Of each row group, since a footer's total can be wrong."""
@@ -109,14 +117,14 @@ class RowGroups:
 
     def read(self, shard: int) -> Generator[Any, None, None]:
         (number, group), row = self._groups[shard].tolist(), 0
-        with self._open(number) as (table, local):
+        with self._open(number, group) as (table, local):
             from dataservice.sources import arrow  # only now is pyarrow known to be installed
 
             about, names = table.metadata.row_group(group), self._columns or table.schema_arrow.names
             size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)
             try:
                 threads = local is not None  # they must not call into a Python file
-                for batch in table.iter_batches(min(size, about.num_rows), [group], self._columns, use_threads=threads):
+                for batch in self._batches(table, group, min(size, about.num_rows), threads):
                     if local:
                         local.check()
                     arrays = [batch.column(name) for name in names]
@@ -135,6 +143,24 @@ class RowGroups:
                 offset = about.column(0).dictionary_page_offset or about.column(0).data_page_offset
                 place = f"{self.path_of(shard)}, row group {group} at offset {offset}"
                 yield Failure(DataLoss(f"{place}: it is damaged, and unreadable from its row {row} on ({error})"), "")
+
+    def _batches(self, table: Any, group: int, size: int, threads: bool) -> Iterator[Any]:
+        """Several are decoded at once, since pyarrow's threads wait for one another after each call."""
+        about, given = table.metadata.row_group(group), 0
+        fitting = _DECODED_BYTES * about.num_rows // max(about.total_byte_size, 1) // size
+        together = min(size * max(1, min(fitting, _DECODED_BATCHES)), about.num_rows)
+        try:
+            for rows in table.iter_batches(together, [group], self._columns, use_threads=threads):
+                for start in range(0, len(rows), size):
+                    yield rows.slice(start, size)
+                    given += 1
+        except Exception as error:
+            if together == size or not _is_damage(error):
+                raise
+            # The batches before the damage can still be had, one at a time.
+            yield from itertools.islice(
+                table.iter_batches(size, [group], self._columns, use_threads=threads), given, None
+            )
 
 
 def _depth(kind: Any) -> int:

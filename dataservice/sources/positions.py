@@ -1,10 +1,12 @@
 """Reads positions that run through several files."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from dataservice._native import routing
 from dataservice.dataset.scope import Positions
 from dataservice.sources.files import Files
 
@@ -25,16 +27,13 @@ class CountedFiles:
         raise NotImplementedError
 
     def read(self, positions: Positions) -> Iterator[Any]:
-        for start in range(0, len(positions), self._group):
-            group = positions[start : start + self._group]
-            numbers = self.edges.searchsorted(group, "right") - 1
-            rows, listed = group - self.edges[numbers], numbers.tolist()
-            distinct = dict.fromkeys(listed)
-            if len(distinct) == 1:
-                yield from self.read_file(listed[0], rows)
-            else:
-                readers = {number: self.read_file(number, rows[numbers == number]) for number in distinct}
-                yield from map(next, map(readers.__getitem__, listed))
+        groups = (positions[start : start + self._group] for start in range(0, len(positions), self._group))
+        return itertools.chain.from_iterable(map(self._read_group, groups))
+
+    def _read_group(self, group: Positions) -> Iterator[Any]:
+        numbers, rows, _ = routing.find(self.edges, group)
+        readers = {number: self.read_file(number, rows[places]) for number, places in routing.groups(numbers)}
+        return readers.popitem()[1] if len(readers) == 1 else map(next, map(readers.__getitem__, numbers.tolist()))
 
     def path_of(self, position: int) -> str:
         return self.files[int(self.edges.searchsorted(position, "right")) - 1].name

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dataservice._native.rows import byte_runs
 from dataservice.dataset import files as steps
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.file_sources import Paths, StorageOptions
@@ -46,6 +47,10 @@ class Parser:
         """Raises ValueError for a damaged record."""
         raise NotImplementedError
 
+    def decode_all(self, records: list[bytes]) -> list[Any]:
+        """May raise ValueError for anything unusual. Each record is then given to `decode`."""
+        return list(map(self.decode, records))
+
 
 class Format:
     """A dataclass of the options that change the elements."""
@@ -74,34 +79,34 @@ class _Records:
     """The bytes of some spans, of which there is at least one. Those of a span past the limit are left out."""
 
     def __init__(self, read: Callable[[int, int], bytes], spans: Spans, adjacent: bool) -> None:
-        self.starts, self.stops, self.lines = spans.T.tolist()
-        ranges, first, last = zip(self.starts, self.stops, strict=True), self.starts[0], self.stops[-1]
+        self.spans, first, last = spans, int(spans[0, 0]), int(spans[-1, 1])
         if adjacent and len(spans) > 1 and last - first <= min(_MAX_JOINED_BYTES, MAX_RECORD_BYTES):
             block = read(first, last - first)
-            self.data = [block[start - first : stop - first] for start, stop in ranges]
+            self.data, self.complete = byte_runs(block, spans, first), len(block) == last - first
         else:
-            self.data = [
-                read(start, stop - start) if stop - start <= MAX_RECORD_BYTES else b"" for start, stop in ranges
-            ]
-        self.complete = sum(map(len, self.data)) == sum(self.stops) - sum(self.starts)
+            starts, sizes = spans[:, 0].tolist(), (spans[:, 1] - spans[:, 0]).tolist()
+            ranges = zip(starts, sizes, strict=True)
+            self.data = [read(start, size) if size <= MAX_RECORD_BYTES else b"" for start, size in ranges]
+            self.complete = sum(map(len, self.data)) == sum(sizes)
 
     def elements(self, parser: Parser, file: File) -> list[Any]:
         if self.complete:
             try:
-                return list(map(parser.decode, self.data))
+                return parser.decode_all(self.data)
             except ValueError:
                 pass
         return [self._element(parser, file, number) for number in range(len(self.data))]
 
     def _element(self, parser: Parser, file: File, number: int) -> Any:
-        size = self.stops[number] - self.starts[number]
+        start, stop, line = self.spans[number].tolist()
+        size = stop - start
         reason = "the file ends within this record, so it is truncated"
         if len(self.data[number]) == size:
             try:
                 return parser.decode(self.data[number])
             except ValueError as error:
                 reason = str(error)
-        place = f"line {self.lines[number]}" if parser.has_lines else f"offset {self.starts[number]}"
+        place = f"line {line}" if parser.has_lines else f"offset {start}"
         if size > MAX_RECORD_BYTES:
             reason = f"the record has {size:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
             return Failure(ResourceExhausted(f"{file.name}, {place}: {reason}"), "")
@@ -181,10 +186,10 @@ class StreamedRecords:
                 parser = self._kind.parser(data, file.name)
                 for spans in filter(len, parser.cut(data)):
                     records = _Records(data.read, spans, adjacent=True)
-                    elements, reached = records.elements(parser, file), records.stops[-1]
+                    elements, reached = records.elements(parser, file), int(spans[-1, 1])
                     if data.damage and not records.complete:  # that explains the last record
                         yield from elements[:-1]
-                        reached = records.starts[-1]
+                        reached = int(spans[-1, 0])
                         break
                     data.release(reached)
                     yield from elements
