@@ -5,32 +5,26 @@ from libc.stdint cimport int64_t
 
 
 @cython.final
-cdef class Numbered:
-    """Pairs (origin, record) for up to `count` records, whose origins descend from `first`.
+cdef class Along:
+    """Gives an element for each origin, and puts that in `cell` just before the element is made."""
 
-    Each origin is put in `cell` just before its record is made.
-    """
-
-    cdef object records
+    cdef object origins, elements
     cdef int64_t[::1] cell
-    cdef int64_t first, count
     cdef readonly int64_t taken
 
-    def __init__(self, records, int64_t first, int64_t count, int64_t[::1] cell not None):
+    def __init__(self, int64_t[::1] cell not None, origins, elements):
         if not len(cell):
             raise ValueError("the cell is empty")
-        self.records, self.first, self.count, self.cell = records, first, count, cell
+        self.cell, self.origins, self.elements = cell, iter(origins), elements
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        if self.taken >= self.count:
-            raise StopIteration
-        self.cell[0] = self.first - self.taken
-        item = self.first - self.taken, next(self.records)
+        self.cell[0] = next(self.origins)
+        element = next(self.elements)
         self.taken += 1
-        return item
+        return element
 
 
 def pour(items, add, Py_ssize_t room, type stop_at):

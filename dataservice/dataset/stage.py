@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dataservice._native.loops import Numbered, pour
+from dataservice._native.loops import Along, pour
 from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
@@ -181,13 +181,13 @@ class OpenShard:
         if failure is not None:
             sink.end_split()
             return Outcome(1, failure)
-        blocks: list[Numbered] = []
+        blocks: list[Along] = []
 
         def block(split: int) -> Items:
-            blocks.append(
-                Numbered(self._records, record_origin(self._address.shard, split * length), length, breadcrumb.cell)
-            )
-            return blocks[-1]
+            first = record_origin(self._address.shard, split * length)
+            origins = range(first, first - length, -1)
+            blocks.append(Along(breadcrumb.cell, origins, self._records))
+            return zip(origins, blocks[-1], strict=False)
 
         def ended() -> bool:
             return blocks[-1].taken < length

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from dataservice._native.rows import array_runs, dicts
 
+_NUMBER_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, "?bBhHiIlLefd")}
+
 
 def _plain(array: Any) -> Any:
     """Without an encoding that changes no value."""
@@ -24,11 +26,8 @@ def _plain(array: Any) -> Any:
 def _dtype(kind: Any) -> np.dtype[Any] | None:
     """None for a type that NumPy does not hold."""
     types = pa.types
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_integer(kind) or types.is_floating(kind):
-        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
-        return np.dtype(f"{letter}{kind.bit_width // 8}")
+    if kind.id in _NUMBER_DTYPES:
+        return _NUMBER_DTYPES[kind.id]
     if types.is_date(kind):
         return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
     if types.is_timestamp(kind) or types.is_duration(kind) or types.is_time(kind):
@@ -57,9 +56,8 @@ def _numbers(array: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "b":
         values: Any = _bits(array.buffers()[1], array)
     else:
-        width = array.type.bit_width // 8
-        stored = f"i{width}" if dtype.kind in "mM" else dtype
-        values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width)
+        stored = np.dtype(f"i{array.type.bit_width // 8}") if dtype.kind in "mM" else dtype
+        values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
         values = values.astype(dtype, copy=not values.flags.writeable)
     if not array.null_count:
         return values

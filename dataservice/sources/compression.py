@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataservice.errors import DataLoss, InvalidArgument
@@ -28,10 +28,11 @@ _MAGIC = re.compile(b"|".join(b"(%b)" % magic for magic in _CODECS.values()))
 _STEP_BYTES = {"gzip": 32 << 10, "zlib": 32 << 10, "zstd": 8 << 10}
 _MAX_ZSTD_WINDOW = 1 << 31
 
-# zlib-ng is faster, and stops at the same byte of a damaged stream. ISA-L is faster still, but does not.
-_inflater: Any = zlib
+_RESERVED_GZIP_FLAGS = 0xE0
+
+_isal: Any = None
 with contextlib.suppress(ImportError):
-    _inflater = importlib.import_module("zlib_ng.zlib_ng")
+    _isal = importlib.import_module("isal.isal_zlib")
 
 
 def recognise(head: bytes) -> str | None:
@@ -53,18 +54,36 @@ def _is_zlib(head: bytes) -> bool:
     return True
 
 
-def decompress(codec: str, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+def decompress(codec: str, chunks: Callable[[], Iterator[bytes]], name: str) -> Iterator[bytes]:
     """Reads on through streams that follow one another. Raises DataLoss after the last bytes that it could read."""
     if codec not in _STEP_BYTES:
         raise InvalidArgument(f"{name} is compressed as {codec}. Unpack it, or compress it with gzip, zlib or zstd")
-    library = extras.require("zstandard", f"reading {name}") if codec == "zstd" else _inflater
-    damage = library.ZstdError if codec == "zstd" else library.error
+    if codec == "zstd":
+        return _decompress(codec, chunks(), extras.require("zstandard", f"reading {name}"))
+    return _decompress(codec, chunks(), zlib) if _isal is None else _inflate_fast(codec, chunks)
+
+
+def _inflate_fast(codec: str, chunks: Callable[[], Iterator[bytes]]) -> Iterator[bytes]:
+    """ISA-L gives up on a damaged file sooner than zlib. So zlib has the last word, and the extra changes nothing."""
+    given = 0
+    with contextlib.suppress(DataLoss):
+        for data in _decompress(codec, chunks(), _isal):
+            given += len(data)
+            yield data
+        return
+    for data in _decompress(codec, chunks(), zlib):
+        yield data[given:]
+        given = max(0, given - len(data))
+
+
+def _decompress(codec: str, chunks: Iterator[bytes], library: Any) -> Iterator[bytes]:
+    damage = (library.ZstdError,) if codec == "zstd" else (library.error, zlib.error)
     stream, step = None, _STEP_BYTES[codec]
     for chunk in chunks:
         for start in range(0, len(chunk), step):
             data = chunk[start : start + step]
             while data := data if stream else data.lstrip(b"\0"):  # tape blocks are padded
-                stream = stream or _new_stream(codec, library)
+                stream = stream or _new_stream(codec, library, data)
                 try:
                     yield stream.decompress(data)
                 except damage as error:
@@ -74,7 +93,9 @@ def decompress(codec: str, chunks: Iterator[bytes], name: str) -> Iterator[bytes
         raise DataLoss(f"its {codec} stream has no end, so the file is truncated")
 
 
-def _new_stream(codec: str, library: Any) -> Any:
+def _new_stream(codec: str, library: Any, head: bytes) -> Any:
     if codec == "zstd":
         return library.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW).decompressobj()
+    if codec == "gzip" and (len(head) < 4 or head[3] & _RESERVED_GZIP_FLAGS):
+        library = zlib  # only that refuses them
     return library.decompressobj(zlib.MAX_WBITS + 16 * (codec == "gzip"))

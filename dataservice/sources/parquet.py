@@ -5,7 +5,7 @@ import contextlib
 import io
 import itertools
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,9 @@ _UNBUFFERED_BYTES = 32 << 20  # up to which a row group's pages are read in one 
 _DECODED_BYTES = 16 << 20
 _DECODED_BATCHES = 8  # a footer's sizes are those before dictionaries are expanded
 _KEPT_FOOTERS = 64
+
+_Batch: TypeAlias = tuple[list[str], list[Any], int]
+"""The names of the columns, their arrays, and the number of rows."""
 
 
 def source(paths: Paths, columns: Iterable[str] | None, batch_size: int | None, options: StorageOptions) -> Step:
@@ -120,19 +123,18 @@ class RowGroups:
         with self._open(number, group) as (table, local):
             from dataservice.sources import arrow  # only now is pyarrow known to be installed
 
-            about, names = table.metadata.row_group(group), self._columns or table.schema_arrow.names
+            about = table.metadata.row_group(group)
             size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)
             try:
                 threads = local is not None  # they must not call into a Python file
-                for batch in self._batches(table, group, min(size, about.num_rows), threads):
+                for names, arrays, count in self._batches(table, group, min(size, about.num_rows), threads):
                     if local:
                         local.check()
-                    arrays = [batch.column(name) for name in names]
                     if self._batch_size is None:
-                        yield from arrow.rows(names, arrays, len(batch))
+                        yield from arrow.rows(names, arrays, count)
                     else:
                         yield dict(zip(names, map(arrow.column, arrays), strict=True))
-                    row += len(batch)
+                    row += count
                 if row != about.num_rows:
                     raise DataLoss(f"the footer promises {about.num_rows} rows")
             except Exception as error:
@@ -144,23 +146,27 @@ class RowGroups:
                 place = f"{self.path_of(shard)}, row group {group} at offset {offset}"
                 yield Failure(DataLoss(f"{place}: it is damaged, and unreadable from its row {row} on ({error})"), "")
 
-    def _batches(self, table: Any, group: int, size: int, threads: bool) -> Iterator[Any]:
+    def _batches(self, table: Any, group: int, size: int, threads: bool) -> Iterator[_Batch]:
         """Several are decoded at once, since pyarrow's threads wait for one another after each call."""
+
+        def decoded(together: int) -> Iterator[_Batch]:
+            for rows in table.iter_batches(together, [group], self._columns, use_threads=threads):
+                names = self._columns or rows.schema.names
+                arrays = list(map(rows.column, names))
+                for start in range(0, len(rows), size):
+                    yield names, [array.slice(start, size) for array in arrays], min(size, len(rows) - start)
+
         about, given = table.metadata.row_group(group), 0
         fitting = _DECODED_BYTES * about.num_rows // max(about.total_byte_size, 1) // size
         together = min(size * max(1, min(fitting, _DECODED_BATCHES)), about.num_rows)
         try:
-            for rows in table.iter_batches(together, [group], self._columns, use_threads=threads):
-                for start in range(0, len(rows), size):
-                    yield rows.slice(start, size)
-                    given += 1
+            for batch in decoded(together):
+                yield batch
+                given += 1
         except Exception as error:
             if together == size or not _is_damage(error):
                 raise
-            # The batches before the damage can still be had, one at a time.
-            yield from itertools.islice(
-                table.iter_batches(size, [group], self._columns, use_threads=threads), given, None
-            )
+            yield from itertools.islice(decoded(size), given, None)  # those before the damage can still be had
 
 
 def _depth(kind: Any) -> int:
