@@ -1,11 +1,12 @@
-"""Measures pipelines of several stages: python benchmarks/stages.py [text] [boundary] [padding] [shards] [memory]
+"""Measures pipelines of several stages: python benchmarks/stages.py [NAME ...]
 
-Each figure is the median of alternating rounds, beside what it is compared with. Needs what
-examples/text_pipeline.py needs, and psutil.
+The names are text, documents, boundary, padding, shards and memory. Each figure is the median of alternating rounds,
+beside what it is compared with. Needs what examples/text_pipeline.py needs, and psutil.
 """
 
 import argparse
 import collections
+import functools
 import importlib.metadata
 import itertools
 import multiprocessing
@@ -24,13 +25,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 import text_pipeline
 
 CORES = len(os.sched_getaffinity(0))
+DOCUMENT_CHARACTERS = 4000
+DOCUMENTS_PER_SPLIT = 128  # the default for pack would be a whole pass over these corpora
 
 
 def exhaust(elements):
     collections.deque(elements, maxlen=0)
 
 
-def median_seconds(contenders, rounds):
+def seconds_of(contenders, rounds):
     """After one round to warm up."""
     times = collections.defaultdict(list)
     for _ in range(rounds + 1):
@@ -38,41 +41,68 @@ def median_seconds(contenders, rounds):
             began = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - began)
-    return [statistics.median(seconds[1:]) for seconds in times.values()]
+    return [seconds[1:] for seconds in times.values()]
 
 
-def corpus():
-    manual = text_pipeline.paragraphs(text_pipeline.manual_files())
-    fortunes = text_pipeline.fortunes(text_pipeline.fortune_files())
-    return list(filter(text_pipeline.is_prose, itertools.chain(manual, fortunes)))
+def joined(read, files):
+    """Each file's texts, joined into documents."""
+    for path in files:
+        document = ""
+        for text in read([path]):
+            document += f"{text}\n\n"
+            if len(document) >= DOCUMENT_CHARACTERS:
+                yield document
+                document = ""
+        yield document
 
 
-def _hold_corpus(tokenizer):
+def corpus(corpora=text_pipeline.CORPORA):
+    return [text for files, read in corpora.values() for text in read(files()) if text_pipeline.is_prose(text)]
+
+
+def _hold_corpus(tokenizer, corpora):
     global _texts, _tokenizer
     os.environ["RAYON_NUM_THREADS"] = "1"
-    _texts, _tokenizer = corpus(), text_pipeline.load_tokenizer(tokenizer)
+    _texts, _tokenizer = corpus(corpora), text_pipeline.load_tokenizer(tokenizer)
 
 
 def _tokenize_share(share):
     return sum(len(text_pipeline.tokenize(text, _tokenizer)) for text in _texts[share :: 8 * CORES])
 
 
-def text(options):
+def against_tokenizer(name, options, corpora, split_size=None):
     """The example's pipeline, against its tokenizer alone on every core, with the texts already in memory."""
     shares = list(range(8 * CORES)) * options.passes
+    dataset = text_pipeline.build(options.tokenizer, options.passes, corpora=corpora)
     with (
-        multiprocessing.get_context("spawn").Pool(CORES, _hold_corpus, [options.tokenizer]) as pool,
-        text_pipeline.build(options.tokenizer, options.passes).distribute() as loader,
+        multiprocessing.get_context("spawn").Pool(CORES, _hold_corpus, [options.tokenizer, corpora]) as pool,
+        dataset.with_options(split_size=split_size).distribute() as loader,
     ):
         counts = set()
         contenders = {
             "alone": lambda: counts.add(sum(pool.map(_tokenize_share, shares, 1))),
             "ours": lambda: counts.add(sum(np.count_nonzero(batch["segment_ids"]) for batch in loader)),
         }
-        alone, ours = median_seconds(contenders, options.rounds)
+        alone, ours = seconds_of(contenders, options.rounds)
     (tokens,) = counts
-    rates = f"alone {tokens / alone:,.0f} tokens/s, pipeline {tokens / ours:,.0f}"
-    print(f"text, tokenizers {importlib.metadata.version('tokenizers')}: {rates}: {alone / ours:.0%}")
+    shares = [one / other for one, other in zip(alone, ours, strict=True)]
+    print(
+        f"{name} of {tokens / options.passes / len(corpus(corpora)):,.0f} tokens, "
+        f"tokenizers {importlib.metadata.version('tokenizers')}: "
+        f"alone {tokens / statistics.median(alone):,.0f} tokens/s, pipeline {tokens / statistics.median(ours):,.0f}: "
+        f"{statistics.median(shares):.0%} (rounds from {min(shares):.0%} to {max(shares):.0%})"
+    )
+
+
+def text(options):
+    """The example as it is: each paragraph and each fortune is a record."""
+    against_tokenizer("short texts", options, text_pipeline.CORPORA)
+
+
+def documents(options):
+    """The same texts in records as long as web pages."""
+    corpora = {name: (files, functools.partial(joined, read)) for name, (files, read) in text_pipeline.CORPORA.items()}
+    against_tokenizer("documents", options, corpora, DOCUMENTS_PER_SPLIT)
 
 
 def boundary(options):
@@ -81,10 +111,11 @@ def boundary(options):
     for name, count, make in (("int", 400_000, abs), ("256 KiB", 16_000, lambda _: block)):
         source = ds.Dataset.range(count).map(make)
         with (
-            source.map(np.size).batch(32).distribute() as joined,
+            source.map(np.size).batch(32).distribute() as whole,
             source.resplit(32).map(np.size).batch(32).distribute() as cut,
         ):
-            one, two = median_seconds({1: lambda: exhaust(joined), 2: lambda: exhaust(cut)}, options.rounds)
+            contenders = {1: lambda: exhaust(whole), 2: lambda: exhaust(cut)}
+            one, two = map(statistics.median, seconds_of(contenders, options.rounds))
         added = (two - one) / count * CORES
         per_byte = f", {added / block.nbytes * 1e9:.2f} ns per byte" * (name != "int")
         print(f"boundary, {name}: {one:.2f} s -> {two:.2f} s, {added * 1e6:.1f} core-µs per element{per_byte}")
@@ -127,7 +158,7 @@ def memory(options):
 
 
 if __name__ == "__main__":
-    known = {run.__name__: run for run in (text, boundary, padding, shards, memory)}
+    known = {run.__name__: run for run in (text, documents, boundary, padding, shards, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(known))
     parser.add_argument("--rounds", type=int, default=5)

@@ -43,6 +43,9 @@ def fortunes(files: list[Path]) -> Iterator[str]:
         yield from path.read_text("utf-8", errors="replace").split("\n%\n")
 
 
+CORPORA = {"manual": (manual_files, paragraphs), "fortunes": (fortune_files, fortunes)}
+
+
 def is_prose(text: str) -> bool:
     return len(text) >= 80
 
@@ -56,7 +59,7 @@ def tokenize(text: str, tokenizer: Any) -> np.ndarray:
     return np.array(tokenizer.encode(text + END_OF_TEXT).ids, np.int32)
 
 
-def build(tokenizer: str, passes: int = 1, length: int = 1024, batch_size: int = 8) -> ds.Dataset:
+def build(tokenizer: str, passes: int = 1, length: int = 1024, batch_size: int = 8, corpora=CORPORA) -> ds.Dataset:
     """Three rows of the manual for each row of fortunes, until both have been seen `passes` times."""
     setup = functools.partial(load_tokenizer, tokenizer)
 
@@ -66,8 +69,8 @@ def build(tokenizer: str, passes: int = 1, length: int = 1024, batch_size: int =
         texts = ds.Dataset.from_shards(shards, read).filter(is_prose).shuffle(10_000)
         return texts.map(tokenize, setup=setup).pack(length)
 
-    corpora = {"manual": rows(manual_files(), paragraphs), "fortunes": rows(fortune_files(), fortunes)}
-    return ds.Dataset.mix(corpora, {"manual": 3, "fortunes": 1}, stop="all").batch(batch_size)
+    packed = {name: rows(files(), read) for name, (files, read) in corpora.items()}
+    return ds.Dataset.mix(packed, {"manual": 3, "fortunes": 1}, stop="all").batch(batch_size)
 
 
 def main() -> None:
