@@ -5,8 +5,10 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import struct
 import tempfile
+import time
 import zlib
 from typing import TypeAlias
 
@@ -19,6 +21,9 @@ from dataservice.sources.storage import LocalFile
 logger = logging.getLogger("dataservice")
 
 VERSION = 1
+MAX_BYTES = 4 << 30
+SPARED_SECONDS = 24 * 3600
+"""Or a dataset whose indexes pass the bound would evict them itself, and each executor would scan its files again."""
 
 Spans: TypeAlias = NDArray[np.int64]
 """A row for each record: its start, its stop, and its line in a text."""
@@ -26,6 +31,10 @@ Spans: TypeAlias = NDArray[np.int64]
 _MAGIC = b"DSINDEX\0"
 _HEADER = struct.Struct("<8sII5q")  # magic, version, checksum, count, and the four numbers of the stamp
 _ROW = np.dtype(("<i8", 3))
+_OWN_NAME = re.compile(r"[0-9a-f]{32}|tmp\w+\.draft")
+_DISK_BLOCK = 4096
+
+_stored_since_trim: dict[str, int] = {}
 
 
 def folder() -> str:
@@ -54,7 +63,10 @@ class Entry:
             if (magic, version, *stamp, size) == (_MAGIC, VERSION, *self._stamp, os.fstat(file.fileno()).st_size):
                 memory = memoryview(Buffer.map(file.fileno(), 0, size, copy_on_write=True))
                 spans = np.frombuffer(memory, "<i8", offset=_HEADER.size).reshape(count, 3)
-                return spans if checksum(spans) == expected else None
+                if checksum(spans) == expected:
+                    with contextlib.suppress(OSError):  # a cache may be read-only
+                        os.utime(file.fileno())
+                    return spans
         return None
 
     def store(self, spans: Spans) -> None:
@@ -72,6 +84,31 @@ class Entry:
                 raise
         except OSError as error:
             _warn_once(directory, error.strerror)
+            return
+        # Listing the folder for each of 100,000 files would take longer than indexing them.
+        stored = _stored_since_trim.get(directory, MAX_BYTES) + spans.nbytes + _DISK_BLOCK
+        due = stored >= MAX_BYTES // 16
+        _stored_since_trim[directory] = 0 if due else stored
+        if due:
+            _trim(directory)
+
+
+def _trim(directory: str) -> None:
+    """Removes the least recently used entries. A process that has one mapped keeps it."""
+    entries = []
+    with contextlib.suppress(OSError), os.scandir(directory) as found:
+        for entry in found:
+            with contextlib.suppress(OSError):  # other processes trim too
+                if _OWN_NAME.fullmatch(entry.name):
+                    status = entry.stat(follow_symlinks=False)
+                    entries.append((status.st_mtime, max(status.st_size, _DISK_BLOCK), entry.path))
+    excess, spared_from = sum(size for _, size, _ in entries) - MAX_BYTES, time.time() - SPARED_SECONDS
+    for used_at, size, path in sorted(entries):
+        if excess <= 0 or used_at >= spared_from:
+            return
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        excess -= size
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import gzip
 import lzma
 import os
 import pickle
+import random
 import shutil
 import socket
 import sys
@@ -13,7 +14,7 @@ from support.record_files import COMPRESSORS, tar, tfrecord
 
 import dataservice as ds
 from dataservice.dataset.dataset import plan_of
-from dataservice.sources import records
+from dataservice.sources import compression, records
 
 LINES = [f"line {number * 7919}" for number in range(30_000)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
@@ -44,6 +45,26 @@ def test_a_record_that_its_stream_cuts_short_is_one_error(write):
 def test_a_streams_checksum_is_verified(write):
     with pytest.raises(ds.errors.DataLoss, match="gzip stream is damaged"):
         list(ds.Dataset.from_text(write(gzip.compress(b"a\n")[:-8] + bytes(8))))
+
+
+@pytest.mark.parametrize("codec", ["gzip", "zlib"])
+def test_a_damaged_stream_reads_the_same_with_and_without_isal(codec, monkeypatch):
+    fast, draw, whole = pytest.importorskip("isal.isal_zlib"), random.Random(0), COMPRESSORS[codec](TEXT) * 2
+
+    def read(data, library):
+        monkeypatch.setattr(compression, "_isal", library)
+        parts = []
+        try:
+            parts += compression.decompress(codec, lambda: iter([data]), "file")
+        except ds.errors.DataLoss as error:
+            return b"".join(parts), str(error)
+        return b"".join(parts), None
+
+    assert read(whole, fast) == (TEXT * 2, None)
+    for at in [*range(30), *draw.sample(range(len(whole)), 15)]:
+        flipped = whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :]
+        assert read(flipped, fast) == read(flipped, None)
+        assert read(whole[:at], fast) == read(whole[:at], None)
 
 
 def test_a_formula_is_not_zlib_and_other_compression_is_named(write):

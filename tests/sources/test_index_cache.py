@@ -55,6 +55,25 @@ def test_each_way_of_cutting_a_file_has_its_own_index(write):
     assert [*map(len, datasets), len(ds.Dataset.from_csv(path, skip_lines=1))] == [4, 3, 2, 1]
 
 
+def test_a_full_cache_loses_its_least_recently_used_entries_but_none_of_today(write, cache, monkeypatch):
+    def indexed(path):
+        before = set(cache.glob("*"))
+        assert list(ds.Dataset.from_text(path)) == LINES
+        return set(cache.glob("*")) - before
+
+    monkeypatch.setattr(index_cache, "MAX_BYTES", 3 * 4096)
+    paths = [write("one\ntwo\n") for _ in range(6)]
+    (reused,), (oldest,), (old,) = map(indexed, paths[:3])
+    (cache / "notes.txt").write_text("not an entry")
+    for moment, entry in enumerate([cache / "notes.txt", reused, oldest, old]):
+        os.utime(entry, (moment, moment))
+    assert indexed(paths[0]) == set()
+    new = indexed(paths[3])
+    assert set(cache.iterdir()) == {cache / "notes.txt", reused, old, *new}
+    new |= indexed(paths[4]) | indexed(paths[5])
+    assert set(cache.iterdir()) == {cache / "notes.txt", reused, *new}
+
+
 def test_an_interrupted_write_leaves_nothing_behind(path, cache, monkeypatch):
     def interrupt(spans):
         raise KeyboardInterrupt

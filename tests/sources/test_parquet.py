@@ -114,6 +114,16 @@ def test_a_damaged_row_group_is_named_and_can_be_skipped(save):
     assert [row["n"] for row in ds.Dataset.from_parquet(path).ignore_errors()] == [*range(10), *range(20, 30)]
 
 
+def test_the_batches_before_the_damage_in_a_row_group_are_kept(save):
+    pages = {"data_page_size": 1, "write_batch_size": 10, "write_page_checksum": True, "use_dictionary": False}
+    path = save({"n": range(200)}, compression="none", **pages)
+    data = bytearray(path.read_bytes())
+    data[data.index(np.arange(112, 115).tobytes())] ^= 1
+    path.write_bytes(data)
+    batches = ds.Dataset.from_parquet(path, batch_size=10).ignore_errors(limit=1)
+    assert [batch["n"].tolist() for batch in batches] == np.arange(110).reshape(11, 10).tolist()
+
+
 def test_a_file_that_is_rewritten_while_it_is_read_is_not_taken_for_damage(save):
     batches = iter(ds.Dataset.from_parquet(path := save({"n": range(999)}), batch_size=32).ignore_errors())
     next(batches)

@@ -167,6 +167,13 @@ def test_each_file_has_its_own_header_unless_names_are_given(write):
     assert [row["x"] for row in ds.Dataset.from_csv(paths, names=["x", "y"])] == ["a", "1", "b", "4"]
 
 
+def test_units_and_totals_are_data_until_they_are_skipped(write):
+    path = write("item,price\n,EUR\ntea,2\nTotal,2\n")
+    assert [row["price"] for row in ds.Dataset.from_csv(path)] == ["EUR", "2", "2"]
+    rows = ds.Dataset.from_csv(path, names=["item", "price"], skip_lines=2).filter(lambda row: row["item"] != "Total")
+    assert list(rows) == [{"item": "tea", "price": "2"}]
+
+
 def test_a_repeated_name_is_refused(write):
     with pytest.raises(ds.errors.InvalidArgument, match="the name 'a' twice"):
         ds.Dataset.from_csv(write("a,a\n1,2\n"))
