@@ -138,7 +138,7 @@ def test_a_file_that_changes_raises_even_under_ignore_errors(write, pack, new, m
 
 def test_a_file_that_changes_while_it_is_streamed_raises(write):
     path = write(gzip.compress((b"a" * 9999 + b"\n") * 300, 0))
-    elements = iter(ds.Dataset.from_text(path).ignore_errors())
+    elements = iter(ds.Dataset.from_text(path).ignore_errors().with_options(split_size=1))
     next(elements)
     rewrite(path, gzip.compress((b"b" * 9999 + b"\n") * 300, 0))
     with pytest.raises(ds.errors.FailedPrecondition, match="has changed"):

@@ -125,7 +125,7 @@ def test_the_batches_before_the_damage_in_a_row_group_are_kept(save):
 
 
 def test_a_file_that_is_rewritten_while_it_is_read_is_not_taken_for_damage(save):
-    batches = iter(ds.Dataset.from_parquet(path := save({"n": range(999)}), batch_size=32).ignore_errors())
+    batches = iter(ds.Dataset.from_parquet(path := save({"n": range(9999)}), batch_size=32).ignore_errors())
     next(batches)
     path.write_bytes(b"PAR1")
     with pytest.raises(ds.errors.FailedPrecondition, match="has changed"):
