@@ -1,0 +1,46 @@
+"""The loops that a stage runs once for each element."""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+
+@cython.final
+cdef class Along:
+    """Gives an element for each origin, and puts that in `cell` just before the element is made."""
+
+    cdef object origins, elements
+    cdef int64_t[::1] cell
+    cdef readonly int64_t taken
+
+    def __init__(self, int64_t[::1] cell not None, origins, elements):
+        if not len(cell):
+            raise ValueError("the cell is empty")
+        self.cell, self.origins, self.elements = cell, iter(origins), elements
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.cell[0] = next(self.origins)
+        element = next(self.elements)
+        self.taken += 1
+        return element
+
+
+def pour(items, add, Py_ssize_t room, type stop_at):
+    """Calls `add(element, origin)` for up to `room` pairs (origin, element). Returns (room left, origin, cause).
+
+    It stops early at an element of type `stop_at` or an exception from `add`, which is the cause. Else that is None.
+    """
+    if room > 0:
+        for origin, element in items:
+            room -= 1
+            if type(element) is stop_at:
+                return room, origin, element
+            try:
+                add(element, origin)
+            except Exception as error:
+                return room, origin, error
+            if not room:
+                break
+    return room, 0, None
