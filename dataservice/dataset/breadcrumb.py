@@ -1,11 +1,10 @@
 """Leaves the index of the sample being worked on where another process can read it, after a crash or in a hang."""
 
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from dataservice._native.loops import Along
 from dataservice.dataset.scope import ENDLESS, Positions, Scope
 
 if TYPE_CHECKING:
@@ -23,9 +22,6 @@ one_by_one = False
 executor: tuple[int, int] | None = None
 """In an executor: its index in its pool, and the pool's size."""
 
-_second = operator.itemgetter(1)
-_set_item: Callable[[Any, int, int], None] = operator.setitem
-
 
 def leave(origin: int) -> None:
     cell[0] = origin
@@ -35,12 +31,6 @@ def detach() -> None:
     """For a forked child, which may run a pipeline of its own."""
     global cell
     cell = memoryview(bytearray(8)).cast("q")
-
-
-def along(origins: Iterable[int], elements: Iterator[Any]) -> Iterator[Any]:
-    """Leaves each origin just before its element is made."""
-    leaving = map(_set_item, itertools.repeat(cell), itertools.repeat(0), origins)
-    return map(_second, zip(leaving, elements, strict=False))
 
 
 def follow(source: "Step") -> None:
@@ -55,4 +45,4 @@ def _read(
     positions: Positions,
     scope: Scope,
 ) -> Iterator[Any]:
-    return along(origins(positions, scope).tolist(), read(positions, scope))
+    return Along(cell, origins(positions, scope).tolist(), read(positions, scope))
