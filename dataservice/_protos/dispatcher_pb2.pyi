@@ -1100,6 +1100,7 @@ class WorkerHeartbeatResponse(google.protobuf.message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    REPORT_SECONDS_FIELD_NUMBER: builtins.int
     @property
     def new_tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskDef]: ...
     @property
@@ -1108,6 +1109,8 @@ class WorkerHeartbeatResponse(google.protobuf.message.Message):
     incarnation: builtins.int
     leave: builtins.bool
     """it is to drain, and then end"""
+    report_seconds: builtins.float
+    """between its reports of progress"""
     def __init__(
         self,
         *,
@@ -1116,8 +1119,9 @@ class WorkerHeartbeatResponse(google.protobuf.message.Message):
         timeout_seconds: builtins.float = ...,
         incarnation: builtins.int = ...,
         leave: builtins.bool = ...,
+        report_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["incarnation", b"incarnation", "leave", b"leave", "new_tasks", b"new_tasks", "tasks_to_delete", b"tasks_to_delete", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["incarnation", b"incarnation", "leave", b"leave", "new_tasks", b"new_tasks", "report_seconds", b"report_seconds", "tasks_to_delete", b"tasks_to_delete", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
 global___WorkerHeartbeatResponse = WorkerHeartbeatResponse
 

@@ -25,6 +25,7 @@ CLIENT_TIMEOUT = 60.0
 
 _HUNG_UP_GRACE = 2.0
 _UNUSED_DATASET_SECONDS = 60.0
+_REPORTS_PER_SECOND = 100  # of all workers together
 _REMEMBERED_CANCELLED = 1 << 17
 
 Key = TypeVar("Key")
@@ -281,6 +282,7 @@ class Dispatcher:
         response = pb.WorkerHeartbeatResponse(
             tasks_to_delete=current_tasks - tasks.keys(),
             leave=worker_id in self._leaving,
+            report_seconds=max(1.0, len(self.state.workers) / _REPORTS_PER_SECOND),
             timeout_seconds=self._worker_timeout,
             incarnation=self._incarnation,
         )

@@ -30,7 +30,6 @@ _REPORT_SECONDS = (5.0, 60.0)  # first, and then every
 _RESTORE_SECONDS = 0.5
 _RESTORE_TRIES = 20
 _TICK_SECONDS = 0.1
-_PROGRESS_SECONDS = 1.0
 
 
 class Control:
@@ -55,7 +54,7 @@ class Control:
         self._downloading = threading.Lock()
         self._calls, self._stopped = Outbox("lease-calls"), threading.Event()
         self._threads: list[threading.Thread] = []
-        self._timeout, self._incarnation = _CALL_SECONDS, 0
+        self._timeout, self._incarnation, self._report_seconds = _CALL_SECONDS, 0, 1.0
         self.told_to_leave = False
         self.refusal: Unauthenticated | None = None
         """Why the heartbeats have ended for good."""
@@ -124,6 +123,7 @@ class Control:
         news = self._channel.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse, timeout or self._deadline)
         with self._lock:
             self._timeout = news.timeout_seconds or self._timeout
+            self._report_seconds = news.report_seconds or self._report_seconds
             self.told_to_leave |= news.leave
             if self._incarnation != news.incarnation:
                 self._incarnation = news.incarnation
@@ -247,6 +247,6 @@ class Control:
                     continue
                 request = self._supervisor.take_progress()
             if request.tasks:
-                report_at = time.monotonic() + _PROGRESS_SECONDS
+                report_at = time.monotonic() + self._report_seconds
                 with contextlib.suppress(Cancelled):
                     self._channel.begin("WorkerUpdate", request, pb.Empty, _CALL_SECONDS, lambda _: None)
