@@ -78,7 +78,7 @@ class Worker(Peer):
         address = f"10.0.{number // 250}.{number % 250}:5051"
         endpoints = types_pb2.Endpoints(grpc=address, tcp=address + "0", shm="dataservice-" + "0" * 32)
         info = pb.WorkerInfo(worker_id=number + 1, address=address, endpoints=endpoints, executors=executors)
-        for wait in itertools.chain([0], itertools.repeat(2.0)):
+        for wait in itertools.chain([0], itertools.repeat(4.0)):
             tasks = [self.task.task_id] if self.task else []
             request = pb.WorkerHeartbeatRequest(worker=info, current_tasks=tasks, wait_seconds=wait)
             news = await self.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse)

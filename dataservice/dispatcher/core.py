@@ -183,7 +183,8 @@ class Dispatcher:
         job_id = self.job_of(request.job_client_id)
         job, running = self.state.jobs[job_id], self._running[job_id]
         self._deadlines["client"][request.job_client_id] = self._clock() + self._client_timeout
-        copies = {task.copy for task in job.tasks.values()} or {0}
+        parallel = job.request.processing_mode == types_pb2.PARALLEL_EPOCHS
+        copies = {task.copy for task in job.tasks.values()} if parallel and job.tasks else {0}
         finished = all((request.epoch, copy) in running.finished for copy in copies)
         response = pb.GetTasksResponse(
             job_id=job_id,
@@ -191,7 +192,7 @@ class Dispatcher:
             job_finished=finished,
             incarnation=self._incarnation,
             timeout_seconds=self._worker_timeout,
-            consumers=running.reports() if request.consumer.reading else (),
+            consumers=running.reports(request.consumer),
             board=job.board if request.HasField("check_in") else None,
             may_merge=running.sharing.may_merge(request.job_client_id),
         )

@@ -19,6 +19,7 @@ from dataservice.rpc.modes import is_claimed
 from dataservice.wire.messages import address_of, valid_text
 
 _REMEMBERED = 1024
+_WATCHING_RANKS = 16
 _LISTED_STEPS = 12
 _MAX_PIPELINE_TEXT = 1000
 _GATHER_SECONDS = 5.0  # for which a dataset's first trainer leaves its splits in the cache for others
@@ -57,8 +58,10 @@ class Running:
         """By job client, its latest report and when that came."""
         self._gather_until = force.clock() + _GATHER_SECONDS
 
-    def reports(self) -> Iterator[pb.Consumer]:
-        for consumer, at in self.consumers.values():
+    def reports(self, asker: pb.Consumer) -> Iterator[pb.Consumer]:
+        """A few ranks are enough to watch the others."""
+        watches = asker.reading and not asker.index % (len(self.consumers) // _WATCHING_RANKS + 1)
+        for consumer, at in self.consumers.values() if watches else ():
             consumer.age_seconds = self.force.clock() - at
             yield consumer
 

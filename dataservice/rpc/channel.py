@@ -61,6 +61,9 @@ SERVER_OPTIONS = [
     ("grpc.absolute_max_metadata_size", limits.MAX_METADATA_BYTES),
     ("grpc.max_allowed_incoming_connections", limits.MAX_GRPC_CONNECTIONS),
     ("grpc.server_handshake_timeout_ms", int(1000 * limits.HANDSHAKE_SECONDS)),
+    # By default it starts to cancel calls when 1,000 are queued, as when a new job wakes every worker.
+    ("grpc.server.max_pending_requests", limits.MAX_GRPC_CONNECTIONS),
+    ("grpc.server.max_pending_requests_hard_limit", 2 * limits.MAX_GRPC_CONNECTIONS),
     ("grpc.max_connection_idle_ms", int(1000 * limits.IDLE_SECONDS)),
 ]
 _CHANNEL_OPTIONS = [

@@ -102,7 +102,7 @@ class Control:
         report_at = None
         while not self._stopped.is_set():
             try:
-                self._beat(_HEARTBEAT_SECONDS)
+                self._beat(max(_HEARTBEAT_SECONDS, min(self._timeout / 3, 2 * _HEARTBEAT_SECONDS)))
                 report_at = None
             except Unauthenticated as error:
                 self.refusal = error
