@@ -1,10 +1,14 @@
 import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.isolation import run_offline
 from support.processes import run_python
+from support.torchrun import torchrun
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -49,3 +53,26 @@ def test_the_text_pipeline_gives_the_same_on_one_executor_and_on_four(tmp_path):
     assert one[-1] == four[-1]
     assert one[-1].startswith("digest ")
     assert int(one[-2].split()[0].replace(",", "")) > 5_000_000
+
+
+def test_two_ranks_classify_images_and_test_on_each_once(tmp_path):
+    pytest.importorskip("torch")
+    run_offline(tmp_path, torchrun(EXAMPLES / "image_classification.py"))
+    output = (tmp_path / "output").read_text()
+    assert output.count("on 300 images") == 4
+    assert accuracies(output)[-1] > 85
+
+
+def test_a_language_model_that_is_killed_resumes_to_the_same_final_loss(tmp_path):
+    pytest.importorskip("torch")
+    script = EXAMPLES / "language_model.py"
+    unbroken = run_python(script, tmp_path / "unbroken.pt").stdout.splitlines()
+    command = [sys.executable, script, tmp_path / "killed.pt", "--pause-at", "25"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killed:
+        try:
+            assert "paused\n" in killed.stdout
+        finally:
+            killed.kill()
+    resumed = run_python(script, tmp_path / "killed.pt").stdout.splitlines()
+    assert resumed == ["resumed after step 20", *unbroken[2:]]
+    assert float(resumed[-1].split()[2]) < 3

@@ -148,11 +148,8 @@ class DataLoader(Loader):
         if sampled and (settings.read_options().unordered_by or (settings.job_name and not settings.in_rounds)):
             option = settings.read_options().unordered_by or "job_name without num_consumers"
             raise InvalidArgument(f"a sampler sets the order, which cannot be kept with {option}")
-        if service is None and executors is None and self.num_workers is not None:
-            # In PyTorch each rank has that many, and here they share one pool.
-            most = max(self.num_workers, linux.usable_cores())
-            executors = min(self.num_workers * len(current_world().neighbours), most)
-        connector = Connector(settings, service, executors)
+        self._per_rank = self.num_workers if service is None and executors is None else None
+        connector = Connector(settings, service, executors if self._per_rank is None else self._per_rank)
         if not sampled:
             connector.check_named()
         if self._iterable and self._shards is None and (self.num_workers or 0) > 1:
@@ -227,6 +224,9 @@ class DataLoader(Loader):
     def _connect(self) -> ReadOptions:
         """PyTorch's workers get the dataset anew for each epoch, unless they are persistent."""
         self._check_usable()
+        if self._per_rank:  # in PyTorch each rank has that many, and here they share one pool
+            most = max(self._per_rank, linux.usable_cores())
+            self._connector.executors = min(self._per_rank * len(current_world().neighbours), most)
         if not (self._sent and (self.persistent_workers or self._options.claiming)):
             self._built = self._build()
             self._connector.use(self._built)

@@ -224,6 +224,8 @@ class Loader:
                 if self._closed:
                     self._check_usable()
             run.finished = True
+            # Lightning names an epoch once it has begun it. That is no move for the state to record.
+            self._epoch_was_set &= self._epoch != run.number
         if came_late and not run.rounds:
             yield from self._run_epoch()
         else:

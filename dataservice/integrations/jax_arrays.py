@@ -42,9 +42,17 @@ class ToJax(Handover):
         device = self._device
         if isinstance(device, jax.sharding.NamedSharding) and array.ndim < len(device.spec):
             device = device.update(spec=jax.sharding.PartitionSpec(*device.spec[: array.ndim]))
-        if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+        if not isinstance(device, jax.sharding.Sharding):
+            return jax.device_put(array, device)
+        try:
+            if device.is_fully_addressable:
+                return jax.device_put(array, device)
             return jax.make_array_from_process_local_data(device, array)
-        return jax.device_put(array, device)
+        except ValueError as error:
+            raise InvalidArgument(
+                f"an array of shape {array.shape} does not fit the sharding. If it is an epoch's last, short batch, "
+                f"use drop_remainder=True or drop_last=True. JAX says: {error}"
+            ) from None
 
 
 def _check_fits(array: Any) -> None:

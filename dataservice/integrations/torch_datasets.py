@@ -46,6 +46,11 @@ class Reader:
     collate_fn: Callable[[Any], Any] | None
     worker_init_fn: Callable[[int], object] | None
 
+    def __post_init__(self) -> None:
+        # Lightning adds this one, which only seeds, and would make every executor import Lightning.
+        if getattr(getattr(self.worker_init_fn, "func", None), "__name__", "") == "pl_worker_init_function":
+            self.worker_init_fn = None
+
     def _collate(self, samples: Any, arena: Arena | None) -> Any:
         if self.collate_fn is not None:
             return self.collate_fn(samples)
@@ -120,14 +125,15 @@ class IterableReader(Reader):
     follows_epoch: bool
 
     def __call__(self, shard: int) -> Iterator[Any]:
-        dataset, context = copy.copy(self.dataset), seeding.context()
+        dataset, context = _own_copy(self.dataset), seeding.context()
         place = (shard, self.shards) if breadcrumb.executor is not None or self.shards > 1 else None
         as_worker = _AsWorker(dataset, place, hash((context.seed, context.epoch)))
         with as_worker, _as_rank(self.rank):
             if self.follows_epoch:
                 dataset.set_epoch(context.epoch)
             if self.worker_init_fn is not None and place is not None:
-                self.worker_init_fn(shard)
+                with seeding.generators_kept():  # seeds by rank would give each machine another sequence
+                    self.worker_init_fn(shard)
             samples = iter(dataset)
         while True:
             with as_worker, _as_rank(self.rank):
@@ -135,6 +141,14 @@ class IterableReader(Reader):
             if len(batch) < (self.batch_size if self.drop_last else 1):
                 return
             yield self._collate(batch if self.batched else batch[0], None)
+
+
+def _own_copy(dataset: Any) -> Any:
+    """Shallow, except for an epoch in a tensor, which Hugging Face's `set_epoch` changes in place."""
+    dataset = copy.copy(dataset)
+    if isinstance(getattr(dataset, "_epoch", None), torch.Tensor):
+        dataset.__dict__ = {**vars(dataset), "_epoch": dataset._epoch.clone()}
+    return dataset
 
 
 @contextlib.contextmanager

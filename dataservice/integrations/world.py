@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from dataservice.errors import FailedPrecondition
 
+_LOOPBACK = ("127.", "localhost:", "::1:", "[::1]:")
+
 
 class World(NamedTuple):
     rank: int = 0
@@ -25,6 +27,8 @@ class World(NamedTuple):
             and local <= self.rank <= self.size - count + local
         ):
             return range(self.rank - local, self.rank - local + count)
+        if self.run.startswith(_LOOPBACK):  # Lightning's launcher, spawn and JAX give no LOCAL_WORLD_SIZE
+            return range(self.size)
         return range(self.rank, self.rank + 1)
 
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from support.processes import Tally, is_gone, wait_until, write_script
 
 from dataservice import Dataset, errors
+from dataservice.integrations.world import current_world
 
 
 @pytest.fixture
@@ -140,3 +141,21 @@ def test_the_ranks_of_a_machine_share_one_pool_which_outlives_any_of_them_and_no
             with rank:
                 rank.kill()
     wait_until(lambda: all(map(is_gone, pool)))
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"MASTER_ADDR": "head", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, [2, 3]),
+        ({"MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, [2, 3]),
+        ({"MASTER_ADDR": "localhost", "LOCAL_RANK": "3"}, [0, 1, 2, 3]),
+        ({"MASTER_ADDR": "head", "LOCAL_RANK": "1"}, [3]),
+    ],
+)
+def test_a_rank_knows_its_machines_ranks_from_the_launcher_or_a_loopback_master(
+    as_rank, monkeypatch, variables, expected
+):
+    as_rank(3, 4)
+    for name, value in (variables | {"MASTER_PORT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    assert list(current_world().neighbours) == expected

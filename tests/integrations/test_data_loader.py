@@ -406,3 +406,19 @@ def test_a_copy_is_a_loader_of_its_own():
 def test_wrong_arguments_are_refused_at_once(dataset, options, message):
     with pytest.raises((TypeError, errors.InvalidArgument), match=message):
         ds.DataLoader(dataset, **options)
+
+
+def test_seeds_that_worker_init_fn_sets_leave_an_iterables_sequence_alone(cluster):
+    class Draws(data.IterableDataset):
+        def __iter__(self):
+            return (random.random() for _ in range(4))
+
+    plain, seeded = (ds.DataLoader(Draws(), worker_init_fn=fn, service=cluster) for fn in (None, random.seed))
+    assert flat(plain) == flat(seeded)
+
+
+def test_naming_an_epoch_that_has_begun_does_not_make_its_last_state_repeat_it():
+    loader = ds.DataLoader(stream(4), num_workers=0)
+    for _ in loader:
+        loader.sampler.set_epoch(0)
+    assert loader.state_dict()["epoch"] == 1

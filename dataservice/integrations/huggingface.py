@@ -1,0 +1,66 @@
+"""A Hugging Face Trainer that takes a loader for a dataset, and resumes it without replay."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+try:
+    import transformers
+    from transformers.trainer_utils import has_length
+except ImportError as error:
+    raise ImportError(
+        "dataservice.integrations.huggingface needs Transformers: pip install 'transformers[torch]'"
+    ) from error
+
+import dataservice
+
+__all__ = ["Trainer"]
+
+_STATE_FILE = "dataservice_state.json"
+
+
+class _OwnEpochs:
+    """Hides `set_epoch`. Without a length, the Trainer calls whichever epoch it resumes in epoch 0."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Wherever it takes a dataset, it also takes a `Loader`, whose batches go to the model as they are."""
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataset, dataservice.Loader):
+            return super()._get_dataloader(dataset, *args, **kwargs)
+        return dataset if has_length(dataset) else _OwnEpochs(dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(self.train_dataset, dataservice.Loader):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """The Trainer fetches a whole update's batches at once, and saves only when it has used them all."""
+        super()._save_optimizer_and_scheduler(output_dir)
+        if isinstance(self.train_dataset, dataservice.Loader) and self.args.should_save:
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(self.train_dataset.state_dict()))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None or not isinstance(self.train_dataset, dataservice.Loader):
+            return
+        if not hasattr(transformers.Trainer, "get_resumed_dataloader") and not self.args.ignore_data_skip:
+            raise dataservice.errors.FailedPrecondition(
+                f"Transformers {transformers.__version__} would replay batches. Upgrade it, or set ignore_data_skip"
+            )
+        if (file := Path(checkpoint, _STATE_FILE)).exists():
+            self.train_dataset.load_state_dict(json.loads(file.read_text()))
+        elif not self.args.ignore_data_skip:
+            raise dataservice.errors.FailedPrecondition(
+                f"{checkpoint} has no {_STATE_FILE}, so the loader's position is unknown. "
+                "To start its epoch afresh, set ignore_data_skip=True"
+            )
