@@ -1,13 +1,11 @@
 """Two processes of jax.distributed find their ranks, share one pool, and make global arrays."""
 
 import os
-import socket
 import subprocess
 import sys
 
 if len(sys.argv) == 1:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = "127.0.0.1:12355"  # in a network namespace of its own
     ranks = [subprocess.Popen([sys.executable, __file__, address, str(rank)]) for rank in range(2)]
     try:
         sys.exit(any(os.wait()[1] for _ in ranks))

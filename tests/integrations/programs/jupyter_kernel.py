@@ -39,7 +39,7 @@ import dataservice as ds
 import steps
 
 def hold(x):
-    if x == 40 and os.path.exists("hold"):
+    if x == 0 and os.path.exists("hold"):
         open("reached", "w").close()
         while os.path.exists("hold"):
             time.sleep(0.01)
