@@ -63,8 +63,9 @@ def test_two_ranks_classify_images_and_test_on_each_once(tmp_path):
     assert accuracies(output)[-1] > 85
 
 
-def test_a_language_model_that_is_killed_resumes_to_the_same_final_loss(tmp_path):
+def test_a_language_model_that_is_killed_resumes_to_the_same_final_loss(tmp_path, monkeypatch):
     pytest.importorskip("torch")
+    monkeypatch.setenv("DATASERVICE_CACHE", str(tmp_path))
     script = EXAMPLES / "language_model.py"
     unbroken = run_python(script, tmp_path / "unbroken.pt").stdout.splitlines()
     command = [sys.executable, script, tmp_path / "killed.pt", "--pause-at", "25"]
