@@ -22,11 +22,13 @@ from dataservice.client.sampled_epoch import SampledEpoch
 from dataservice.client.sampler import Sampling
 from dataservice.client.services import Service
 from dataservice.client.settings import Settings
+from dataservice.dataset import seeding
 from dataservice.dataset.dataset import Dataset, plan_of
 from dataservice.dataset.index import divide_up
 from dataservice.dataset.plan import Options, Plan
 from dataservice.dataset.resume import Place
 from dataservice.dataset.sampled import Fetch, Sampled
+from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.stage import SPLIT_SIZE
 from dataservice.errors import InvalidArgument
 from dataservice.integrations.collate import collate
@@ -94,7 +96,8 @@ class DataLoader(Loader):
         arguments.optional_integer("prefetch_factor", prefetch_factor, 1)
         self._iterable = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
         self._check(sampler, batch_sampler)
-        if self._shuffle and generator is not None and not isinstance(dataset, Dataset):
+        dealt = options.get("num_consumers") not in (None, 1)  # ranks may have seeded their generators differently
+        if self._shuffle and generator is not None and not (dealt or isinstance(dataset, Dataset)):
             sampler = RandomSampler(dataset, generator=generator)
         if batch_sampler is not None:
             self.batch_size = None
@@ -253,9 +256,20 @@ class DataLoader(Loader):
             order = self._sampling.resume(self._memos[place.epoch], place.epoch)
         else:
             self._sampling.set_epoch(place.epoch)
-            order, memo = self._sampling.begin(current_world().size == 1 or self._connector.settings.in_rounds)
+            with self._agreed_generators(place.epoch, options):
+                order, memo = self._sampling.begin(current_world().size == 1 or self._connector.settings.in_rounds)
             self._memos = {**dict(list(self._memos.items())[1 - _KEPT_MEMOS :]), place.epoch: memo}
         return SampledEpoch(self._plan(), place, self._job, options, order)
+
+    @contextlib.contextmanager
+    def _agreed_generators(self, epoch: int, options: ReadOptions) -> Iterator[None]:
+        """Ranks that share one order must draw it alike, however the program has seeded them."""
+        if options.share.consumers == 1:
+            yield
+            return
+        with seeding.generators_kept():
+            seeding.seed_split(self._plan().address(epoch), ENDLESS)
+            yield
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
         state, memo = super().state_dict(unconsumed), {}

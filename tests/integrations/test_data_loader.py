@@ -422,3 +422,20 @@ def test_naming_an_epoch_that_has_begun_does_not_make_its_last_state_repeat_it()
     for _ in loader:
         loader.sampler.set_epoch(0)
     assert loader.state_dict()["epoch"] == 1
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda: {"sampler": data.RandomSampler(range(24))},
+        lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(torch.initial_seed())},
+    ],
+)
+def test_ranks_that_are_seeded_differently_still_divide_one_order(monkeypatch, order):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    received = []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        torch.manual_seed(rank)
+        received += flat(ds.DataLoader(range(24), 3, num_workers=0, num_consumers="auto", **order()))
+    assert received != sorted(received) == list(range(24))
