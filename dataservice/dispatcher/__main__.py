@@ -2,7 +2,10 @@
 
 import argparse
 import asyncio
+import contextlib
+import logging
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -13,8 +16,12 @@ from dataservice.dispatcher.core import CLIENT_TIMEOUT, WORKER_TIMEOUT
 from dataservice.dispatcher.server import DispatcherServer
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError
+from dataservice.rpc.addresses import join_address
 from dataservice.wire.messages import valid_text
 
+logger = logging.getLogger("dataservice.dispatcher")
+
+_PORT, _PAGE_PORT = 5050, 5080
 _LAST_CALLS_SECONDS = 0.2
 
 
@@ -30,7 +37,7 @@ def _parse() -> argparse.Namespace:
         "Runs a dispatcher, which keeps a cluster's datasets and jobs and shares their splits among workers. "
         "Start workers with `python -m dataservice.worker --dispatcher HOST:PORT`, and read with "
         '`dataset.distribute("HOST:PORT")`.',
-        port=5050,
+        port=_PORT,
     )
     parser.add_argument(
         "--work-dir",
@@ -38,6 +45,15 @@ def _parse() -> argparse.Namespace:
         metavar="DIR",
         help="keep datasets, jobs and workers in this directory, and restart from it (default: keep them in memory)",
     )
+    page = parser.add_mutually_exclusive_group()
+    page.add_argument(
+        "--page-port",
+        type=serving.whole_number(0, 65535),
+        metavar="PORT",
+        help=f"for the live page and /metrics, whose address is logged; 0 picks a free one "
+        f"(default: {_PAGE_PORT} if that is free and --port is {_PORT}, or else 0)",
+    )
+    page.add_argument("--no-page", action="store_true", help="serve neither the page nor the metrics")
     # For a cluster whose workers always end with it.
     parser.add_argument("--forget-workers", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
@@ -64,6 +80,24 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _page_listener(shell: serving.Shell, options: argparse.Namespace) -> socket.socket:
+    if options.page_port is None and options.port == _PORT:
+        with contextlib.suppress(OSError):
+            return socket.create_server((shell.host, _PAGE_PORT), family=shell.family)
+    return shell.listen(options.page_port or 0)
+
+
+async def _show_page(shell: serving.Shell, listener: socket.socket, server: DispatcherServer) -> None:
+    from dataservice.dispatcher.monitor import Monitor  # a LocalCluster has no page, and starts sooner without this
+
+    place = join_address(shell.advertised, listener.getsockname()[1])
+    logger.info("the live page is at %s://%s/", "https" if shell.uses_tls else "http", place)
+    try:
+        await Monitor(shell.gate, server.overview, listener, shell.uses_tls).run()
+    except Exception:  # the jobs matter more
+        logger.exception("the live page has stopped")
+
+
 async def _serve(options: argparse.Namespace) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     shell = serving.Shell("dispatcher", options, lambda: loop.call_soon_threadsafe(stopped.set))
@@ -81,20 +115,27 @@ async def _serve(options: argparse.Namespace) -> None:
     if options.forget_workers:
         server.forget_workers()
     address = shell.bind(server.grpc)
+    has_page = options.lifeline is None and not options.no_page
+    page = [asyncio.create_task(_show_page(shell, _page_listener(shell, options), server))] if has_page else []
     await server.grpc.start()
     running = asyncio.create_task(server.run())
-    asked = asyncio.create_task(server.shut_down.wait())
+    asked = asyncio.create_task(server.wind_down_when_asked())
     for task in (running, asked):
         task.add_done_callback(lambda _: stopped.set())
     shell.watch_lifeline()
     shell.announce(address)
     await stopped.wait()
-    asked.cancel()
+    for task in (asked, *page):
+        task.cancel()
     await server.stop()
     await running
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:  # gRPC prints a traceback for each that is cancelled
         await asyncio.wait(calls, timeout=_LAST_CALLS_SECONDS)
 
 
-if __name__ == "__main__":
+def main() -> None:
     asyncio.run(_serve(_parse()))
+
+
+if __name__ == "__main__":
+    main()

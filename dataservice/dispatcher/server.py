@@ -58,8 +58,9 @@ class DispatcherServer:
         self._beginning: set[Hashable] = set()
         """The openings whose beginning may not be on disk yet."""
         self._stopped = asyncio.Event()
-        self.shut_down = asyncio.Event()
-        """Set when a caller has asked this process to end."""
+        self._asked_to_end, self._wound_down = asyncio.Event(), asyncio.Event()
+        self._untold: set[int] = set()
+        """The job clients that have yet to hear of a shutdown. They would wait for a restart."""
         self.grpc = async_server(gate, Health(["Dispatcher", "Coordination"], self._stopped.is_set))
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
         self._coordination = CoordinationService()
@@ -72,6 +73,9 @@ class DispatcherServer:
     def forget_workers(self) -> None:
         for worker_id in list(self._core.state.workers):
             self._core.drop_worker(worker_id)
+
+    def overview(self) -> pb.Overview:
+        return self._core.overview()
 
     async def run(self) -> None:
         """Writes the journal and collects what is unused, until `stop`."""
@@ -89,6 +93,28 @@ class DispatcherServer:
                 self._core.collect()
                 self._coordination.collect()
                 self._wake()
+
+    async def wind_down_when_asked(self) -> None:
+        """Apart from the call that asks, so that it goes on if the caller hangs up."""
+        await self._asked_to_end.wait()
+        logger.info("shutting down")
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        try:
+            while True:
+                self._untold.update(self._core.state.clients)
+                for job_id in list(self._core.state.jobs):
+                    self._core.cancel_job(job_id)
+                for worker in self._core.get_workers():
+                    self._core.drain_worker(worker.address)
+                self._wake()
+                await asyncio.sleep(_STOP_SECONDS)
+                if (
+                    not (self._core.state.workers or self._core.state.jobs or self._untold)
+                    or time.monotonic() > deadline
+                ):
+                    return
+        finally:
+            self._wound_down.set()
 
     async def stop(self) -> None:
         """Answers the waiting calls first: cancelling them would make gRPC print a complaint in every peer."""
@@ -159,13 +185,18 @@ class DispatcherServer:
         return pb.GetOrCreateJobResponse(job_client_id=self._core.get_or_create_job(request))
 
     async def ReleaseJobClient(self, request: pb.ReleaseJobClientRequest) -> pb.Empty:
+        self._untold.discard(request.job_client_id)
         self._core.release_job_client(request.job_client_id)
         return pb.Empty()
 
     async def GetTasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
+        def cancelled() -> pb.GetTasksResponse:
+            self._untold.discard(request.job_client_id)
+            return pb.GetTasksResponse(cancelled=True)
+
         def attempt(last_try: bool) -> pb.GetTasksResponse | None:
             if self._core.is_cancelled(request.job_client_id):
-                return pb.GetTasksResponse(cancelled=True)
+                return cancelled()
             response = self._core.get_tasks(request)
             news = response.version != request.known_version or response.may_merge > request.may_merge
             return response if last_try or news or members_left(response) else None
@@ -175,7 +206,7 @@ class DispatcherServer:
             return any(token not in response.board.members for token in request.check_in.board.members)
 
         if self._core.is_cancelled(request.job_client_id):
-            return pb.GetTasksResponse(cancelled=True)
+            return cancelled()
         try:
             self._core.check_in(request)
             response = await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
@@ -254,18 +285,9 @@ class DispatcherServer:
 
     async def Shutdown(self, request: pb.Empty) -> pb.Empty:
         """Answers once the clients have been told and the workers have gone, or their time is up."""
-        logger.info("shutting down")
-        deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        while True:
-            for job_id in list(self._core.state.jobs):
-                self._core.cancel_job(job_id)
-            for worker in self._core.get_workers():
-                self._core.drain_worker(worker.address)
-            self._wake()
-            await asyncio.sleep(_STOP_SECONDS)
-            if not self._core.state.workers or time.monotonic() > deadline:
-                self.shut_down.set()
-                return pb.Empty()
+        self._asked_to_end.set()
+        await self._wound_down.wait()
+        return pb.Empty()
 
     async def GetWorkers(self, request: pb.Empty) -> pb.GetWorkersResponse:
         return pb.GetWorkersResponse(workers=self._core.get_workers())

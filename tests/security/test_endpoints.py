@@ -11,6 +11,7 @@ from pathlib import Path
 import grpc
 import psutil
 import pytest
+from support.page import page_port
 from support.processes import statuses
 
 import dataservice as ds
@@ -81,7 +82,15 @@ def test_the_servers_listen_only_where_the_tests_below_try_them(holder):
     for role in ROLES:
         server = getattr(holder, role)
         raw = {split_address(endpoints.tcp)[1], f"@{endpoints.shm}"} if role == "worker" else set()
-        assert listening(server.pid) == {split_address(server.address)[1], *raw}
+        page = {page_port(server)} if role == "dispatcher" else set()  # which test_page.py tries
+        assert listening(server.pid) == {split_address(server.address)[1], *raw, *page}
+
+
+def test_a_local_cluster_has_no_page(cluster):
+    port = split_address(cluster.address)[1]
+    listeners = (one for one in psutil.net_connections() if one.status == psutil.CONN_LISTEN)
+    (pid,) = {one.pid for one in listeners if one.laddr.port == port and one.laddr.ip.endswith("127.0.0.1")}
+    assert listening(pid) == {port}
 
 
 @pytest.mark.parametrize("role", ROLES)

@@ -1,15 +1,18 @@
+import http.client
 import shutil
+import ssl
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from support.certificates import make_certificate
+from support.page import ask, page_port
 from support.processes import Servers, statuses
 
 import dataservice as ds
 from dataservice import errors
 from dataservice.coordination import Agent
-from dataservice.rpc import tls
+from dataservice.rpc import tls, tokens
 from dataservice.rpc.addresses import join_address, split_address
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="making certificates needs openssl")
@@ -31,7 +34,7 @@ def service(files):
         dispatcher = servers.dispatcher(*flags, "--tls-mutual")
         flags += "--dispatcher", dispatcher.address, "--executors", 1
         workers = [servers.start("worker", *flags, *more) for more in (["--tls-mutual"], [])]
-        yield SimpleNamespace(address=dispatcher.address, workers=workers)
+        yield SimpleNamespace(address=dispatcher.address, workers=workers, page=page_port(dispatcher))
 
 
 @pytest.fixture
@@ -58,6 +61,18 @@ def test_elements_travel_over_tls_and_the_raw_port_is_closed(service, files, use
     Agent(service.address, "group", task=0, num_tasks=1).shutdown()
     with ds.DispatcherClient(join_address(*split_address(service.address)), "grpc+tls", timeout=60) as client:
         assert len(client.get_workers()) == 2
+
+
+def test_the_page_speaks_only_tls_and_wants_a_certificate_and_the_token(service, files):
+    context, token = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), tokens.personal().reveal()
+    context.load_verify_locations(files.ca)
+    for lacking in (None, context):
+        with pytest.raises((OSError, http.client.HTTPException)):
+            ask(service.page, "/live", token, context=lacking)
+    context.load_cert_chain(*files.own)
+    assert [ask(service.page, "/live", shown, context=context).status for shown in (None, token)] == [401, 200]
+    welcome = ask(service.page, "/", method="POST", body=f"token={token}", context=context)
+    assert welcome.headers["Set-Cookie"].endswith("; Secure")
 
 
 def test_only_mutual_tls_needs_the_clients_certificate(service, files, use):
