@@ -17,6 +17,9 @@ _NOTICEABLE_WAIT = 0.05
 _BUSY = 0.6
 _DOMINANT = 0.5
 _HEADROOM = 1.1
+_REPORT_SECONDS, _REPORTS_PER_SECOND = 1.0, 100  # of one worker at most, and of all together
+_SHORTEST_STEP = 1e-3  # of a loop that does more than read
+_ONLY_WAITS = 0.9
 
 
 def step_seconds(plan: Plan, by_account: dict[int, float]) -> dict[str, float]:
@@ -71,8 +74,10 @@ class Stats:
         }
 
     def _executors_needed(self) -> int | None:
-        """To do the same work in the time that the loop itself took."""
+        """To do the same work in the time that the loop itself took. None would do for a loop that only reads."""
         own = self._running - self._waited
+        if self._wait_share > _ONLY_WAITS and own < _SHORTEST_STEP * self.usage.elements:
+            return None
         return math.ceil(_HEADROOM * self._busy / own) if self._busy and own > 0 else None
 
     def _workers_needed(self) -> int | None:
@@ -95,6 +100,9 @@ class Stats:
             return None, f"The workers have reported nothing yet, and {waited}."
         if work.worker_seconds >= _BUSY * work.executors * self._running:
             return self._judge_busy_workers(work, waited)
+        unreported = max(_REPORT_SECONDS, work.workers / _REPORTS_PER_SECOND)
+        if work.worker_seconds >= _BUSY * work.executors * (self._running - unreported):
+            return None, f"It is too early to tell whether the workers are busy, and {waited}."
         return self._judge_idle_workers(waited)
 
     def _judge_busy_workers(self, work: pb.JobOverview, waited: str) -> tuple[str, str]:
@@ -116,7 +124,9 @@ class Stats:
                 return reader.label, f"The step {reader.label} is the bottleneck: {waited}; {advice}."
         if self.usage.network_bytes > self.usage.bytes / 2 and self.usage.network_bytes > 1e5 * self._running:
             rate = f"{self.usage.network_bytes / self._running / 1e6:,.1f} MB/s of elements"
-            return "network", f"The network is the bottleneck: at {rate}, {waited} while the workers had time to spare."
+            doubt = ", unless prefetch_bytes holds them back" * self.budgeted
+            spare = f"the workers had time to spare{doubt}"
+            return "network", f"The network is the bottleneck: at {rate}, {waited} while {spare}."
         if self.budgeted:
             return "prefetch", f"prefetch_bytes is the bottleneck: {waited} while the workers had time to spare."
         costliest = next(iter(self._steps))
@@ -127,9 +137,9 @@ class Stats:
         workers = self._workers_needed()
         if workers is None:
             return ""
-        executors = _counted(self._executors_needed() or 0, "executor")
-        return f"{joint} {_counted(workers, 'worker')} like these ({executors}) would suffice"
+        executors = counted(self._executors_needed() or 0, "executor")
+        return f"{joint} {counted(workers, 'worker')} like these ({executors}) would suffice"
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

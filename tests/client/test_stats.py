@@ -1,16 +1,20 @@
 """`stats()` names the bottleneck that was planted. The sleeps here are the work, and nothing waits by them."""
 
+import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.processes import wait_until
+from support.proxy import OUTSIDE, Proxy
 
-from dataservice import Dataset
+from dataservice import Dataset, DispatcherClient
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.client.stats import Stats
 from dataservice.dataset.dataset import plan_of
+from dataservice.rpc.addresses import split_address
 from dataservice.rpc.channel import Channel
 
 
@@ -66,8 +70,28 @@ def test_too_few_workers_are_named_where_no_step_stands_out(cluster):
     assert {"map(decode)", "map(decode) #2"} < stats["step_seconds"].keys()
 
 
-def judged(dataset, busy, worker_seconds=0, network_bytes=0, budgeted=False, workers=4):
-    usage = pb.Usage(waited_seconds=9, running_seconds=11, elements=99, bytes=10**9, network_bytes=network_bytes)
+class SlowLink(Proxy):
+    BYTES_PER_SECOND = 4e6
+
+    def _strike(self, outward, size):
+        time.sleep(size / self.BYTES_PER_SECOND)
+
+
+def test_a_slow_link_is_named(servers):
+    dispatcher = servers.dispatcher()
+    servers.start("worker", "--dispatcher", dispatcher.address, "--executors", 1, "--advertise", OUTSIDE)
+    with DispatcherClient(dispatcher.address, timeout=60) as client:
+        (worker,) = wait_until(client.get_workers)
+    dataset = Dataset.range(10**9).map(lambda x: np.full(1024, x)).batch(8)
+    link = SlowLink(split_address(worker.endpoints.tcp)[1])
+    with contextlib.closing(link), dataset.distribute(dispatcher.address, transport="tcp", compression=None) as loader:
+        stats = read_until(loader, "network")
+    assert stats["verdict"].startswith("The network is the bottleneck")
+    assert link.bytes_out >= stats["network_bytes"] == stats["bytes"]
+
+
+def judged(dataset, busy, worker_seconds=0, network_bytes=0, budgeted=False, workers=4, waited=9):
+    usage = pb.Usage(waited_seconds=waited, running_seconds=11, elements=99, bytes=10**9, network_bytes=network_bytes)
     work = pb.JobOverview(
         workers=workers, executors=2 * workers, step_seconds=busy, worker_seconds=worker_seconds or sum(busy.values())
     )
@@ -80,6 +104,9 @@ def judged(dataset, busy, worker_seconds=0, network_bytes=0, budgeted=False, wor
         ({"busy": {1: 76, 0: 4}}, "map(abs)", "95% of the workers' time, and the loop waited 80% of the time; 22 wor"),
         ({"busy": {1: 8}, "worker_seconds": 80}, "workers", "other jobs take 90%"),
         ({"busy": {1: 8}, "network_bytes": 10**9}, "network", "100.0 MB/s"),
+        ({"busy": {1: 8}, "network_bytes": 10**9, "budgeted": True}, "network", "unless prefetch_bytes"),
+        ({"busy": {1: 46}, "network_bytes": 10**9}, None, "too early"),
+        ({"busy": {1: 80}, "waited": 10.95}, "map(abs)", "of the time."),
         ({"busy": {1: 8}, "budgeted": True}, "prefetch", "prefetch_bytes"),
         ({"busy": {}, "workers": 0}, "workers", "the job has none"),
         ({"busy": {}}, None, "reported nothing yet"),
