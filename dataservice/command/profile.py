@@ -1,0 +1,75 @@
+"""dataservice profile"""
+
+import contextlib
+import json
+import sys
+import time
+from typing import Any
+
+from dataservice import serving
+from dataservice.client.loader import Loader
+from dataservice.client.stats import counted
+from dataservice.command import service, target
+from dataservice.command.terminal import data_rate, percent, rate, table, tame
+from dataservice.errors import InvalidArgument
+
+_LAST_REPORT_SECONDS = 10.0
+_POLL_SECONDS = 0.1
+
+
+def _read(loader: Loader, seconds: float, step_seconds: float) -> dict[str, Any]:
+    """Through as many epochs as fit, with the clock starting at the first element. Ctrl-C ends it early."""
+    began, later = None, 0
+    try:
+        while began is None or time.monotonic() - began < seconds:
+            for _ in loader:
+                began, later = (time.monotonic(), 0) if began is None else (began, later + 1)
+                if later and time.monotonic() - began >= seconds:
+                    break
+                if step_seconds:
+                    time.sleep(step_seconds)
+            if began is None:
+                raise InvalidArgument("the dataset is empty")
+    except KeyboardInterrupt:
+        if began is None:
+            raise
+    elapsed, stats = time.monotonic() - began, loader.stats()
+    deadline = time.monotonic() + _LAST_REPORT_SECONDS
+    while not stats["step_seconds"] and time.monotonic() < deadline:  # the workers report once a second
+        time.sleep(_POLL_SECONDS)
+        stats = loader.stats()
+    return stats | {"elements_per_second": later / elapsed, "bytes_per_second": stats["bytes"] / elapsed}
+
+
+def _lines(stats: dict[str, Any], simulated: bool) -> list[str]:
+    steps, busy = stats["step_seconds"], sum(stats["step_seconds"].values())
+    rows = [(percent(seconds / busy), f"{seconds:.2f}", name) for name, seconds in steps.items()]
+    return [
+        f"{rate(stats['elements_per_second'])} elements/s, {data_rate(stats['bytes_per_second'])}, on "
+        f"{counted(stats['executors'], 'executor')}. The first element took {stats['startup_seconds']:.2f} s.",
+        "",
+        *([*table((">SHARE", ">SECONDS", "STEP"), rows), ""] if rows else []),
+        tame(stats["verdict"]),
+        *["This loop only reads. With --step-time, it tells how many workers a trainer needs."] * (not simulated),
+    ]
+
+
+def main() -> None:
+    parser = target.parser(
+        "profile",
+        "Reads a dataset on workers for a while, and prints the rate, the time in each step, and what limits the "
+        "speed. After batch(), an element is a batch.",
+    )
+    parser.add_argument(
+        "--seconds", type=serving.seconds, default=10.0, help="how long to read, from the first element (default: 10)"
+    )
+    parser.add_argument(
+        "--step-time", type=serving.seconds, metavar="SECONDS", help="pause this long after each, as a trainer would"
+    )
+    parser.add_argument("--json", action="store_true", help="print loader.stats() and the rates as JSON")
+    options = service.parse(parser)
+    with contextlib.redirect_stdout(sys.stderr):  # what the user's module prints is no part of the result
+        dataset = target.load(options.dataset)
+    with dataset.distribute(options.dispatcher, executors=options.executors, timeout=options.timeout) as loader:
+        stats = _read(loader, options.seconds, options.step_time or 0)
+    print(json.dumps(stats, indent=2) if options.json else "\n".join(_lines(stats, bool(options.step_time))))
