@@ -48,7 +48,7 @@ def address(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _no_token(text: str) -> NoReturn:
+def refuse_token(text: str) -> NoReturn:
     raise argparse.ArgumentTypeError(f"every user can read a command line. Set {TOKEN_VARIABLE}, or use --token-file")
 
 
@@ -78,7 +78,7 @@ def parser(
         "or on loopback a file that only this user can read)",
     )
     # Or it would pass for short for --token-file, and the error would print the token.
-    result.add_argument("--token", type=_no_token, help=argparse.SUPPRESS)
+    result.add_argument("--token", type=refuse_token, help=argparse.SUPPRESS)
     result.add_argument(
         "--insecure", action="store_true", help=f"if no token is given, check none: whoever connects can {exposure}"
     )

@@ -28,7 +28,7 @@ def parser(command: str, description: str, dispatcher: str | None = "127.0.0.1:5
         help=f"holds its token (default: {TOKEN_VARIABLE}, the file named by {tokens.FILE_VARIABLE}, "
         "or this user's own)",
     )
-    service.add_argument("--token", type=serving._no_token, help=argparse.SUPPRESS)
+    service.add_argument("--token", type=serving.refuse_token, help=argparse.SUPPRESS)
     service.add_argument(
         "--timeout",
         type=serving.seconds,
