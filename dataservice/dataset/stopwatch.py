@@ -9,8 +9,9 @@ from typing import Any
 
 from dataservice.dataset.stage import Stage
 
-_LAP_SECONDS = 4e-7  # about what timing one element of one step costs
+_LAP_SECONDS = 1e-6  # about what timing one element of one step costs
 _COST = 0.005  # the share of all time that timing may take
+_ADVANCE_SECONDS = 0.001  # for the first runs, which are short
 
 _OWN_WORK = -1
 _END = object()
@@ -28,12 +29,12 @@ class Stopwatch:
         self._seconds: dict[int, float] = collections.defaultdict(float)
         self._account, self._since = _OWN_WORK, 0.0
         self._laps = 0
-        self._debt = 0.0
-        """The seconds that must pass untimed."""
+        self._credit, self._split_cost = _ADVANCE_SECONDS, 0.0
+        """The seconds that timing may take now, and what it takes for a split."""
 
     @contextlib.contextmanager
-    def running(self, stage: Stage) -> Iterator[None]:
-        if self._debt > 0 or stage.reads_shards:
+    def running(self, stage: Stage, splits: int) -> Iterator[None]:
+        if self._credit < splits * self._split_cost or stage.reads_shards:
             yield
             return
         methods = [(step, "read" if step.counted else "transform") for step in stage.steps]
@@ -46,7 +47,8 @@ class Stopwatch:
             yield
         finally:
             self._switch(_OWN_WORK)
-            self._debt = self._laps * _LAP_SECONDS / _COST
+            self._credit -= self._laps * _LAP_SECONDS
+            self._split_cost = self._laps * _LAP_SECONDS / splits
             for (step, name), override in zip(methods, overrides, strict=True):
                 del vars(step)[name]
                 if override is not None:
@@ -54,7 +56,7 @@ class Stopwatch:
 
     def divide(self, stage: Stage, seconds: float) -> dict[int, float]:
         """A run's seconds by account, in the proportions of the latest timed runs."""
-        self._debt -= seconds
+        self._credit += seconds * _COST
         total = sum(self._seconds.values())
         if not total:
             return {stage.last.number: seconds}

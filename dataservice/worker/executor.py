@@ -117,7 +117,7 @@ class LoadedTask:
 
     def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
         stage = self._stage(run)
-        with self._stopwatches[stage.number].running(stage):
+        with self._stopwatches[stage.number].running(stage, run.splits):
             return self._run_stage(stage, run, arena, writer, enough)
 
     def _run_stage(
