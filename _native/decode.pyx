@@ -130,20 +130,20 @@ cdef class FrameReader:
         if tag <= TAG_TRUE:
             return None if tag == TAG_NONE else tag == TAG_TRUE
         if tag == TAG_SCALAR:
-            return self.read_array()[()]
+            return scalar(self.read_array())
         if tag == TAG_TENSOR:
             array = self.read_array()
             if self.number() != TAG_STR:
                 damaged("a tensor has no dtype")
             integer = self.number()
-            return tensors.from_array(array, text(self.run(integer), integer))
+            return tensor(array, text(self.run(integer), integer))
         if tag == TAG_NAMED_TUPLE or tag == TAG_RECORD:
             kind = self.listed_type(self.number())
             if isinstance(kind, type):
                 if tag == TAG_NAMED_TUPLE and nest.is_named_tuple(kind):
                     return tuple.__new__(kind, self.read_items(depth))
                 if tag == TAG_RECORD and nest.is_record(kind):
-                    return nest.build_record(kind, self.read_dict(depth))
+                    return record(kind, self.read_dict(depth))
         damaged(f"tag {tag} is unknown, or does not fit its type")
 
     cdef list read_items(self, int depth):
@@ -156,7 +156,7 @@ cdef class FrameReader:
             value = self.read(depth + 1)
             try:
                 items[key] = value
-            except TypeError:
+            except (TypeError, ValueError):  # NumPy raises the second for a timedelta without a unit
                 damaged("a key cannot be one")
         return items
 
@@ -189,9 +189,9 @@ cdef class FrameReader:
             size = FRAME_LIMIT + 1 if size and <size_t> shape[axis] > FRAME_LIMIT // size else size * shape[axis]
         cdef char *data = <char *> self.run(size)
         cdef cnp.ndarray array
-        if size >= self.min_view and not self.frame.data.readonly:
-            return new_array(dtype, ndim, shape, data, self.frame.data)
         try:
+            if size >= self.min_view and not self.frame.data.readonly:
+                return new_array(dtype, ndim, shape, data, self.frame.data)
             array = new_array(dtype, ndim, shape, NULL, None)
         except ValueError:
             damaged("an array has an impossible shape")
@@ -220,6 +220,29 @@ cdef class FrameReader:
         if code >= <size_t> len(self.types):
             damaged("a type is missing")
         return self.types[code]
+
+
+cdef scalar(cnp.ndarray array):
+    # Strings are never sent so, and NumPy would make one of any code points.
+    if cnp.PyArray_NDIM(array) or cnp.PyArray_ISFLEXIBLE(array):
+        damaged("a scalar is not one number")
+    return array[()]
+
+
+cdef tensor(array, str name):
+    try:
+        return tensors.from_array(array, name)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise DataLoss(
+            f"damaged frame: this torch cannot make a tensor of {name!r:.50} from an array of {array.dtype}"
+        ) from error
+
+
+cdef record(kind, dict values):
+    try:
+        return nest.build_record(kind, values)
+    except (AttributeError, TypeError) as error:
+        raise DataLoss(f"damaged frame: its fields do not fit {kind.__qualname__} ({error})") from error
 
 
 cdef str text(const char *data, size_t size):

@@ -138,15 +138,29 @@ cdef read_list(int kind, Message message):
 
 
 cdef read_feature(Message message, values, int *kind):
-    """`values` and `kind` are what the feature holds so far."""
+    """`values` and `kind` are what the feature holds so far, for `joined`."""
     cdef Message part
     cdef int tag
     while message.at < message.end:
         tag = take_field(&message, THIRD, &part)
         more = read_list(tag, part)
-        values = more if tag != kind[0] else values + more if tag == FIRST else np.concatenate([values, more])
+        if tag != kind[0]:
+            values = more
+        elif tag == FIRST:
+            values.extend(more)
+        elif type(values) is list:
+            values.append(more)
+        else:
+            values = [values, more]
         kind[0] = tag
-    return [] if values is None else values
+    return values
+
+
+cdef inline joined(values, int kind):
+    """Numbers that came in parts are joined once, since doing so for each part would take quadratic time."""
+    if values is None:
+        return []
+    return np.concatenate(values) if kind > FIRST and type(values) is list else values
 
 
 cdef list read_steps(Message message):
@@ -156,7 +170,8 @@ cdef list read_steps(Message message):
     while message.at < message.end:
         take_field(&message, FIRST, &part)
         kind = 0
-        steps.append(read_feature(part, None, &kind))
+        values = read_feature(part, None, &kind)
+        steps.append(joined(values, kind))
     return steps
 
 
@@ -173,10 +188,11 @@ cdef int read_map(Message message, dict found, bint of_steps) except -1:
                 except UnicodeDecodeError:
                     refuse("a name is not UTF-8")
             elif of_steps:
-                values = (values or []) + read_steps(part)
+                values = values or []
+                values.extend(read_steps(part))
             else:
                 values = read_feature(part, values, &kind)
-        found[name] = [] if values is None else values
+        found[name] = joined(values, kind)
     return 0
 
 

@@ -152,7 +152,7 @@ cdef class Frame:
     def sizes(self):
         """Two uint32 for each split: its number of elements, and the CRC32C of their source indices."""
         cdef size_t split, element = 0
-        cdef bytes table = PyBytes_FromStringAndSize(NULL, 8 * self.header.split_count)
+        cdef bytes table = PyBytes_FromStringAndSize(NULL, 8 * <size_t> self.header.split_count)
         cdef uint32_t *row = <uint32_t *> <char *> table
         for split in range(self.header.split_count):
             row[0], row[1] = self.ends[split] - element, 0

@@ -112,6 +112,8 @@ def _apply(state: State, payload: bytes, name: str, offset: int) -> None:
     try:
         while start < len(payload):
             stop = start + _WORD.size + _WORD.unpack_from(payload, start)[0]
+            if stop > len(payload):
+                raise _damaged(name, offset, "an update is longer than its record")
             update = Update.FromString(payload[start + _WORD.size : stop])
             if update.WhichOneof("change") is None:
                 raise FailedPrecondition(

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import struct
+import sys
 import tokenize
 import zipfile
 import zlib
@@ -29,8 +30,11 @@ from dataservice.sources.positions import CountedFiles, are_consecutive, element
 _NAME = "from_npy"
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a ZIP member: the lengths of the two fields that follow it
-_HEADER_DAMAGE = (ValueError, SyntaxError, tokenize.TokenError)
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
+_ENCRYPTED = 1  # among a ZIP member's flags
+_MAX_SIZE = 1 << 56  # a larger count or offset would overflow
+# The header is Python's syntax. Its parser raises the last two at deep nesting.
+_HEADER_DAMAGE = (IndexError, OverflowError, SyntaxError, TypeError, tokenize.TokenError, MemoryError, RecursionError)
+_DAMAGE = (ValueError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OverflowError)
 
 
 class Array(NamedTuple):
@@ -103,19 +107,27 @@ def _opened(files: Files, number: int, columns: list[str] | None) -> Iterator[tu
         arrays: Arrays = {}
         streams = []
         for name in columns or members:
-            member, start = members[name], None
+            member, start, size = members[name], None, members[name].file_size
+            if member.flag_bits & _ENCRYPTED:
+                raise InvalidArgument(f"{name!r} in {file.name} is encrypted. Save it without a password")
+            if not 0 <= member.header_offset < _MAX_SIZE:
+                raise ValueError(f"{name!r} lies outside it")
             streams.append(stack.enter_context(archive.open(member)))
             if plain and member.compress_type == zipfile.ZIP_STORED:
                 lengths = _LOCAL_HEADER.unpack(stored.read(member.header_offset, _LOCAL_HEADER.size))
                 start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-            arrays[name] = _header(streams[-1], f"{name!r} in {file.name}", start, member.file_size)
+                size = min(size, file.size - start)
+            arrays[name] = _header(streams[-1], f"{name!r} in {file.name}", start, size)
         yield arrays, streams
 
 
 def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -> Array:
     major, _ = npy_format.read_magic(stream)
     read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-    shape, fortran_order, dtype = read(stream)
+    try:
+        shape, fortran_order, dtype = read(stream)
+    except _HEADER_DAMAGE as error:
+        raise ValueError(f"its header cannot be parsed: {error!r:.200}") from None
     if major == 3 and dtype.names:  # the same as version 2, but in UTF-8
         dtype.names = tuple(field.encode("latin-1").decode() for field in dtype.names)
     if dtype.hasobject:
@@ -126,8 +138,11 @@ def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -
     if array.row_bytes > records.MAX_RECORD_BYTES:
         raise InvalidArgument(f"{name} has rows of more than {records.MAX_RECORD_BYTES:,} bytes")
     needed = stream.tell() + shape[0] * array.row_bytes
-    if min(shape) < 0 or (size is not None and size < needed):
+    if min(shape) < 0 or max(*shape, needed) >= _MAX_SIZE or bool in map(type, shape) or dtype.subdtype:
+        raise ValueError(f"no array has the shape {shape!r:.200} and the dtype {dtype!r:.200}")
+    if size is not None and size < needed:
         raise ValueError(f"its shape {shape} needs {needed:,} bytes, and it ends at offset {size}")
+    _rows(array.rows_in(b"", 0))  # NumPy has limits of its own, as on the number of axes
     return array
 
 
@@ -139,7 +154,11 @@ def _check_columns(file: File, columns: list[str] | None, names: list[str]) -> N
 
 
 def _is_damage(error: Exception) -> bool:
-    return isinstance(error, DataLoss if isinstance(error, DataServiceError) else (*_HEADER_DAMAGE, *_ZIP_DAMAGE))
+    if isinstance(error, DataServiceError):
+        return isinstance(error, DataLoss)
+    # A Python may lack lzma, and bz2 has no error class of its own.
+    of_lzma = isinstance(error, getattr(sys.modules.get("lzma"), "LZMAError", ()))
+    return isinstance(error, _DAMAGE) or of_lzma or error.args == ("Invalid data stream",)
 
 
 def _layout(files: Files, number: int, columns: list[str] | None) -> Arrays:
@@ -166,7 +185,10 @@ def _rows(block: NDArray[Any], fields: Iterable[str] | None = None) -> Iterator[
     if block.dtype.names is not None:
         names = list(fields or block.dtype.names)
         return _dicts(names, [block[name] for name in names])
-    return iter(block.astype(block.dtype.newbyteorder("="), "C"))
+    native = block.astype(block.dtype.newbyteorder("="), "C")
+    if native.dtype.kind == "U" and native.nbytes and np.frombuffer(native, np.uint32).max() > sys.maxunicode:
+        raise ValueError("a string is not Unicode")
+    return iter(native)
 
 
 def _dicts(names: Iterable[Any], blocks: list[NDArray[Any]]) -> Iterator[Any]:
@@ -188,7 +210,12 @@ class IndexedArrays(CountedFiles):
                 blocks = [_take(local, array, rows) for array in self._layouts[number].values()]
             finally:  # a file that has shrunk makes the read fail
                 local.check()
-        return _elements(self._layouts[number], blocks, self._columns)
+        try:
+            return _elements(self._layouts[number], blocks, self._columns)
+        except ValueError as error:
+            if len(rows) == 1:
+                return iter([Failure(DataLoss(f"{self.files[number].name}, row {rows[0]}: {error}"), "")])
+        return (element for at in range(len(rows)) for element in self.read_file(number, rows[at : at + 1]))
 
 
 def _take(local: storage.LocalFile, array: Array, rows: Positions) -> NDArray[Any]:
