@@ -1,6 +1,7 @@
 """Builds the modules, starts the process that parses, and saves the input that ends it."""
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -24,19 +25,26 @@ def main():
     if (options.guided or options.replay) and len(options.targets) != 1:
         parser.error("--guided and --replay need exactly one target")
 
-    folder = build.sanitized()
-    status, last, _ = _parse(vars(options), [folder])
+    folders = [] if options.guided else [build.sanitized()]
+    status, last, _ = _parse(vars(options), folders)
     if last is not None:
         findings.report(*last, f"the process ended with status {status}")
     if status or options.targets:
         return int(bool(status))
 
     # A run of everything also shows that it could have failed.
-    _, last, log = _parse({**vars(options), "targets": ["planes"]}, [build.planted(), folder], subprocess.PIPE)
+    _, last, log = _parse({**vars(options), "targets": ["planes"]}, [build.planted(), *folders], subprocess.PIPE)
     if last is None or "AddressSanitizer: heap-buffer-overflow" not in log:
         sys.exit(f"{log}The planted off-by-one was missed, so this run proves nothing")
     print("The planted off-by-one was caught.")
     return 0
+
+
+def _atheris_library():
+    """gcc's AddressSanitizer would swallow the coverage. This one cannot load modules that were built for gcc's."""
+    if (spec := importlib.util.find_spec("atheris")) is None:
+        sys.exit("--guided needs atheris. Run: pip install atheris")
+    return str(Path(spec.origin).parent.parent / "asan_with_fuzzer.so")
 
 
 def _parse(options, folders, stderr=None):
@@ -47,7 +55,7 @@ def _parse(options, folders, stderr=None):
         stacks = 30 if options["replay"] else 0
         environment = {
             **os.environ,
-            "LD_PRELOAD": build.asan_library(),
+            "LD_PRELOAD": _atheris_library() if options["guided"] else build.asan_library(),
             "ASAN_OPTIONS": f"detect_leaks=0:quarantine_size_mb=16:malloc_context_size={stacks}:{_LIMITS}",
             "UBSAN_OPTIONS": "print_stacktrace=1",
             "PYTHONMALLOC": "malloc",

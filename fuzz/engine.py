@@ -106,10 +106,8 @@ def _guided(trial, seed, seconds):
 
 
 def _instrumented():
-    try:
-        import atheris
-    except ImportError:
-        sys.exit("--guided needs atheris. Run: pip install atheris")
+    import atheris
+
     return atheris.instrument_imports(include=["dataservice"])
 
 

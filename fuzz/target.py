@@ -34,6 +34,11 @@ def exact_buffer(data):
     return view
 
 
+def forbid_end(view, size):
+    """No native code may touch the last bytes of this `exact_buffer` from now on."""
+    _poison(view.obj.address + len(view) - size, size)
+
+
 def exact_bytes(data):
     """A copy whose closing NUL, which would hide an overread, may not be touched."""
     copy = bytes(bytearray(data))

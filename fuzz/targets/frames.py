@@ -20,7 +20,7 @@ from dataservice._native.memory import Arena, Buffer
 from dataservice._native.planes import from_planes, to_planes
 from dataservice.errors import ResourceExhausted, Unavailable
 from dataservice.wire.compression import Compressor, expand_block
-from fuzz.target import Target, exact_buffer
+from fuzz.target import Target, exact_buffer, forbid_end
 
 _HEADER_BYTES, _DATA_START = 96, 128
 _PREFIX = struct.Struct("<IIQII")
@@ -131,6 +131,7 @@ def _blocks_of(frame):
 
 
 _ALL_TYPES = _encode(_SMALL)
+_NEST_HEADER, _NEST_TYPES = bytes(_encode([0]).data)[:_DATA_START], _blocks_of(_ALL_TYPES)[1]
 
 
 def _nest_seeds():
@@ -138,12 +139,15 @@ def _nest_seeds():
     return [_blocks_of(_ALL_TYPES.select(0, [at], b"", bytearray))[0] for at in range(len(_SMALL))]
 
 
-def _parse_nest(tags, types=_blocks_of(_ALL_TYPES)[1], header=bytes(_encode([0]).data)[:_DATA_START]):  # noqa: B008
+def _parse_nest(tags):
     """Puts a frame around the tags, so that they can change their length."""
+    header, types = _NEST_HEADER, _NEST_TYPES
     blocks = [(_DATA_START + len(types), len(tags)), (_DATA_START, len(types)), (_DATA_START, 0)]
     index = b"".join(struct.pack("<QQQII", offset, size, size, 0, 1) for offset, size in blocks)
     index += struct.pack("<qQQQ", 0, len(tags), len(blocks), 1)
-    _decode(Frame(exact_buffer(seal_frame(header + types + tags + index))))
+    frame = Frame(memory := exact_buffer(seal_frame(header + types + tags + index)))
+    forbid_end(memory, len(index))  # the frame has its own copy, so this shows a read past the tags
+    _decode(frame)
 
 
 def _parse_planes(data):
