@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from dataservice import pickling
 from dataservice.dataset.fingerprint import class_name
-from dataservice.errors import FailedPrecondition
+from dataservice.errors import DataLoss, FailedPrecondition
 
 _DTYPE = b"D"  # no pickle starts so
 
@@ -71,7 +71,10 @@ class Leaves:
 
     def loads(self, data: bytes) -> Any:
         if not is_pickle(data):
-            return _load_dtype(data)
+            try:
+                return _load_dtype(data)
+            except Exception:  # Python's parser and NumPy raise errors of many kinds
+                raise DataLoss(f"damaged frame: {data[1:]!r:.100} is not a dtype") from None
         if not self.allow_pickle:
             raise refusal("the snapshot")
         return _Unpickler(data, self._classes).load()

@@ -157,7 +157,7 @@ class SplitFile:
         self._require(sound, "its index has a wrong checksum, or it belongs elsewhere")
         self._require(version == FORMAT, "it has another format than its snapshot")
         self._require(sum(self._row(self._blocks - 1)[1:3]) == size, "its length is not the one in its index")
-        notes = json.loads(self._index[_HEAD_BYTES : self._table]) if notes_bytes > len("{}") else {}
+        notes = self._notes() if notes_bytes > len("{}") else {}
         self.holes: list[int] = notes.get("holes", [])
         self.skips: list[Any] = notes.get("skips", [])
         self.pickled: bool = notes.get("pickled", False)
@@ -166,6 +166,16 @@ class SplitFile:
     def _require(self, sound: bool, fault: str) -> None:
         if not sound:
             raise DataLoss(f"{self.path} is damaged: {fault}")
+
+    def _notes(self) -> Any:
+        try:
+            notes = json.loads(self._index[_HEAD_BYTES : self._table])
+            sound = all(type(hole) is int for hole in notes.get("holes", []))
+            sound &= all(len(skip) == 5 for skip in notes.get("skips", []))
+        except (AttributeError, RecursionError, TypeError, ValueError):
+            sound = False
+        self._require(sound, "its notes cannot be read")
+        return notes
 
     def _row(self, block: int) -> tuple[int, ...]:
         return _ROW.unpack_from(self._index, self._table + block * _ROW.size)
@@ -195,7 +205,9 @@ class SplitFile:
             self._stored(block)
 
     def origins(self) -> list[int]:
-        return list(np.frombuffer(self._block(0), "<i8").tolist())
+        data = self._block(0)
+        self._require(len(data) == 8 * self.count, "it does not have an origin for each element")
+        return list(np.frombuffer(data, "<i8").tolist())
 
     def __getitem__(self, offset: int) -> Any:
         if self._held is not None and offset in self._held[0]:
