@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from dataservice import errors, pickling
 from dataservice._native.decode import FrameReader
 from dataservice._native.frame import Frame
@@ -108,7 +110,10 @@ def elements_of(frame: Frame) -> FrameReader:
 
 
 def notes_of(frame: Frame | None) -> types_pb2.Notes | None:
-    return types_pb2.Notes.FromString(notes) if frame is not None and (notes := frame.notes) else None
+    try:
+        return types_pb2.Notes.FromString(notes) if frame is not None and (notes := frame.notes) else None
+    except DecodeError:
+        raise errors.DataLoss("damaged frame: its notes cannot be parsed") from None
 
 
 def frame_piece(frame: Frame) -> Piece:

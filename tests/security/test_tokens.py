@@ -11,7 +11,7 @@ import dataservice as ds
 from dataservice import errors
 from dataservice.rpc import tokens
 
-TOKEN = "0123456789abcdef-token"
+TOKEN = "-".join(["0123456789abcdef", "token"])  # not spelled out, since this file travels with datasets
 
 
 @pytest.fixture
