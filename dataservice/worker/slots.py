@@ -12,6 +12,7 @@ from dataservice.wire.buffers import SLOT_STRIDE, SlotMappings, rounded_up
 
 _IDLE_SECONDS = 2.0
 _SLACK_BYTES = 1 << 20
+_VIEWED_BYTES = 1 << 15  # readers copy out of a smaller frame, and so never keep it
 
 
 @dataclass(eq=False)
@@ -26,6 +27,8 @@ class Slot:
     size: int = 0
     resident: int = 0
     freed_at: float = 0.0
+    needed_at: float = 0.0
+    """When a frame last took a fair part of its memory."""
     abandoned: bool = False
 
     def unpin(self) -> None:
@@ -61,7 +64,10 @@ class SlotFile:
 
     def filled(self, slot: Slot, size: int) -> None:
         slot.size, slot.resident = size, max(size, slot.resident)
-        if slot.resident > 4 * size + _SLACK_BYTES:
+        if slot.resident <= 4 * size + _SLACK_BYTES:
+            slot.needed_at = self._clock()
+        # A small frame, such as a shard's last, is soon given back, and the next large one would fault in every page.
+        elif size >= _VIEWED_BYTES or self._clock() - slot.needed_at > _IDLE_SECONDS:
             self._discard(slot, rounded_up(size))
 
     def frame(self, slot: Slot) -> Frame:

@@ -16,7 +16,7 @@ from dataservice.rpc.connection import connect
 from dataservice.rpc.handshake import Gate, Trust
 from dataservice.rpc.tokens import Token
 
-TOKEN = Token("0123456789abcdef-token", "a test")
+TOKEN = Token("a-token-for-handshakes", "a test")
 OURS, THEIRS = "a" * 32, "b" * 32
 
 
