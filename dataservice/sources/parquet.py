@@ -17,6 +17,7 @@ from dataservice.dataset.index import divide_up
 from dataservice.dataset.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
 from dataservice.sources import extras, storage
+from dataservice.sources.ahead import ShardsAhead
 from dataservice.sources.files import Files, distinct_names, in_threads, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import elements_per_read
@@ -62,7 +63,7 @@ class RowGroups:
         counts = in_threads(self._count_rows, range(len(files)))
         groups = [(number, group) for number, rows in enumerate(counts) for group, count in enumerate(rows) if count]
         self._groups = np.array(groups, np.int64)
-        self.shards = len(groups)
+        self.shards, self._ahead = len(groups), ShardsAhead(len(groups))
         self.size = sum(divide_up(count, batch_size or 1) for rows in counts for count in rows)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,6 +120,31 @@ class RowGroups:
         return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
 
     def read(self, shard: int) -> Generator[Any, None, None]:
+        """In columns, pyarrow's threads are busier with a row group each than with a column each."""
+        batches = self._ahead.take(shard, self._read_if_small) if self._batch_size else None
+        if batches is None:
+            yield from self._read(shard, threads=True)
+            return
+        with storage.open_file(self._files[self._groups[shard, 0]], self._files) as stored:
+            assert isinstance(stored, storage.LocalFile)
+            while batches:
+                stored.check()
+                yield batches.pop(0)
+
+    def _read_if_small(self, shard: int) -> list[Any] | None:
+        number, group = self._groups[shard].tolist()
+        if self._files[number].remote:
+            return None
+        footer = self._footers.get(number)
+        if footer is None:
+            with self._open(number):
+                footer = self._footers.get(number)
+        about = footer and footer.row_group(group)
+        if about is None or max(about.total_byte_size, 4 * about.num_rows * about.num_columns) > _UNBUFFERED_BYTES:
+            return None
+        return list(self._read(shard, threads=False))
+
+    def _read(self, shard: int, threads: bool) -> Generator[Any, None, None]:
         (number, group), row = self._groups[shard].tolist(), 0
         with self._open(number, group) as (table, local):
             from dataservice.sources import arrow  # only now is pyarrow known to be installed
@@ -126,7 +152,7 @@ class RowGroups:
             about = table.metadata.row_group(group)
             size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)
             try:
-                threads = local is not None  # they must not call into a Python file
+                threads &= local is not None  # they must not call into a Python file
                 for names, arrays, count in self._batches(table, group, min(size, about.num_rows), threads):
                     if local:
                         local.check()

@@ -149,3 +149,18 @@ def test_nesting_has_a_limit(save):
         value = {"a": value}
     with pytest.raises(ds.errors.InvalidArgument, match="nested more than 48"):
         ds.Dataset.from_parquet(save({"n": [value]}, store_schema=False))
+
+
+def test_row_groups_that_were_read_ahead_are_fresh_for_each_iterator_and_notice_a_change(tmp_path):
+    path = tmp_path / "groups.parquet"
+    pq.write_table(pa.table({"n": range(60)}), path, row_group_size=10)
+    dataset = ds.Dataset.from_parquet(path, batch_size=4).with_options(split_size=1)
+    for one, other in zip(dataset, dataset, strict=True):
+        one["n"][:] = -1
+        assert other["n"].min() >= 0
+    assert np.concatenate([batch["n"] for batch in dataset]).tolist() == list(range(60))
+    batches = iter(dataset)
+    next(batches)
+    pq.write_table(pa.table({"n": range(99)}), path, row_group_size=10)
+    with pytest.raises(ds.errors.FailedPrecondition, match=r"groups\.parquet"):
+        list(batches)
