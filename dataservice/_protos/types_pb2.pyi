@@ -269,6 +269,7 @@ class DatasetDef(google.protobuf.message.Message):
     OUTLINE_FIELD_NUMBER: builtins.int
     BLOBS_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
+    RELOADS_FIELD_NUMBER: builtins.int
     outline: builtins.str
     """JSON: the steps and their plain arguments"""
     @property
@@ -276,15 +277,18 @@ class DatasetDef(google.protobuf.message.Message):
         """the pickled code, then its arrays"""
     @property
     def environment(self) -> global___Environment: ...
+    reloads: builtins.bool
+    """executors load it anew for each epoch, which undoes what user code has changed in it"""
     def __init__(
         self,
         *,
         outline: builtins.str = ...,
         blobs: collections.abc.Iterable[global___Blob] | None = ...,
         environment: global___Environment | None = ...,
+        reloads: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["blobs", b"blobs", "environment", b"environment", "outline", b"outline"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["blobs", b"blobs", "environment", b"environment", "outline", b"outline", "reloads", b"reloads"]) -> None: ...
 
 global___DatasetDef = DatasetDef
 

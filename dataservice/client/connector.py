@@ -85,8 +85,8 @@ class Connector:
             raise FailedPrecondition(forks.INHERITED)
         self._dataset = dataset_id
 
-    def use(self, plan: Plan) -> None:
-        """Takes the dataset as it is now."""
+    def use(self, plan: Plan, reloads: bool = False) -> None:
+        """Takes the dataset as it is now. With `reloads`, executors begin each epoch with a fresh copy of that."""
         self._plan = self._job_plan = plan
         if self.inline:
             return
@@ -94,6 +94,7 @@ class Connector:
             self._job_plan = with_turns(plan)
         former = self._dataset if isinstance(self._dataset, PackedDataset) else None
         packed = pack(self._job_plan, with_variables=not is_remote(self._service), like=former)
+        packed.definition.reloads = reloads
         self._version += former is not None and packed.definition != former.definition
         self._dataset = packed
 

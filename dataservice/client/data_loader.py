@@ -1,6 +1,8 @@
 """`DataLoader`: PyTorch's arguments and batches, from this service's workers."""
 
+import collections
 import contextlib
+import inspect
 import json
 import logging
 import weakref
@@ -38,7 +40,11 @@ from dataservice.integrations.world import current_world
 logger = logging.getLogger("dataservice")
 
 _CHOSEN_SEEDS = 2**32  # PyTorch's own are random 64-bit numbers
-_KEPT_MEMOS = 3
+_FIXED = frozenset({"batch_sampler", "batch_size", "dataset", "drop_last", "persistent_workers", "sampler"})
+_OPTIONS = frozenset(inspect.signature(Dataset.distribute).parameters)
+
+_first_orders: collections.deque[tuple[int, ...]] = collections.deque(maxlen=64)
+"""The dataset's id, the seed, the epoch and the rank with which each recent shuffling loader began."""
 
 
 class _OwnOrder:
@@ -93,7 +99,13 @@ class DataLoader(Loader):
         self.persistent_workers, self._shuffle = bool(persistent_workers), bool(shuffle)
         self._given_seed = self._seed = arguments.optional_integer("seed", seed, 0, 2**64 - 1)
         self._shards = arguments.optional_integer("shards", shards, 1, 1024)
-        arguments.optional_integer("prefetch_factor", prefetch_factor, 1)
+        self.prefetch_factor = arguments.optional_integer("prefetch_factor", prefetch_factor, 1)
+        self.timeout, self.in_order = timeout, in_order
+        self.multiprocessing_context, self.pin_memory_device = multiprocessing_context, pin_memory_device
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"DataLoader has no argument {min(unknown)!r}")
+        if not (generator is None or isinstance(generator, torch.Generator)):
+            raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
         self._iterable = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
         self._check(sampler, batch_sampler)
         dealt = options.get("num_consumers") not in (None, 1)  # ranks may have seeded their generators differently
@@ -107,7 +119,7 @@ class DataLoader(Loader):
         self._batched = self.batch_size is not None or batch_sampler is not None
         source = sampler if batch_sampler is None else batch_sampler
         self._sampling = None if source is None else Sampling(source, self._batched, generator)
-        self._memos: dict[int, dict[str, Any]] = {}
+        self._loaded_memo: dict[str, Any] = {}
         self._built: Plan | None = None
         self._sent = False
         super().__init__(self._make_connector(service, timeout or None, bool(in_order), options))
@@ -164,6 +176,14 @@ class DataLoader(Loader):
             )
         return connector
 
+    def __class_getitem__(cls, _: object) -> "type[DataLoader]":
+        return cls
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and hasattr(self, "_connector"):
+            raise InvalidArgument(f"{name} cannot be changed once the DataLoader is made. Make another")
+        object.__setattr__(self, name, value)
+
     def __reduce__(self) -> Any:
         """The copy starts at epoch 0, with workers of its own."""
         return _rebuilt, (self._arguments,)
@@ -172,7 +192,7 @@ class DataLoader(Loader):
 
     def _choose_seed(self) -> int:
         """Ranks often seed PyTorch differently, and must agree on the order."""
-        if self._seed is None and current_world().size == 1:
+        if self._seed is None and current_world().size == 1 and not self._connector.settings.in_rounds:
             chosen = (self.generator or torch.default_generator).initial_seed()
             self._seed = chosen if chosen < _CHOSEN_SEEDS else 0
         return self._seed or 0
@@ -182,7 +202,9 @@ class DataLoader(Loader):
             return plan_of(self._pipeline(self.dataset))
         if self._iterable:
             return plan_of(self._stream().with_options(seed=self._choose_seed()))
-        reader = MapReader(self.dataset, self._batched, self.collate_fn, self.worker_init_fn)
+        rank = 0 if self._connector.settings.in_rounds else current_world().rank
+        seed = hash((self._choose_seed(), rank))
+        reader = MapReader(self.dataset, self._batched, self.collate_fn, self.worker_init_fn, seed)
         if self._sampling is None:
             indices = Dataset.range(len(self.dataset)).with_options(seed=self._choose_seed())
             plan = plan_of(self._grouped(indices, None))
@@ -221,6 +243,8 @@ class DataLoader(Loader):
     def _length(self) -> int:
         if self._sampling is not None:
             return len(self._sampling.source)  # type: ignore[arg-type]
+        if self._sent and self.persistent_workers and self._plan().indexed:
+            return super()._length()
         samples, size = len(self.dataset), self.batch_size or 1
         return samples // size if self.drop_last else divide_up(samples, size)
 
@@ -232,7 +256,7 @@ class DataLoader(Loader):
             self._connector.executors = min(self._per_rank * len(current_world().neighbours), most)
         if not (self._sent and (self.persistent_workers or self._options.claiming)):
             self._built = self._build()
-            self._connector.use(self._built)
+            self._connector.use(self._built, reloads=not self.persistent_workers)
             self._sent = True
         return super()._connect()
 
@@ -251,31 +275,50 @@ class DataLoader(Loader):
 
     def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
         if self._sampling is None:
+            self._warn_of_repeat(place)
             return super()._new_epoch(place, options)
-        if place is self._restored and "shape" in self._memos.get(place.epoch, ()):
-            order = self._sampling.resume(self._memos[place.epoch], place.epoch)
-        else:
-            self._sampling.set_epoch(place.epoch)
-            with self._agreed_generators(place.epoch, options):
-                order, memo = self._sampling.begin(current_world().size == 1 or self._connector.settings.in_rounds)
-            self._memos = {**dict(list(self._memos.items())[1 - _KEPT_MEMOS :]), place.epoch: memo}
-        return SampledEpoch(self._plan(), place, self._job, options, order)
+        memo = self._loaded_memo
+        with self._own_generators(place.epoch, options):
+            if place is self._restored and "shape" in memo:
+                order = self._sampling.resume(memo, place.epoch)
+            else:
+                self._sampling.set_epoch(place.epoch)
+                order, memo = self._sampling.begin(not self._has_own_order)
+        return SampledEpoch(self._plan(), place, self._job, options, order, memo)
+
+    @property
+    def _has_own_order(self) -> bool:
+        """Whether it is one of several ranks, each with its own sampler."""
+        return current_world().size > 1 and not self._connector.settings.in_rounds
 
     @contextlib.contextmanager
-    def _agreed_generators(self, epoch: int, options: ReadOptions) -> Iterator[None]:
-        """Ranks that share one order must draw it alike, however the program has seeded them."""
-        if options.share.consumers == 1:
+    def _own_generators(self, epoch: int, options: ReadOptions) -> Iterator[None]:
+        """Among ranks a sampler's global generators are seeded by us, so that one state can restore every order."""
+        if options.share.consumers == 1 and not self._has_own_order:
             yield
             return
+        # A sampler that deals out the data itself must draw alike on every rank.
+        apart = self._has_own_order and self._sampling is not None and self._sampling.replicas is None
         with seeding.generators_kept():
-            seeding.seed_split(self._plan().address(epoch), ENDLESS)
+            seeding.seed_split(self._plan().address(epoch, copy=current_world().rank * apart), ENDLESS)
             yield
+
+    def _warn_of_repeat(self, place: Place) -> None:
+        if self._shuffle and self._run is None and self._given_seed is None and place is not self._restored:
+            order = id(self.dataset), self._plan().options.seed or 0, place.epoch, self._options.share.index
+            if _first_orders.count(order) == 1:
+                logger.warning(
+                    "this DataLoader has the same order and random draws as an earlier one of its dataset. "
+                    "Keep one loader for all epochs, or give each a seed= or a set_epoch of its own"
+                )
+            _first_orders.append(order)
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
         state, memo = super().state_dict(unconsumed), {}
         if self._sampling is not None:
-            begun = state["position"] or (self._run and self._run.number == state["epoch"] and not state["after_end"])
-            memo = self._memos[state["epoch"]] if begun else self._sampling.memo_between_epochs()
+            runs = (self._run, self._run and self._run.before) if not state["after_end"] else ()
+            run = next((run for run in runs if isinstance(run, SampledEpoch) and run.number == state["epoch"]), None)
+            memo = run.memo if run else self._loaded_memo if state["position"] else self._sampling.memo_between_epochs()
         return state | {"sampler": json.dumps(memo | {"seed": self._plan().options.seed})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -289,8 +332,8 @@ class DataLoader(Loader):
             raise
         self._sent &= self._seed == before[0]
         if self._sampling is not None and self._restored is not None:
-            self._memos = {self._restored.epoch: memo}
-            self._sampling.restore_generators(memo)
+            self._loaded_memo = self._sampling.without_foreign_generators(memo) if self._has_own_order else memo
+            self._sampling.restore_generators(self._loaded_memo)
             self._sampling.set_epoch(self._restored.epoch)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from typing import Any
 
 from dataservice.client.epoch import Epoch
 from dataservice.client.job import Job
@@ -22,8 +23,10 @@ _PART_BATCHES = (16, 2048)
 
 
 class SampledEpoch(Epoch):
-    def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions, order: Order) -> None:
-        self._order = order
+    def __init__(
+        self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions, order: Order, memo: dict[str, Any]
+    ) -> None:
+        self._order, self.memo = order, memo
         self._first = order.between(0, options.share.consumers)
         """For padding."""
         order.between(origin.position, origin.position + options.share.consumers)

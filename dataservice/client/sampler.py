@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import json
+import logging
 import random
 import re
 import zlib
@@ -15,16 +16,22 @@ import torch
 
 from dataservice.errors import FailedPrecondition
 
+logger = logging.getLogger("dataservice")
+
 _READ_AT_ONCE = 1 << 21  # indices of a sampler with a length
 _READ_LATER = 1 << 14
 _CHECKED_BATCHES = 64
 _NESTING = 4
+_numbers = itertools.count()
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class _Seen(int):
     """An epoch that has been read. The program's own `set_epoch` replaces it, even with the same number."""
+
+    readers: set[int]
+    """Loaders may share a sampler, and each must learn of its epoch."""
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
@@ -55,6 +62,10 @@ def _set_state(generator: Any, text: str) -> None:
 _GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 
 
+def _global_states() -> dict[str, str]:
+    return {name: _state(generator) for name, generator in _GLOBAL.items()}
+
+
 @contextlib.contextmanager
 def _borrowed(states: dict[str, str]) -> Iterator[None]:
     """Runs with these global generators, leaves their later states in `states`, and puts the program's back."""
@@ -74,6 +85,8 @@ def checksum(indices: Any) -> int:
 
 
 def _plain(index: Any) -> Any:
+    if isinstance(index, list):  # which the sampler may fill again
+        return list(index)
     return index.item() if isinstance(index, (torch.Tensor, np.integer)) and not index.ndim else index
 
 
@@ -88,11 +101,10 @@ class Order:
         self.global_states: dict[str, str] = {}
         """Of the global generators that the sampler draws from, as it left them."""
         try:
-            self._read(len(source) + 1, _READ_AT_ONCE)  # type: ignore[arg-type]
+            length = len(source)  # type: ignore[arg-type]
         except (TypeError, NotImplementedError, OverflowError):
-            if self._ready:
-                raise
-            self._read(_READ_LATER, _READ_LATER)
+            length = None
+        self._read(*((_READ_LATER, _READ_LATER) if length is None else (length + 1, _READ_AT_ONCE)))
         self.check = checksum(self._ready[:_CHECKED_BATCHES])
 
     def _read(self, batches: int, indices: int) -> None:
@@ -132,6 +144,7 @@ class Sampling:
             if (found := next((one for one in inner if one is not None), None)) is None:
                 break
             self._layers.append(found)
+        self._number, self._origin = next(_numbers), checksum(self._own_states())
         self._epochal = next((one for one in self._layers if callable(getattr(one, "set_epoch", None))), None)
 
     @property
@@ -146,19 +159,23 @@ class Sampling:
 
     def chosen_epoch(self) -> int | None:
         """The one that the program has given the sampler since it was last read."""
-        epoch = getattr(self._epochal, "epoch", None)
-        return epoch if type(epoch) is int and epoch >= 0 else None
+        epoch: Any = getattr(self._epochal, "epoch", None)
+        is_news = type(epoch) is int or (isinstance(epoch, _Seen) and self._number not in epoch.readers)
+        return int(epoch) if is_news and epoch >= 0 else None
 
     def set_epoch(self, epoch: int, even_blindly: bool = False) -> None:
         """Where a sampler does not show its epoch, the program may have set it, so by default it is left alone."""
-        if self._epochal is not None and (even_blindly or isinstance(getattr(self._epochal, "epoch", None), int)):
+        before = getattr(self._epochal, "epoch", None)
+        if self._epochal is not None and (even_blindly or isinstance(before, int)):
             self._epochal.set_epoch(epoch)
-            self.mark_epoch()
+            self.mark_epoch(before.readers if isinstance(before, _Seen) and before == epoch else ())
 
-    def mark_epoch(self) -> None:
+    def mark_epoch(self, others: Iterable[int] = ()) -> None:
         if self._epochal is not None and (epoch := self.chosen_epoch()) is not None:
+            seen = _Seen(epoch)
+            seen.readers = {self._number, *others, *getattr(self._epochal.epoch, "readers", ())}
             with contextlib.suppress(AttributeError):
-                self._epochal.epoch = _Seen(epoch)
+                self._epochal.epoch = seen
 
     def _own_generators(self) -> dict[str, Any]:
         return {
@@ -168,8 +185,21 @@ class Sampling:
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
         }
 
+    def _own_states(self) -> dict[str, str]:
+        return {name: _state(generator) for name, generator in self._own_generators().items()}
+
     def memo_between_epochs(self) -> dict[str, Any]:
-        return {"own": {name: _state(generator) for name, generator in self._own_generators().items()}}
+        return {"own": self._own_states(), "origin": self._origin}
+
+    def without_foreign_generators(self, memo: dict[str, Any]) -> dict[str, Any]:
+        """Among ranks with samplers of their own: with one rank's generators, all would draw the same."""
+        if not memo.get("own") or memo["origin"] == self._origin:
+            return memo
+        logger.warning(
+            "the state is of a sampler whose generator was seeded otherwise, such as another rank's. This one goes on "
+            "in an order of its own. For the same order, load on each rank the state that it saved"
+        )
+        return memo | {"own": {}}
 
     def restore_generators(self, memo: dict[str, Any]) -> None:
         for name, generator in self._own_generators().items():
@@ -179,16 +209,20 @@ class Sampling:
     def _shape(self) -> dict[str, Any]:
         return {"batch size": getattr(self.source, "batch_size", None), "number of ranks": self.replicas}
 
+    def _read(self) -> Order:
+        before, order = _global_states(), Order(self.source, self._batched)
+        order.global_states = {name: state for name, state in _global_states().items() if state != before[name]}
+        self.mark_epoch()
+        return order
+
     def begin(self, checked: bool) -> tuple[Order, dict[str, Any]]:
         """`checked` is False where ranks have orders of their own, and yet must be able to share one state."""
         # PyTorch draws its workers' seed first, and a random sampler gives the same order only after that.
-        torch.empty((), dtype=torch.int64).random_(generator=self._generator)
-        memo, before = self.memo_between_epochs(), {name: _state(one) for name, one in _GLOBAL.items()}
-        order = Order(self.source, self._batched)
-        after = {name: _state(one) for name, one in _GLOBAL.items()}
-        order.global_states = {name: state for name, state in after.items() if state != before[name]}
-        self.mark_epoch()
-        used = {name: before[name] for name in order.global_states}
+        if checked or self._generator is not None:
+            torch.empty((), dtype=torch.int64).random_(generator=self._generator)
+        memo, before = self.memo_between_epochs(), _global_states()
+        order = self._read()
+        used = {name: before[name] for name in order.global_states if checked}
         return order, memo | {"global": used, "shape": self._shape(), "check": order.check if checked else None}
 
     def resume(self, memo: dict[str, Any], epoch: int) -> Order:
@@ -200,11 +234,8 @@ class Sampling:
                 )
         self.set_epoch(epoch)
         self.restore_generators(memo)
-        states = dict(memo["global"])
-        with _borrowed(states):
-            order = Order(self.source, self._batched)
-        order.global_states = states
-        self.mark_epoch()
+        with _borrowed(dict(memo["global"])):
+            order = self._read()
         if memo["check"] not in (None, order.check):
             raise FailedPrecondition(
                 f"{type(self._layers[-1]).__name__} gives epoch {epoch} another order than when the state was saved. "

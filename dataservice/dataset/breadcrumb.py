@@ -22,6 +22,9 @@ one_by_one = False
 executor: tuple[int, int] | None = None
 """In an executor: its index in its pool, and the pool's size."""
 
+epoch = 0
+"""In an executor: the one for which it has last loaded a dataset."""
+
 
 def leave(origin: int) -> None:
     cell[0] = origin

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import io
 import itertools
 import os
+import pickle
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from dataservice.dataset.scope import ENDLESS
 from dataservice.integrations.collate import collate
 
 _LISTED_INDICES = 8
+_CODE = (type, types.FunctionType, types.ModuleType)
+_SHARED_FROM = 16 << 20
 
 
 class _AsWorker:
@@ -57,10 +61,13 @@ class Reader:
         return collate(samples, arena) if self.batched else default_convert(samples)
 
 
+@dataclass(eq=False)
 class MapReader(Reader):
+    seed: int
+
     def set_up(self) -> None:
         if self.worker_init_fn is not None and breadcrumb.executor is not None:
-            with _AsWorker(self.dataset, breadcrumb.executor, 0):
+            with _AsWorker(self.dataset, breadcrumb.executor, hash((self.seed, breadcrumb.epoch))):
                 self.worker_init_fn(breadcrumb.executor[0])
 
     def __call__(self, indices: Any, arena: Arena | None, label: str) -> Any:
@@ -144,11 +151,27 @@ class IterableReader(Reader):
 
 
 def _own_copy(dataset: Any) -> Any:
-    """Shallow, except for an epoch in a tensor, which Hugging Face's `set_epoch` changes in place."""
-    dataset = copy.copy(dataset)
-    if isinstance(getattr(dataset, "_epoch", None), torch.Tensor):
-        dataset.__dict__ = {**vars(dataset), "_epoch": dataset._epoch.clone()}
-    return dataset
+    """Each of PyTorch's workers has a copy that it may change. Only code and large arrays are not copied here."""
+    shared: list[Any] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            is_array = isinstance(value, (np.ndarray, torch.Tensor))
+            if not (isinstance(value, _CODE) or (is_array and value.nbytes > _SHARED_FROM)):
+                return None
+            shared.append(value)
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return shared[number]
+
+    file = io.BytesIO()
+    try:
+        Pickler(file, protocol=5).dump(dataset)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError):  # inline, it may hold an open file
+        return copy.copy(dataset)
+    return Unpickler(io.BytesIO(file.getbuffer())).load()
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ class ShardsAhead:
         begun, own = self._begun, self._begun.pop(shard, None)
         wanted = range(shard + 1, min(shard + 1 + self._depth, self._shards)) if shard in (0, self._next) else ()
         self._next = shard + 1
-        self._begun = {one: begun.pop(one, None) or self._threads.submit(read, one) for one in wanted}
+        self._begun = {one: begun.pop(one) if one in begun else self._threads.submit(read, one) for one in wanted}
         for unwanted in list(begun.values()):
             unwanted.cancel()
         return None if own is None or own.cancelled() or own.exception() else own.result()

@@ -28,6 +28,7 @@ from dataservice.dataset.stopwatch import Stopwatch
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.reader.fetch import Fetcher
 from dataservice.wire import definition, environment
+from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import RUN_SECONDS
@@ -50,12 +51,22 @@ class LoadedTask:
         self._stopwatches: dict[int, Stopwatch] = collections.defaultdict(Stopwatch)
         self.environment = load.dataset.environment
         self._place = f"on the worker at {load.worker_address}"
-        blobs = [_map_blob(link.receive_descriptor(), blob.size) for blob in load.dataset.blobs]
+        self._dataset = load.dataset
+        self._blobs = [BlobFile(link.receive_descriptor()) for _ in load.dataset.blobs]
         self._plan: Plan | Failure
-        breadcrumb.leave(breadcrumb.IN_SETUP)
+        self._loaded_for: int | None = None
+        """The epoch."""
         breadcrumb.executor = load.executor, load.executors
+
+    def _load(self, epoch: int) -> None:
+        if self._loaded_for is not None:
+            self._close_shards()
+            del self._plan
+            gc.collect()
+        self._loaded_for = breadcrumb.epoch = epoch
+        blobs = [_map_blob(file, blob.size) for file, blob in zip(self._blobs, self._dataset.blobs, strict=True)]
         try:
-            self._plan = definition.unpack(load.dataset, blobs)
+            self._plan = definition.unpack(self._dataset, blobs)
         except BaseException as error:
             self._plan = Failure(error, f"while the dataset was loaded {self._place_of(error)}")
 
@@ -67,6 +78,8 @@ class LoadedTask:
         writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
         breadcrumb.leave(breadcrumb.IN_SETUP)
         breadcrumb.one_by_one = run.one_by_one
+        if self._loaded_for is None or (self._dataset.reloads and self._loaded_for != address.epoch):
+            self._load(address.epoch)
         setup_failure = self._plan if isinstance(self._plan, Failure) else self._stage(run).prepare()
         breadcrumb.leave(breadcrumb.FETCHING)
         started = time.perf_counter()
@@ -151,19 +164,19 @@ class LoadedTask:
         if (opening, address) in self._shards:
             self._shards.pop((opening, address)).close()
 
-    def close(self) -> None:
+    def _close_shards(self) -> None:
         for key in list(self._shards):
             self.close_shard(*key)
+
+    def close(self) -> None:
+        self._close_shards()
         self._fetcher.close()
         os.close(self._file)
 
 
-def _map_blob(descriptor: int, size: int) -> Buffer:
+def _map_blob(file: BlobFile, size: int) -> Buffer:
     """Copy on write: the host holds it once, and a write by user code reaches no other process."""
-    try:
-        return Buffer.map(descriptor, 0, size, copy_on_write=True) if size else Buffer.allocate(0)
-    finally:
-        os.close(descriptor)
+    return Buffer.map(file.descriptor, 0, size, copy_on_write=True) if size else Buffer.allocate(0)
 
 
 def serve(link: Link) -> None:
@@ -180,7 +193,6 @@ def serve(link: Link) -> None:
             link.send(tasks[command.task_id].run(command.run).SerializeToString())
         elif action == "load":
             tasks[command.task_id] = LoadedTask(command.load, link)
-            current = command.task_id
         elif action == "close_shard" and command.task_id in tasks:
             tasks[command.task_id].close_shard(command.close_shard.opening, address_of(command.close_shard.address))
         elif action == "unload":

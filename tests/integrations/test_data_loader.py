@@ -42,6 +42,11 @@ def flat(batches):
     return [value for batch in batches for value in batch.tolist()]
 
 
+@pytest.fixture(autouse=True)
+def _seeded_alike():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=["inline", "workers"])
 def where(request, cluster):
     return {"num_workers": 0} if request.param == "inline" else {"service": cluster}
@@ -212,7 +217,7 @@ def test_an_endless_sampler_is_read_in_parts_and_resumes(cluster):
 
 @pytest.mark.parametrize("remainder", ["drop", "pad", "uneven"])
 def test_ranks_share_a_samplers_batches(where, remainder):
-    whole = list(ds.DataLoader(noisy(20), 3, sampler=range(20), num_workers=0))
+    whole = list(ds.DataLoader(noisy(20), 3, sampler=range(20), num_workers=0, seed=0))
     expected = {"drop": whole[:6], "pad": whole + whole[:2], "uneven": whole}[remainder]
     for rank in range(3):
         share = {"num_consumers": 3, "consumer_index": rank, "remainder": remainder}
@@ -309,7 +314,7 @@ def test_worker_init_fn_runs_once_in_each_executor_and_can_reach_the_dataset(clu
         info.dataset.worker = worker
         tally.add((worker, info.num_workers))
 
-    loader = ds.DataLoader(Marked(range(999)), 32, worker_init_fn=mark, service=cluster)
+    loader = ds.DataLoader(Marked(range(999)), 32, worker_init_fn=mark, service=cluster, persistent_workers=True)
     assert flat(loader) + flat(loader) == [True] * 1998
     assert {"(0, 2)"} <= set(tally.lines) <= {"(0, 2)", "(1, 2)"}
 
@@ -439,3 +444,114 @@ def test_ranks_that_are_seeded_differently_still_divide_one_order(monkeypatch, o
         torch.manual_seed(rank)
         received += flat(ds.DataLoader(range(24), 3, num_workers=0, num_consumers="auto", **order()))
     assert received != sorted(received) == list(range(24))
+
+
+def test_what_a_worker_changes_in_the_dataset_is_gone_in_the_next_epoch(cluster):
+    class Scaled:
+        def __init__(self):
+            self.pixels = torch.full((4, 999), 8.0)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.pixels[index].div_(2)[0], self.seed
+
+    def note_seed(worker):
+        data.get_worker_info().dataset.seed = data.get_worker_info().seed - worker
+
+    loader = ds.DataLoader(Scaled(), 4, service=cluster, worker_init_fn=note_seed)
+    values, seeds = zip(*(batch for _ in range(4) for batch in loader), strict=True)
+    assert flat(values) == [4.0] * 16
+    assert len(set(flat(seeds))) == 4
+
+
+def test_each_shard_of_an_iterable_has_a_copy_of_its_own(where):
+    class Files(data.IterableDataset):
+        def __init__(self):
+            self.files = list(range(8))
+
+        def __iter__(self):
+            random.Random(0).shuffle(self.files)
+            self.files = self.files[data.get_worker_info().id :: 4]
+            while self.files:
+                yield self.files.pop()
+
+    loader = ds.DataLoader(Files(), None, shards=4, **where)
+    assert sorted(loader) == sorted(loader) == list(range(8))
+
+
+def test_a_samplers_own_error_is_raised_and_its_list_may_be_reused():
+    class Flawed:
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            yield from range(8 / 1)
+
+    with pytest.raises(TypeError, match="float"):
+        list(ds.DataLoader(range(8), 2, sampler=Flawed(), num_workers=0))
+
+    def refilled(batch):
+        for index in range(3):
+            batch[:] = [index]
+            yield batch
+
+    assert flat(ds.DataLoader(np.arange(8), None, sampler=refilled([]), num_workers=0)) == [0, 1, 2]
+
+
+def test_loaders_that_share_a_sampler_stay_in_step_with_or_without_set_epoch():
+    sampler, orders = data.DistributedSampler(range(16), 2, 0), []
+    first, second = (ds.DataLoader(range(16), 2, sampler=sampler, num_workers=0) for _ in range(2))
+    for epoch in (None, None, 7, None, 3):
+        if epoch is not None:
+            sampler.set_epoch(epoch)
+        ours, theirs = map(flat, zip(*zip(first, second, strict=True), strict=True))
+        assert ours == theirs not in orders
+        orders.append(ours)
+
+
+def test_rank_zeros_state_never_gives_another_rank_its_draws(monkeypatch, caplog):
+    def rank(index, own_generator):
+        monkeypatch.setenv("RANK", str(index))
+        generator = torch.Generator().manual_seed(index) if own_generator else None
+        sampler = data.WeightedRandomSampler([1.0] * 999, 20, generator=generator)
+        return ds.DataLoader(range(999), 2, sampler=sampler, num_workers=0)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for own_generator in (False, True):
+        rests = []
+        for index in (1, 0):
+            batches = iter(loader := rank(index, own_generator))
+            next(batches)
+            state = loader.state_dict()
+            rests.insert(0, flat(batches))
+        resumed = rank(1, own_generator)
+        resumed.load_state_dict(state)
+        assert flat(resumed) == rests[1] != rests[0]
+        assert ("seeded otherwise" in caplog.text) == own_generator
+
+
+def test_ranks_agree_on_the_seed_before_they_know_that_they_are_ranks():
+    received = []
+    for rank in range(2):
+        torch.manual_seed(rank)
+        received += flat(ds.DataLoader(range(12), 2, True, num_workers=0, num_consumers=2, consumer_index=rank))
+    assert sorted(received) == list(range(12))
+
+
+def test_a_state_can_be_saved_after_any_number_of_peeks():
+    loader = ds.DataLoader(range(12), 2, sampler=data.RandomSampler(range(12)), num_workers=0)
+    for step, _ in enumerate(itertools.islice(loader, 5), 1):
+        next(iter(loader))
+        assert step == 1 or loader.state_dict()["position"] == step
+
+
+def test_a_second_loader_with_the_same_order_says_so_and_a_loaders_shape_is_fixed(caplog):
+    samples = list(range(9))
+    torch.manual_seed(4242)  # which no earlier dataset at this address has had
+    first, second = (ds.DataLoader(samples, 2, shuffle=True, num_workers=0) for _ in range(2))
+    assert flat(first) == flat(second)
+    assert "same order and random draws" in caplog.text
+    with pytest.raises(errors.InvalidArgument, match="batch_size cannot be changed"):
+        first.batch_size = 4
