@@ -220,6 +220,7 @@ class Environment(google.protobuf.message.Message):
     LOG_LEVELS_FIELD_NUMBER: builtins.int
     PACKAGES_FIELD_NUMBER: builtins.int
     HAS_SOURCES_FIELD_NUMBER: builtins.int
+    PROGRAM_FIELD_NUMBER: builtins.int
     key: builtins.str
     python: builtins.str
     """"3.12" """
@@ -244,6 +245,8 @@ class Environment(google.protobuf.message.Message):
         """the versions of the installed packages that the program has loaded"""
     has_sources: builtins.bool
     """the last blob holds the source of the user's modules"""
+    program: builtins.str
+    """the same for all datasets of one process"""
     def __init__(
         self,
         *,
@@ -257,8 +260,9 @@ class Environment(google.protobuf.message.Message):
         log_levels: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         packages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         has_sources: builtins.bool = ...,
+        program: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "directory", b"directory", "has_sources", b"has_sources", "key", b"key", "log_levels", b"log_levels", "modules", b"modules", "packages", b"packages", "path", b"path", "python", b"python", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "directory", b"directory", "has_sources", b"has_sources", "key", b"key", "log_levels", b"log_levels", "modules", b"modules", "packages", b"packages", "path", b"path", "program", b"program", "python", b"python", "variables", b"variables"]) -> None: ...
 
 global___Environment = Environment
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import logging
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -29,6 +30,7 @@ from dataservice.reader.errands import COPY_BITS
 logger = logging.getLogger("dataservice")
 
 _MAX_CLAIMED_EPOCH = 1 << 40
+_LAST_REPORT_SECONDS = 0.15  # within which workers report an epoch that has ended
 
 Value = TypeVar("Value")
 
@@ -156,6 +158,8 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """Where the time has gone since the loader began, with a "verdict". docs/tuning.md lists the keys."""
         job, meter = self._job, self._meter
+        if job is not None and not self._closed and (idle := meter.between_epochs_for) is not None:
+            time.sleep(max(0.0, _LAST_REPORT_SECONDS - idle))
         usage, budgeted = meter.usage(), self._options.prefetch_bytes is not None
         startup = usage.waited_seconds if meter.startup_seconds is None else meter.startup_seconds
         stats = Stats(self._connector.plan, usage, startup, job.work() if job else None, budgeted)

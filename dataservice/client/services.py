@@ -29,8 +29,11 @@ def check_service(service: Service) -> None:
     """It asks nobody."""
     if isinstance(service, LocalCluster):
         check_open(service)
-    elif not isinstance(service, ClusterResolver):
+    elif isinstance(service, str):
         split_address(service)
+    elif not isinstance(service, ClusterResolver):
+        kinds = 'an address such as "localhost:5050", a LocalCluster or a ClusterResolver'
+        raise TypeError(f"a service is {kinds}, not {service!r:.200}")
 
 
 def site_of(service: Service, timeout: float | None) -> Site:

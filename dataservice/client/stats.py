@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.dataset.gpu import GpuMap
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.shards import Interleave
 from dataservice.dataset.stopwatch import own_work_of
@@ -100,10 +101,22 @@ class Stats:
             return None, f"The workers have reported nothing yet, and {waited}."
         if work.worker_seconds >= _BUSY * work.executors * self._running:
             return self._judge_busy_workers(work, waited)
+        if (on_gpus := self._judge_gpus(waited)) is not None:
+            return on_gpus
         unreported = max(_REPORT_SECONDS, work.workers / _REPORTS_PER_SECOND)
         if work.worker_seconds >= _BUSY * work.executors * (self._running - unreported):
             return None, f"It is too early to tell whether the workers are busy, and {waited}."
         return self._judge_idle_workers(waited)
+
+    def _judge_gpus(self, waited: str) -> tuple[str, str] | None:
+        """A worker has one executor for such a step, however many it has for the others."""
+        own = self._running - self._waited
+        for step in self.plan.steps if self.plan and own > 0 else ():
+            seconds = self._accounts.get(step.number, 0)
+            if isinstance(step, GpuMap) and seconds > _DOMINANT * self._running:
+                remedy = f"{counted(math.ceil(_HEADROOM * seconds / own), 'worker')} with GPUs would suffice"
+                return step.label, f"The step {step.label} is the bottleneck: {waited}; {remedy}."
+        return None
 
     def _judge_busy_workers(self, work: pb.JobOverview, waited: str) -> tuple[str, str]:
         step, seconds = next(iter(self._steps.items()))

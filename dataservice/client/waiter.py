@@ -65,7 +65,11 @@ class Waiter:
         if self._latest_stuck:
             return "a step is stuck or slow: " + "\n".join(self._latest_stuck)
         trouble = self._job.trouble
-        return trouble[1] if trouble else "the workers are connected, so a step is slow, stuck, or drops every element"
+        if trouble is not None:
+            return trouble[1]
+        on_gpus = self._job.plan is not None and any(stage.gpus for stage in self._job.plan.stages)
+        lack = "none has the GPUs that a step needs, or " * on_gpus
+        return f"the workers are connected, so {lack}a step is slow, stuck, or drops every element"
 
     def until(self, known: Callable[[], Value | None]) -> Value:
         while (value := known()) is None:

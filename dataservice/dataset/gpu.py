@@ -1,15 +1,17 @@
 """The map that is a stage of its own, for executors that hold GPUs."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from dataservice import nest, tensors
+from dataservice.dataset import breadcrumb
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.mapping import Map
 from dataservice.dataset.scope import Scope
-from dataservice.dataset.stage import Stage
 from dataservice.dataset.step import Items, Step
+from dataservice.errors import FailedPrecondition
 
 MAX_GPUS = 64
 
@@ -21,6 +23,11 @@ class GpuMap(Map):
     @property
     def label(self) -> str:
         return f"{super().label[:-1]}, gpus={self.gpus})"
+
+    def prepare(self) -> None:
+        if breadcrumb.executor is not None and not os.environ.get("CUDA_VISIBLE_DEVICES"):
+            raise FailedPrecondition("a dataset that runs within another's step gets no GPU. Put the step after that")
+        super().prepare()
 
     def transform(self, items: Items, scope: Scope) -> Items:
         for position, element in super().transform(items, scope):
@@ -39,7 +46,3 @@ def _off_device(leaf: Any) -> Any:
 def gpu_stage(source: Step, gpus: int, **fields: Any) -> Step:
     before = source if type(source) is Boundary else Boundary(inputs=(source,))
     return Boundary(inputs=(GpuMap(inputs=(before,), gpus=gpus, **fields),))
-
-
-def gpus_of(stage: Stage) -> int:
-    return stage.last.gpus if isinstance(stage.last, GpuMap) else 0

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.gpu import gpus_of
 from dataservice.dataset.index import DeclareLength, Shuffle
 from dataservice.dataset.merge import Repeat
 from dataservice.dataset.mix import Mix
@@ -189,7 +188,7 @@ class Plan:
         if stage is self.last and self.ends_in_client:
             return "in the client"
         count = "" if stage.split_count is None else f"{stage.split_count:,} "
-        where = f"on workers, with {gpus} GPU{'s' * (gpus > 1)} each" if (gpus := gpus_of(stage)) else "on workers"
+        where = f"on workers, with {gpus} GPU{'s' * (gpus > 1)} each" if (gpus := stage.gpus) else "on workers"
         return f"{where}: {count}splits of {stage.split_length * stage.head.weight:,} samples"
 
 

@@ -12,6 +12,7 @@ from dataservice._native.loops import Along, pour
 from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
+from dataservice.dataset.gpu import GpuMap
 from dataservice.dataset.index import divide_up
 from dataservice.dataset.inputs import Skip
 from dataservice.dataset.mapping import IgnoreErrors, Map
@@ -53,6 +54,7 @@ class Stage:
         self.head = self.tail[0].input if self.tail and not self.reads_shards else last
         self.has_code = any(step.has_code for step in self.steps)
         self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
+        self.gpus = max((step.gpus for step in self.steps if isinstance(step, GpuMap)), default=0)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
         self._limits = {step.number: step.limit for step in self.tail if isinstance(step, IgnoreErrors)}
         self.skipping = list(self._limits)

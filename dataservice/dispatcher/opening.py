@@ -14,7 +14,6 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.dataset.cursor import starts_of
 from dataservice.dataset.drive import LOGGED_SKIPS
-from dataservice.dataset.gpu import gpus_of
 from dataservice.dataset.index import divide_up
 from dataservice.dataset.inputs import SkipNote, Start
 from dataservice.dataset.scope import Address
@@ -280,7 +279,7 @@ class Opening:
         streams = [self.streams[address] for address in among if address in self.streams and address in self._limits]
         load, gpu_load = _Load(), _Load()
         for stream in streams:
-            if gpus_of(stream.stage):
+            if stream.stage.gpus:
                 self._charge(gpu_load, stream, stream.outstanding.get(task_id, 0))
                 continue
             self._charge(load, stream, stream.outstanding.get(task_id, 0))
@@ -292,7 +291,7 @@ class Opening:
                 continue
             if not stream.starved and splits < min(self._run_length(stream), self._windows[stream.address.stage] // 2):
                 continue  # it can wait until a whole run is due
-            own, hands = (gpu_load, 1) if gpus_of(stream.stage) else (load, executors)
+            own, hands = (gpu_load, 1) if stream.stage.gpus else (load, executors)
             pace = self._force.paces[stream.address.stage]
             in_time = (_QUEUED_SECONDS * hands - own.seconds) / pace.seconds if pace.bytes else 0
             room = max(2 * hands - own.parallel, int(in_time))

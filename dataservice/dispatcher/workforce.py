@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.dataset.gpu import gpus_of
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.stage import Stage
 from dataservice.dispatcher.locality import Preference
@@ -68,7 +67,7 @@ class Workforce:
         return task_id in self.workers and task_id not in self.draining and not self.rests(task_id)
 
     def can_run(self, task_id: int, stage: Stage) -> bool:
-        gpus = gpus_of(stage)
+        gpus = stage.gpus
         return not gpus or (task_id in self.grants and gpus in self.grants[task_id].granted)
 
     def lack_of_gpus(self, among: Collection[int]) -> str | None:
@@ -78,7 +77,7 @@ class Workforce:
         some = self.grants.get(next(iter(among)))
         for gpus, reason in some.refused.items() if some else ():
             if all(task_id in self.grants and gpus in self.grants[task_id].refused for task_id in among):
-                label = next((stage.last.label for stage in self.plan.stages if gpus_of(stage) == gpus), "a step")
+                label = next((step.label for step in self.plan.steps if getattr(step, "gpus", 0) == gpus), "a step")
                 others = f" The other {len(among) - 1} have too few as well." * (len(among) > 1)
                 return f"no worker can run {label}. For {reason}.{others}"
         return None

@@ -22,6 +22,11 @@ class _Timer:
         self._state = max(0, self._state[0] + users), self.seconds, self._clock()
 
     @property
+    def stopped_for(self) -> float | None:
+        users, _, since = self._state
+        return None if users else self._clock() - since
+
+    @property
     def seconds(self) -> float:
         users, before, since = self._state
         return before + (self._clock() - since if users else 0)
@@ -69,6 +74,10 @@ class Meter:
             self._waiting.change(-1)
             if self.startup_seconds is None:
                 self.startup_seconds = self._waiting.seconds
+
+    @property
+    def between_epochs_for(self) -> float | None:
+        return self._running.stopped_for
 
     def received(self, size: int, transport: str) -> None:
         self.bytes += size

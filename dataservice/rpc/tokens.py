@@ -71,6 +71,8 @@ def from_file(path: str | os.PathLike[str]) -> Token:
         with open(path, "rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
+        if len(os.fspath(path)) >= MIN_LENGTH and not {"/", "."} & set(os.fspath(path)):
+            source = "the token file, whose name looks like a token itself"
         raise InvalidArgument(f"cannot read a token from {source}: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise InvalidArgument(f"{source} is too long for a token, which has at most {MAX_LENGTH} characters")

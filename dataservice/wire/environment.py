@@ -1,5 +1,6 @@
 """Describes what a program's code needs around it, and sets that up in an executor."""
 
+import collections
 import contextlib
 import hashlib
 import importlib.machinery
@@ -7,6 +8,7 @@ import importlib.util
 import itertools
 import logging
 import os
+import secrets
 import site
 import sys
 import sysconfig
@@ -30,6 +32,8 @@ TOKEN_VARIABLE, HANDED_TOKEN_VARIABLE = "DATASERVICE_TOKEN", "DATASERVICE_HANDED
 
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _MAX_SCANNED = 5000
+_MAX_LISTED = 100_000
+_PROGRAM = secrets.token_hex(8)
 _LISTED_PACKAGES = 5
 _OWN_FOLDER = os.path.dirname(os.path.abspath(dataservice.__file__))
 
@@ -41,16 +45,22 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
 
 
-def _sources(folder: str) -> Iterator[str | None]:
-    """The modules and packages in a folder. Yields None for other entries, so that the search can be bounded."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.endswith(".py"):
-                yield entry.path
-            elif entry.path != _OWN_FOLDER and os.path.isfile(os.path.join(entry.path, "__init__.py")):
-                yield from _sources(entry.path)
-            else:
-                yield None
+def _sources(root: str) -> Iterator[str]:
+    """The modules below a folder of the path, nearest first, within a bound on the entries that are looked at."""
+    folders, room = collections.deque([root]), _MAX_SCANNED
+    while folders and room > 0:
+        folder = folders.popleft()
+        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+            entries = list(itertools.islice(listing, _MAX_LISTED if folder == root else room))
+            room -= len(entries) * (folder != root)
+            yield from (entry.path for entry in entries if entry.name.endswith(".py"))
+            named = (entry for entry in entries if entry.name.isidentifier() and entry.name != "__pycache__")
+            inner = [entry for entry in named if entry.is_dir() and entry.path != _OWN_FOLDER]
+            for entry in sorted(inner, key=lambda entry: entry.name):
+                if os.path.isfile(os.path.join(entry.path, "__init__.py")):
+                    folders.appendleft(entry.path)
+                elif folder != root or entry.name in sys.modules:  # it may be a namespace package, or data
+                    folders.append(entry.path)
 
 
 def _working_directory() -> str:
@@ -105,7 +115,7 @@ def capture(with_variables: bool) -> tuple[types_pb2.Environment, bytes]:
     modules = {name: file for name, file in everything.items() if is_local(file)}
     files = dict(modules)
     for folder in path:
-        for file in sorted(filter(None, itertools.islice(_sources(folder), _MAX_SCANNED))):
+        for file in sorted(_sources(folder), key=lambda file: not file.endswith("__init__.py")):  # a package wins
             name = _module_name(folder, file)
             if (top := name.partition(".")[0]) in modules or top not in everything:
                 files.setdefault(name, file)
@@ -118,6 +128,7 @@ def capture(with_variables: bool) -> tuple[types_pb2.Environment, bytes]:
     environment = types_pb2.Environment(
         key=key, python=PYTHON, path=path, directory=directory, modules=modules, packages=_packages(), has_sources=True
     )
+    environment.program = _PROGRAM
     if with_variables:
         environment.variables.update({name: value for name, value in _variables().items() if _is_text(name + value)})
         environment.arguments.extend(valid_text(text, len(text)) for text in sys.argv if isinstance(text, str))
@@ -163,16 +174,16 @@ _loaded_modules = _LoadedModules()
 _own_variables = _applied_variables = _variables()
 
 
-def for_executor(variables: Mapping[str, str], gpus: str) -> dict[str, str]:
+def for_executor(variables: Mapping[str, str], gpus: str | None) -> dict[str, str]:
     """Bound by OpenMP, every executor would take the same first core."""
     kept = {name: value for name, value in variables.items() if name not in linux.BINDING_VARIABLES}
-    return {**kept, **ONE_THREAD, _VISIBLE_GPUS: gpus}
+    return kept | ONE_THREAD | ({} if gpus is None else {_VISIBLE_GPUS: gpus})
 
 
 def use_variables(environment: types_pb2.Environment) -> None:
     """Changes only what differs from the last dataset's, so that a variable set by user code stays."""
     global _applied_variables
-    wanted = for_executor(environment.variables or _own_variables, _own_variables.get(_VISIBLE_GPUS, ""))
+    wanted = for_executor(environment.variables or _own_variables, _own_variables.get(_VISIBLE_GPUS))
     for name in _applied_variables.keys() - wanted.keys():
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - _applied_variables.items())

@@ -50,6 +50,12 @@ class _Source(importlib.abc.SourceLoader):
         return bytes(self._source) if path == self._path else Path(path).read_bytes()
 
 
+def _has_older_bytecode(file: str) -> bool:
+    """Python would trust it after an edit that kept the size and the second."""
+    cached = importlib.util.cache_from_source(file)
+    return os.path.exists(cached) and os.stat(cached).st_mtime_ns <= os.stat(file).st_mtime_ns
+
+
 class _Finder:
     """A module keeps its path, so that it finds data beside it wherever that exists."""
 
@@ -61,8 +67,8 @@ class _Finder:
             return None
         file, source = self.sources[name]
         with contextlib.suppress(OSError):
-            if Path(file).read_bytes() == source:
-                return importlib.util.spec_from_file_location(name, file)  # which has cached bytecode
+            if Path(file).read_bytes() == source and not _has_older_bytecode(file):
+                return importlib.util.spec_from_file_location(name, file)  # which caches its bytecode
         folders = [os.path.dirname(file)] if os.path.basename(file) == "__init__.py" else None
         loader = _Source(file, source)
         return importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=folders)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementResponse
-from dataservice.dataset.gpu import gpus_of
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.errors import DataServiceError
 from dataservice.wire.messages import address_message, address_of
@@ -76,7 +75,7 @@ class Opening:
     def _stream(self, address: Address) -> LeasedStream:
         if address not in self.streams:
             stage, pace = self.task.plan.stages[address.stage], self.task.paces[address.stage]
-            self.streams[address] = LeasedStream(address, pace, stage.reads_shards, gpus_of(stage))
+            self.streams[address] = LeasedStream(address, pace, stage.reads_shards, stage.gpus)
         return self.streams[address]
 
     def busy_streams(self) -> Iterable[LeasedStream]:

@@ -86,6 +86,8 @@ class Pool:
     ) -> None:
         self._address, self._spawn, self._clock = address, spawn, clock
         self.name, self.gpus = f"executor pool {next(_numbers)}", gpus
+        """The name owns the grant, and one program's pools share it."""
+        self.program = ""
         self.devices: list[str] = []
         self.refusal = ""
         self.environment: str | None = None

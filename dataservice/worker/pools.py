@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from dataservice._protos.dispatcher_pb2 import GpuUse, WorkerInfo
-from dataservice.dataset.gpu import gpus_of
+from dataservice._protos.types_pb2 import Environment
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError
 from dataservice.worker.pool import Executor, Pool, Process
@@ -33,7 +33,10 @@ class Pools:
         self, info: WorkerInfo, spawn: Callable[[Executor], Process], clock: Callable[[], float], granter: Granter
     ) -> None:
         self._info, self._spawn, self._clock, self._granter = info, spawn, clock, granter
-        self._pools = [self._new_pool(0)]
+        self._pools: list[Pool] = []
+        self._ending: list[Pool] = []
+        """Retired, with a process that may still hold GPU memory."""
+        self._add_pool(0, "")
         self._of_task: dict[int, list[Pool]] = {}
         self._ask_at: dict[Pool, float] = {}
 
@@ -44,28 +47,31 @@ class Pools:
         """The one for the CPU comes first."""
         return self._of_task[task.id]
 
-    def _new_pool(self, gpus: int) -> Pool:
+    def _add_pool(self, gpus: int, program: str) -> Pool:
         pool = Pool(self._info.address, self._spawn, self._clock, gpus)
-        if gpus:
+        if gpus:  # a program whose files have changed needs a fresh executor, but no further GPU
+            siblings = (one for one in self._pools if program and (one.gpus, one.program) == (gpus, program))
+            pool.name, pool.program = next(siblings, pool).name, program
             self._granter.assign(pool)
         else:
             pool.staff(self._info.executors)
+        self._pools.append(pool)
         return pool
 
     def add(self, task: Task) -> None:
-        key = task.dataset.environment.key
-        self._of_task[task.id] = [self._find(key, gpus) for gpus in sorted({0, *map(gpus_of, task.plan.stages)})]
+        environment, counts = task.dataset.environment, sorted({0, *(stage.gpus for stage in task.plan.stages)})
+        self._of_task[task.id] = [self._find(environment, gpus) for gpus in counts]
         for pool in self.of(task):
-            pool.environment = key
+            pool.environment = environment.key
             pool.tasks.append(task)
             self._tell(pool)
 
-    def _find(self, key: str, gpus: int) -> Pool:
-        pool = next((pool for pool in self._pools if pool.gpus == gpus and pool.environment in (key, None)), None)
-        if pool is None:
-            self._retire([pool for pool in self._pools if not pool.tasks and not gpus])
-            self._pools.append(pool := self._new_pool(gpus))
-        return pool
+    def _find(self, environment: Environment, gpus: int) -> Pool:
+        for pool in self._pools:
+            if pool.gpus == gpus and pool.environment in (environment.key, None):
+                return pool
+        self._retire([pool for pool in self._pools if not pool.tasks and not gpus])
+        return self._add_pool(gpus, environment.program)
 
     def remove(self, task: Task) -> None:
         for pool in self._of_task.pop(task.id):
@@ -79,13 +85,16 @@ class Pools:
             self._ask_at.pop(pool, None)
             pool.stop()
             if pool.gpus:
-                self._granter.mark_stopping(pool.name)
+                self._ending.append(pool)
+                if all(other.name != pool.name for other in self._pools):
+                    self._granter.mark_stopping(pool.name)
                 self.release_if_ended(pool)
 
     def release_if_ended(self, pool: Pool) -> None:
-        """A GPU's memory is free only once the process that used it has gone."""
-        if pool.gpus and pool not in self._pools and not any(executor.process for executor in pool.executors):
-            self._granter.release(pool.name)
+        if pool in self._ending and not any(executor.process for executor in pool.executors):
+            self._ending.remove(pool)
+            if all(other.name != pool.name for other in (*self._pools, *self._ending)):
+                self._granter.release(pool.name)
 
     def granted(self, pool: Pool, answer: Assignment | DataServiceError) -> None:
         if pool not in self._pools:

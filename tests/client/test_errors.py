@@ -189,7 +189,7 @@ def test_a_stuck_step_and_an_endless_search_raise_at_the_timeout(cluster, tmp_pa
     ("options", "kind", "message"),
     [
         ({"service": "localhost"}, errors.InvalidArgument, "host:port"),
-        ({"service": 5050}, TypeError, "an address is a string"),
+        ({"service": 5050}, TypeError, "a service is an address"),
         ({"service": "localhost:1", "executors": 2}, errors.InvalidArgument, "executors is for"),
         ({"processing_mode": "one_epoch"}, errors.InvalidArgument, "distributed_epoch and parallel_epochs"),
         ({"transport": "udp"}, errors.InvalidArgument, "'auto', 'shm', 'tcp', 'grpc'"),

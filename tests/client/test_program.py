@@ -243,3 +243,28 @@ def test_what_user_code_prints_and_logs_reaches_the_terminal_and_it_sees_the_arg
     assert set(done.stdout.splitlines()) == {"printed ['--size=3']"}
     assert "logged" in done.stderr
     assert "too fine" not in done.stderr
+
+
+def test_modules_that_are_imported_only_on_the_worker_are_the_ones_that_python_would_find(tmp_path):
+    for name in ("dup.py", "dup/__init__.py", "dup/plain/inner.py", "generated.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        write_script(tmp_path, f"NAME = {name!r}", name)
+    script = """
+        import os, pathlib, py_compile, shutil
+        import dataservice as ds
+
+        def names(_):
+            import dup.plain.inner, generated
+            return dup.NAME, dup.plain.inner.NAME, generated.NAME
+
+        source = pathlib.Path("generated.py")
+        os.utime(source, ns=(2 * 10**18,) * 2)
+        py_compile.compile("generated.py")
+        source.write_text("NAME = 'GENERATED.py'")
+        os.utime(source, ns=(2 * 10**18 + 9,) * 2)  # the same size and second
+        loader = ds.Dataset.range(1).map(names).distribute(executors=1)
+        shutil.rmtree("dup")
+        print(*next(iter(loader)))
+    """
+    printed = run_python(write_script(tmp_path, script), cwd=tmp_path).stdout
+    assert printed == "dup/__init__.py dup/plain/inner.py GENERATED.py\n"

@@ -135,3 +135,9 @@ def test_the_dispatcher_hears_how_long_a_loop_waits_while_it_still_does(servers)
         threads.submit(list, loader)
         assert wait_until(waited) == ("range(9) -> map(abs)", 9)
     channel.close()
+
+
+def test_a_busy_gpu_is_named_with_the_gpu_workers_that_would_suffice():
+    stats = judged(Dataset.range(9).map(abs, gpus=1), {0: 1, 2: 9}, worker_seconds=1)
+    assert stats["bottleneck"] == "map(abs, gpus=1)"
+    assert "5 workers with GPUs would suffice" in stats["verdict"]

@@ -98,3 +98,20 @@ def test_a_worker_refuses_a_gpu_that_its_host_lacks(host):
     assert done.returncode == 1
     assert done.stderr.startswith("dataservice worker: ")
     assert "7" in done.stderr
+
+
+def test_a_step_keeps_its_gpu_before_a_snapshot_and_after_an_edit_but_has_none_within_another(
+    host, servers, tmp_path, monkeypatch
+):
+    dispatcher = servers.dispatcher()
+    servers.start("worker", "--dispatcher", dispatcher.address, "--executors", 1, "--gpus", 1)
+    monkeypatch.syspath_prepend(tmp_path)
+    dataset = Dataset.range(3).map(lambda _: sees(), gpus=1)
+    with dataset.snapshot(tmp_path / "kept").distribute(dispatcher.address, timeout=120) as first:
+        assert list(first) == [(uuid_of(1),)] * 3
+        (tmp_path / "edited.py").touch()
+        with dataset.distribute(dispatcher.address, timeout=120) as second:
+            assert list(second) == [(uuid_of(1),)] * 3
+            with pytest.raises(errors.FailedPrecondition, match="gets no GPU"):
+                list(Dataset.range(1).flat_map(lambda _: dataset).distribute(dispatcher.address, timeout=120))
+    wait_until(lambda: free_count() == 3)
