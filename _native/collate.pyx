@@ -6,7 +6,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
 
-from dataservice._native.memory cimport Arena, copy_array, new_array
+from dataservice._native.memory cimport Arena, copy_array, copy_rows, new_array
 from layout cimport INLINE_LIMIT, RANK_LIMIT
 
 import sys
@@ -21,7 +21,7 @@ cnp.import_array()
 cdef enum:
     HOLDS_REFERENCES = 1  # NPY_ITEM_REFCOUNT
 
-cdef object memmap = np.memmap, generic = np.generic
+cdef object memmap = np.memmap, numpy_scalar = np.generic
 cdef object MISSING = object()
 
 
@@ -34,11 +34,39 @@ cdef inline bint is_number(value):
 
 
 cdef inline bint is_scalar(value):
-    return isinstance(value, generic) and not isinstance(value, (str, bytes))
+    return isinstance(value, numpy_scalar) and not isinstance(value, (str, bytes))
 
 
 cdef bint stacks(value):
     return is_number(value) or is_array(value) or is_scalar(value) or tensors.is_tensor(value)
+
+
+cdef cnp.ndarray new_batch(cnp.dtype dtype, int ndim, cnp.npy_intp *row_shape, Py_ssize_t rows, Arena arena):
+    cdef cnp.npy_intp shape[RANK_LIMIT + 1]
+    cdef Py_ssize_t offset
+    shape[0] = rows
+    if ndim:
+        memcpy(shape + 1, row_shape, ndim * sizeof(cnp.npy_intp))
+    size = <object> rows * <object> (dtype.itemsize * cnp.PyArray_MultiplyList(row_shape, ndim))
+    if arena is None or size < INLINE_LIMIT:
+        return new_array(dtype, ndim + 1, shape, NULL, None)
+    offset = arena.reserve(min(size, sys.maxsize))
+    return new_array(dtype, ndim + 1, shape, arena.mapping.data + offset, arena.mapping)
+
+
+def gather(cnp.ndarray column not None, const cnp.int64_t[::1] rows not None, Arena arena=None):
+    """`column[rows]`. Given an arena, a large result lies in it."""
+    cdef int ndim = cnp.PyArray_NDIM(column)
+    cdef Py_ssize_t at, count = rows.shape[0]
+    if not ndim or column.descr.flags & HOLDS_REFERENCES:
+        raise TypeError("only an array of plain rows can be gathered from")
+    for at in range(count):
+        if not 0 <= rows[at] < cnp.PyArray_DIM(column, 0):
+            raise IndexError(f"row {rows[at]} is outside {cnp.PyArray_DIM(column, 0)} rows")
+    cdef cnp.ndarray batch = new_batch(column.descr, ndim - 1, cnp.PyArray_DIMS(column) + 1, count, arena)
+    if count:
+        copy_rows(cnp.PyArray_BYTES(batch), column, &rows[0], count)
+    return batch
 
 
 cdef class Column:
@@ -166,19 +194,8 @@ cdef class ArrayColumn(Column):
     cdef size_t row_size
 
     def __init__(self, cnp.ndarray first, torch_dtype, Py_ssize_t rows, Arena arena):
-        cdef cnp.npy_intp shape[RANK_LIMIT + 1]
-        cdef int ndim = cnp.PyArray_NDIM(first)
-        cdef Py_ssize_t offset
         self.torch_dtype, self.row_size = torch_dtype, cnp.PyArray_NBYTES(first)
-        shape[0] = rows
-        if ndim:
-            memcpy(shape + 1, cnp.PyArray_DIMS(first), ndim * sizeof(cnp.npy_intp))
-        size = <object> rows * <object> self.row_size
-        if arena is None or size < INLINE_LIMIT:
-            self.batch = new_array(first.descr, ndim + 1, shape, NULL, None)
-        else:
-            offset = arena.reserve(min(size, sys.maxsize))
-            self.batch = new_array(first.descr, ndim + 1, shape, arena.mapping.data + offset, arena.mapping)
+        self.batch = new_batch(first.descr, cnp.PyArray_NDIM(first), cnp.PyArray_DIMS(first), rows, arena)
 
     cdef Column add(self, value, Py_ssize_t row):
         cdef cnp.ndarray array = None

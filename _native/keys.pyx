@@ -9,6 +9,7 @@ cdef enum:
     ROUNDS = 12
     # A Feistel network mixes poorly on a few bits, so short lengths walk through a larger domain.
     MIN_BITS = 8
+    LANES = 64
 
 
 cdef inline uint64_t mix(uint64_t value) noexcept nogil:
@@ -59,18 +60,34 @@ cdef void prepare(Permutation *permutation, uint64_t length, uint64_t key) noexc
         permutation.keys[turn] = absorb(key, turn)
 
 
-cdef inline uint64_t apply(const Permutation *permutation, uint64_t value) noexcept nogil:
-    """Encrypts until the value is in range again. Addition, unlike XOR, reaches odd permutations too."""
-    cdef uint64_t low, high
-    cdef int turn
-    while True:
-        low, high = value & permutation.low_mask, value >> permutation.low_bits
+cdef void apply(
+    const Permutation *permutation, const int64_t *positions, int64_t *moved, int count, int64_t start
+) noexcept nogil:
+    """Encrypts until each value is in range again. Addition, unlike XOR, reaches odd permutations too.
+
+    A round waits for the one before, so up to LANES values go through each together.
+    """
+    cdef uint64_t low[LANES]
+    cdef uint64_t high[LANES]
+    cdef int place[LANES]
+    cdef uint64_t value
+    cdef int turn, lane, left
+    for lane in range(count):
+        value, place[lane] = positions[lane] - start, lane
+        low[lane], high[lane] = value & permutation.low_mask, value >> permutation.low_bits
+    while count:
         for turn in range(0, ROUNDS, 2):
-            high = (high + mix(low ^ permutation.keys[turn])) & permutation.high_mask
-            low = (low + mix(high ^ permutation.keys[turn + 1])) & permutation.low_mask
-        value = high << permutation.low_bits | low
-        if value < permutation.length:
-            return value
+            for lane in range(count):
+                high[lane] = (high[lane] + mix(low[lane] ^ permutation.keys[turn])) & permutation.high_mask
+            for lane in range(count):
+                low[lane] = (low[lane] + mix(high[lane] ^ permutation.keys[turn + 1])) & permutation.low_mask
+        left = 0
+        for lane in range(count):
+            value = high[lane] << permutation.low_bits | low[lane]
+            moved[place[lane]] = start + value
+            low[left], high[left], place[left] = low[lane], high[lane], place[lane]
+            left += value >= permutation.length
+        count = left
 
 
 def permute(const int64_t[::1] positions, int64_t length, int64_t window, uint64_t key):
@@ -80,6 +97,7 @@ def permute(const int64_t[::1] positions, int64_t length, int64_t window, uint64
     cdef int64_t *moved = <int64_t *> cnp.PyArray_DATA(result)
     cdef int64_t start = 0, stop = 0
     cdef Permutation permutation
+    cdef int lanes
     prepare(&permutation, 1, key)
     if window < 1:
         raise ValueError(f"a window of {window} positions is empty")
@@ -87,10 +105,15 @@ def permute(const int64_t[::1] positions, int64_t length, int64_t window, uint64
         if not 0 <= positions[at] < length:
             raise IndexError(f"position {positions[at]} is outside a length of {length}")
     with nogil:
-        for at in range(count):
+        at = 0
+        while at < count:
             if not start <= positions[at] < stop:
                 start = positions[at] - positions[at] % window
                 stop = start + min(window, length - start)
                 prepare(&permutation, stop - start, absorb(key, start // window))
-            moved[at] = start + apply(&permutation, positions[at] - start)
+            lanes = 1
+            while lanes < LANES and at + lanes < count and start <= positions[at + lanes] < stop:
+                lanes += 1
+            apply(&permutation, &positions[at], moved + at, lanes, start)
+            at += lanes
     return result

@@ -19,7 +19,11 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(type, cnp.dtype, int, cnp.npy_intp *, cnp.npy_intp *, void *, int, void *)
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch" (const void *address) noexcept nogil
+
 cdef enum:
+    ROWS_AHEAD = 8
     # Below this, handing the GIL over costs more than the copy.
     RELEASE_GIL_BYTES = 32768
 
@@ -185,6 +189,29 @@ cdef void copy_array(char *target, cnp.ndarray source) noexcept:
             copy_strided(target, data, ndim, shape, strides, width)
     else:
         copy_strided(target, data, ndim, shape, strides, width)
+
+
+cdef void copy_rows(char *target, cnp.ndarray source, const cnp.int64_t *rows, Py_ssize_t count) noexcept:
+    """Writes these rows, which must exist, one after another."""
+    cdef const char *data = cnp.PyArray_BYTES(source)
+    cdef int ndim = cnp.PyArray_NDIM(source)
+    cdef cnp.npy_intp *shape = cnp.PyArray_DIMS(source)
+    cdef cnp.npy_intp *strides = cnp.PyArray_STRIDES(source)
+    cdef size_t width = cnp.PyArray_ITEMSIZE(source)
+    cdef Py_ssize_t at
+    if not cnp.PyArray_NBYTES(source):
+        return
+    while ndim > 1 and (shape[ndim - 1] == 1 or strides[ndim - 1] == <cnp.npy_intp> width):
+        ndim -= 1
+        width *= shape[ndim]
+    with nogil:
+        for at in range(count):
+            if at + ROWS_AHEAD < count:
+                prefetch(data + rows[at + ROWS_AHEAD] * strides[0])
+            if ndim > 1:
+                target = copy_strided(target, data + rows[at] * strides[0], ndim - 1, shape + 1, strides + 1, width)
+            else:
+                memcpy(target + at * width, data + rows[at] * strides[0], width)
 
 
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, char *data, object owner):

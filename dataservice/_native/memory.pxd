@@ -21,4 +21,5 @@ cdef class Arena:
 cdef int refuse_size() except -1
 cdef void copy_bytes(char *target, const char *source, size_t size) noexcept
 cdef void copy_array(char *target, cnp.ndarray source) noexcept
+cdef void copy_rows(char *target, cnp.ndarray source, const cnp.int64_t *rows, Py_ssize_t count) noexcept
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, char *data, object owner)

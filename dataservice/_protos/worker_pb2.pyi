@@ -58,6 +58,7 @@ class GetElementRequest(google.protobuf.message.Message):
         STRIDE_FIELD_NUMBER: builtins.int
         PHASE_FIELD_NUMBER: builtins.int
         CLAIMS_FIELD_NUMBER: builtins.int
+        EARLY_FIELD_NUMBER: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
         first_split: builtins.int
@@ -77,6 +78,8 @@ class GetElementRequest(google.protobuf.message.Message):
         @property
         def claims(self) -> global___GetElementRequest.Claims:
             """or only these splits"""
+        early: builtins.bool
+        """its loop is still in the epoch before, whose work comes first and shares its budget"""
         def __init__(
             self,
             *,
@@ -91,9 +94,10 @@ class GetElementRequest(google.protobuf.message.Message):
             stride: builtins.int = ...,
             phase: builtins.int = ...,
             claims: global___GetElementRequest.Claims | None = ...,
+            early: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address", "claims", b"claims", "start", b"start"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "phase", b"phase", "shared_opening", b"shared_opening", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "early", b"early", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "phase", b"phase", "shared_opening", b"shared_opening", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
 
     @typing_extensions.final
     class Claims(google.protobuf.message.Message):
@@ -215,6 +219,7 @@ class GetElementRequest(google.protobuf.message.Message):
     CLAIMS_FIELD_NUMBER: builtins.int
     PING_FIELD_NUMBER: builtins.int
     STEP_OUT_FIELD_NUMBER: builtins.int
+    BEGUN_FIELD_NUMBER: builtins.int
     RETURNED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     opening: builtins.int
@@ -241,6 +246,8 @@ class GetElementRequest(google.protobuf.message.Message):
     """answered by an empty response"""
     step_out: builtins.bool
     """like close, from a follower that goes on elsewhere and may come back"""
+    begun: builtins.bool
+    """the loop has come to an epoch that was followed early"""
     @property
     def returned(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetElementRequest.Slot]:
         """shared memory that the reader no longer refers to"""
@@ -261,11 +268,12 @@ class GetElementRequest(google.protobuf.message.Message):
         claims: global___GetElementRequest.Claims | None = ...,
         ping: builtins.bool = ...,
         step_out: builtins.bool = ...,
+        begun: builtins.bool = ...,
         returned: collections.abc.Iterable[global___GetElementRequest.Slot] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "step_out", b"step_out", "taken_split", b"taken_split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "step_out", b"step_out", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping", "step_out"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "begun", b"begun", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "step_out", b"step_out", "taken_split", b"taken_split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "begun", b"begun", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "step_out", b"step_out", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping", "step_out", "begun"] | None: ...
 
 global___GetElementRequest = GetElementRequest
 

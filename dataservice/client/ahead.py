@@ -2,24 +2,26 @@
 
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
-from dataservice.client.epoch import Epoch
+from dataservice.client.epoch import Epoch, Stretch
 from dataservice.integrations.handover import Handover
 from dataservice.reader.meter import Meter
 
 _DEPTH = 2
 
 
-def elements_ahead(run: Epoch, handover: Handover, meter: Meter) -> Generator[list[Any], None, None]:
+def elements_ahead(
+    run: Epoch, take: Callable[[], Stretch | None], handover: Handover, meter: Meter
+) -> Generator[list[Any], None, None]:
     """What `run.elements` yields. An error comes at its place."""
     ready: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
     room: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def work() -> None:
         try:
-            elements = run.elements(handover, run.take)
+            elements = run.elements(handover, take)
             while room.get() and (made := next(elements, None)) is not None:
                 ready.put(made)
             ready.put(None)

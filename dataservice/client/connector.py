@@ -165,10 +165,12 @@ class Connector:
             job = self._start(options, creation, world)
             self._former += [self.job] if self.job else []
             self.job, self._made_for = job, wanted
+        return options
+
+    def close_unread_jobs(self) -> None:
         for job in [job for job in self._former if not job.links.bells]:  # no open epoch reads from it
             self._former.remove(job)
             job.close()
-        return options
 
     def _start(self, options: ReadOptions, creation: pb.GetOrCreateJobRequest, world: World) -> Job:
         settings, ranks = self.settings, None

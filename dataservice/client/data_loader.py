@@ -273,6 +273,10 @@ class DataLoader(Loader):
             self.set_epoch(chosen)
         return super().epoch
 
+    @property
+    def _foresees_epochs(self) -> bool:
+        return self.persistent_workers and self._sampling is None
+
     def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
         if self._sampling is None:
             self._warn_of_repeat(place)

@@ -64,6 +64,31 @@ class Epoch:
         return (job, options) == (self._job, self._options)
 
     @property
+    def nears_end(self) -> bool:
+        """Whether the workers have all of its work."""
+        return self._waiter is not None and (self._ended or self._waiter.followers.see_their_ends)
+
+    def open_early(self, seconds: float) -> None:
+        """Has the workers compute its start before the loop comes to it, or gets as far as it can in this time."""
+        assert self._waiter is not None
+        followers, deadline = self._waiter.followers, time.monotonic() + seconds
+        followers.early = True
+        while not (followers.all_open or self._held or self._ended or self._error):
+            try:
+                self._admit(next(self._pieces, False))
+            except Exception as error:
+                self._error = error
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            if not followers.all_open:
+                self._waiter.bell.wait(left if followers.running else 0)
+
+    def begin(self) -> None:
+        """After `open_early`."""
+        assert self._waiter is not None
+        self._waiter.followers.begin()
+
+    @property
     def reshuffles(self) -> bool:
         return self._plan.reshuffles
 

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 from dataservice import arguments
 from dataservice.client.ahead import elements_ahead
 from dataservice.client.connector import Connector
-from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
+from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Stretch
 from dataservice.client.job import Job
+from dataservice.client.next_epoch import NextEpoch
 from dataservice.client.pieces import ReadOptions
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
@@ -45,6 +46,11 @@ def _close_iterators() -> None:
             iterator.close()
 
 
+def _close(upcoming: NextEpoch, connector: Connector) -> None:
+    upcoming.close()
+    connector.close()
+
+
 class Loader:
     """Made by `Dataset.distribute` and `from_dataset_id`. Each iterator runs the next epoch."""
 
@@ -60,7 +66,8 @@ class Loader:
         self._closed = False
         self._may_overlap = not connector.settings.chose_share
         """Whether to warn if it finds itself among ranks."""
-        self._finalizer = weakref.finalize(self, connector.close)
+        self._upcoming = NextEpoch()
+        self._finalizer = weakref.finalize(self, _close, self._upcoming, connector)
 
     @property
     def _job(self) -> Job | None:
@@ -76,6 +83,11 @@ class Loader:
 
     def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
         return Epoch(self._plan(), place, self._job, options)
+
+    @property
+    def _foresees_epochs(self) -> bool:
+        """Whether an epoch is fixed by its number, before it begins."""
+        return True
 
     @property
     def epoch(self) -> int:
@@ -220,7 +232,7 @@ class Loader:
         self._warn_of_ranks(plan)
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        with self._begin(place, options) as run, self._meter.following(run), self._elements(run) as elements:
+        with self._begin(place, options) as run, self._meter.following(run), self._elements(run, options) as elements:
             for made in elements:
                 run.position += stride
                 yield made.pop()
@@ -228,6 +240,7 @@ class Loader:
                 if self._closed:
                     self._check_usable()
             run.finished = True
+            self._look_ahead(run, options)
             # Lightning names an epoch once it has begun it. That is no move for the state to record.
             self._epoch_was_set &= self._epoch != run.number
         if came_late and not run.rounds:
@@ -235,12 +248,23 @@ class Loader:
         else:
             self._report(plan, run, options)
 
-    def _elements(self, run: Epoch) -> "contextlib.closing[Generator[list[Any], None, None]]":
-        handover = self._connector.settings.handover
+    def _take(self, run: Epoch, options: ReadOptions) -> Stretch | None:
+        stretch = run.take()
+        if run.nears_end:
+            self._look_ahead(run, options)
+        return stretch
+
+    def _look_ahead(self, run: Epoch, options: ReadOptions) -> None:
+        job, fixed = self._job, self._foresees_epochs and not (options.claiming or options.parallel)
+        if job is not None and fixed and run is self._run and run.is_for(job, options):
+            self._upcoming.prepare(lambda place: Epoch(self._plan(), place, job, options), run.finished)
+
+    def _elements(self, run: Epoch, options: ReadOptions) -> "contextlib.closing[Generator[list[Any], None, None]]":
+        handover, take = self._connector.settings.handover, functools.partial(self._take, run, options)
         handover.begin()
         if handover.ahead and self._job is not None:
-            return contextlib.closing(elements_ahead(run, handover, self._meter))
-        elements = run.elements(handover, functools.partial(self._meter.waiting_for, run.take))
+            return contextlib.closing(elements_ahead(run, take, handover, self._meter))
+        elements = run.elements(handover, functools.partial(self._meter.waiting_for, take))
         if handover.ahead:  # user code in a thread would share the loop's global generators
             elements = ([handover.receive(sent.pop())] for sent in elements)
         return contextlib.closing(elements)
@@ -258,10 +282,11 @@ class Loader:
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
         former, ranks = self._run, self._job.ranks if self._job else None
-        if self._ahead is not None and self._ahead.origin is place and self._ahead.is_for(self._job, options):
+        run = self._upcoming.claim(place, self._job, options)
+        if run is None and self._ahead and self._ahead.origin is place and self._ahead.is_for(self._job, options):
             run, self._ahead = self._ahead, None
-        else:
-            run = self._new_epoch(place, options)
+        run = run or self._new_epoch(place, options)
+        self._connector.close_unread_jobs()
         if former is not None and (former.finished or former.is_over):
             run.before, former.before = former, None
         self._epoch, self._epoch_was_set, self._run = place.epoch + 1, False, run

@@ -58,7 +58,17 @@ def remote_pieces(
     own_workers = options.parallel and not options.claiming
     parts = (len(plan.stages) - in_client) * (max(1, len(job.links.by_task)) if own_workers else 1)
     budget = 0 if options.prefetch_bytes is None else max(1, options.prefetch_bytes // parts)
-    reading = Reading(job.links, waiter.bell, skips, job.meter, budget, own_workers, waiter.stuck_seconds, waiter.stuck)
+    reading = Reading(
+        job.links,
+        waiter.bell,
+        skips,
+        job.meter,
+        waiter.followers,
+        budget,
+        own_workers,
+        waiter.stuck_seconds,
+        waiter.stuck,
+    )
     if job.client.member is not None:
         return _claimed(job, job.client.member, reading, ledger, options.parallel)
     if options.parallel:

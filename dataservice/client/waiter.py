@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from dataservice.client.job import REPORT_SECONDS, Job
 from dataservice.errors import DeadlineExceeded
+from dataservice.reader.follow import Followers
 from dataservice.reader.links import Bell
 
 logger = logging.getLogger("dataservice")
@@ -21,7 +22,7 @@ Value = TypeVar("Value")
 class Waiter:
     def __init__(self, job: Job, timeout: float | None) -> None:
         self._job, self._timeout = job, timeout
-        self.bell = Bell()
+        self.bell, self.followers = Bell(), Followers()
         self.stuck_seconds = min(_STUCK_SECONDS, (timeout or _STUCK_SECONDS * 4) / 4)
         self.stuck: dict[str, bool] = {}
         """Filled by the readers: where executors are, and whether that is in setup()."""

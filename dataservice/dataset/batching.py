@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dataservice._native.collate import Collator
+from dataservice.dataset import breadcrumb
 from dataservice.dataset.columns import Table
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.index import divide_up
@@ -81,6 +82,10 @@ class Batch(Step):
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         length, collate = self._input_length(scope), self._collate()
+        table = self.input.table if collate is None else None
+        if table is not None and table.gathers:
+            yield from self._gather(table, positions, scope)
+            return
         elements = self.input.read(self.locate(positions, scope), scope)
         for position in positions.tolist():
             first = position * self.size + self._lead
@@ -89,6 +94,20 @@ class Batch(Step):
                 yield self._stack(elements, members, scope)
             else:
                 yield self._call(collate, list(itertools.islice(elements, len(members))), members, scope)
+
+    def _gather(self, table: Table, positions: Positions, scope: Scope) -> Iterator[Any]:
+        length, arena = self._input_length(scope), scope.arena if self.writes_output else None
+        rows, start = self.input.origins(self.locate(positions, scope), scope), 0
+        for position in positions.tolist():
+            first = position * self.size + self._lead
+            stop = start + min(self.size, length - first)
+            breadcrumb.leave(rows[start])
+            try:
+                batch = table.batch(rows[start:stop], arena)
+            except Exception as error:
+                batch = self.fail(error, [first], scope)
+            yield batch
+            start = stop
 
     def _collate(self) -> Callable[[list[Any]], Any] | None:
         return self.code if self.name else None

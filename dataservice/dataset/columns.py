@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from dataservice import nest, tensors
+from dataservice._native.collate import gather
+from dataservice._native.memory import Arena
+from dataservice.dataset.scope import Positions
 from dataservice.errors import InvalidArgument
 
 
@@ -39,12 +42,28 @@ def _copy_leaf(leaf: Any) -> Any:
     return leaf.clone() if tensors.is_tensor(leaf) else copy.deepcopy(leaf)
 
 
+def _holds_numbers(column: Any) -> bool:
+    """Whether a batch of its rows is their bytes, one after another."""
+    if type(column) in (np.ndarray, np.memmap):
+        return bool(column.dtype.isnative and column.dtype.kind in "biufcmM")
+    return tensors.is_plain_tensor(column)
+
+
+def _gather(column: Any, rows: Positions, arena: Arena | None) -> Any:
+    if isinstance(column, np.ndarray):
+        return gather(column, rows, arena)
+    array, name = tensors.as_array(column)
+    return tensors.from_array(gather(array, rows, arena), name)
+
+
 class Table:
     """A nest whose leaves are arrays, tensors or lists of one length."""
 
     def __init__(self, columns: Any) -> None:
         self._columns = columns
         self._lengths: dict[nest.Path, int] = {}
+        self.gathers = True
+        """Whether it has `batch`."""
         self._row = self._compile(columns, ())
         (first, self.rows), *others = self._lengths.items() or [((), 0)]
         for path, rows in others:
@@ -63,9 +82,14 @@ class Table:
         """A row that user code may change in place."""
         return self._row(index, True)
 
+    def batch(self, rows: Positions, arena: Arena | None) -> Any:
+        """What collating these rows would give."""
+        return nest.map_leaves(lambda column: _gather(column, rows, arena), self._columns)
+
     def _compile(self, value: Any, path: nest.Path) -> Callable[[int, bool], Any]:
         if _is_column(value, len(path)):
             self._lengths[path] = len(value)
+            self.gathers &= _holds_numbers(value)
             return lambda index, copied: _copy_leaf(value[index]) if copied else value[index]
         parts = nest.children(value)
         if parts is None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from dataservice._native.keys import derive, permute
 from dataservice.dataset import seeding
+from dataservice.dataset.columns import Table
 from dataservice.dataset.failure import Failure
 from dataservice.dataset.scope import ENDLESS, Address, Positions, Reach, Scope
 from dataservice.dataset.step import Need, Step
@@ -22,6 +23,12 @@ def order_key(family: int, rank: int, seed: int | None, reshuffle: bool, address
 
 class IndexStep(Step):
     passes_elements = True
+    wraps_elements: ClassVar[bool] = False
+
+    @property
+    def table(self) -> Table | None:
+        first, *others = (step.table for step in self.inputs)
+        return None if self.wraps_elements or any(other is not first for other in others) else first
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -112,6 +119,8 @@ class Shuffle(IndexStep):
 
 
 class Enumerate(IndexStep):
+    wraps_elements = True
+
     @property
     def label(self) -> str:
         return "enumerate()"
@@ -122,6 +131,8 @@ class Enumerate(IndexStep):
 
 
 class Zip(IndexStep):
+    wraps_elements = True
+
     @property
     def label(self) -> str:
         return "zip"

@@ -107,6 +107,10 @@ class FromArrays(Source):
     def has_code(self) -> bool:
         return True
 
-    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+    @property
+    def table(self) -> Table:
         table: Table = self.code
-        return map(table.copy_of_row, positions.tolist())
+        return table
+
+    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+        return map(self.table.copy_of_row, positions.tolist())

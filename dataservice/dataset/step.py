@@ -15,6 +15,7 @@ from dataservice.dataset.scope import ENDLESS, Positions, Reach, Scope
 from dataservice.errors import InvalidArgument
 
 if TYPE_CHECKING:
+    from dataservice.dataset.columns import Table
     from dataservice.dataset.plan import Plan
     from dataservice.dataset.stage import Stage
 
@@ -155,6 +156,11 @@ class Step:
         """Yields, lazily, one element or Failure for each position."""
         step, positions, scope = self.needs(positions, scope)[0]
         return step.read(positions, scope)
+
+    @property
+    def table(self) -> "Table | None":
+        """If every element is an unchanged row of one table: that. The `origins` are then the rows."""
+        return None
 
     def origins(self, positions: Positions, scope: Scope) -> Positions:
         """For each position, the source index of its first sample."""

@@ -97,6 +97,10 @@ class SharedOpening(Opening):
         return records_message(record for record in records if record.reader is not None)
 
 
+def _are_neighbours(one: Address, other: Address) -> bool:
+    return abs(one.epoch - other.epoch) == 1
+
+
 @dataclass
 class Sharing:
     """For one job."""
@@ -105,8 +109,8 @@ class Sharing:
     in_rounds: bool
     close: Callable[[int, Address], None]
     openings: dict[int, SharedOpening] = field(default_factory=dict)
-    _joined: dict[int, int] = field(default_factory=dict)
-    """The latest opening of each job client."""
+    _joined: dict[int, dict[Address, int]] = field(default_factory=dict)
+    """The latest openings of each job client: of the epoch that it is in, and of the next."""
     _delivered: dict[tuple[Address, str], _Delivered] = field(default_factory=dict)
 
     def of_stream(self, address: Address, changes: str = "") -> dict[int, SharedOpening]:
@@ -117,21 +121,23 @@ class Sharing:
         }
 
     def may_merge(self, client_id: int) -> bool:
-        own = self.openings.get(self._joined.get(client_id, 0))
-        return own is not None and not own.private and len(self.of_stream(own.root.address, own.start.changes)) > 1
+        joined = (self.openings.get(number) for number in self._joined.get(client_id, {}).values())
+        shared = (own for own in joined if own is not None and not own.private)
+        return any(len(self.of_stream(own.root.address, own.start.changes)) > 1 for own in shared)
 
     def join(self, request: pb.JoinOpeningRequest, claiming: bool) -> pb.JoinOpeningResponse:
         number = None if request.alone else self._find(request, claiming)
         if number is None and request.current:
             return pb.JoinOpeningResponse(opening=request.current)
         number = number or self._make(request)
-        self.leave(
-            request.job_client_id, for_good=self._joined.get(request.job_client_id) in {request.current, *request.avoid}
-        )
+        address, joined = address_of(request.address), self._joined.setdefault(request.job_client_id, {})
+        for other in [other for other in joined if other == address or not _are_neighbours(other, address)]:
+            former = joined.pop(other)
+            self._leave(request.job_client_id, former, for_good=former in {request.current, *request.avoid})
         opening = self.openings[number]
         opening.members.add(request.job_client_id)
         opening.visitors.add(request.job_client_id)
-        self._joined[request.job_client_id] = number
+        joined[address] = number
         records = None if claiming else opening.records()
         return pb.JoinOpeningResponse(
             opening=number, first_split=opening.root.next_split, start=opening.start, records=records
@@ -160,9 +166,12 @@ class Sharing:
         self.openings[number] = SharedOpening(self.force, address, first, request, self._delivered[key], self.in_rounds)
         return number
 
-    def leave(self, client_id: int, for_good: bool = False) -> None:
+    def leave(self, client_id: int) -> None:
+        for number in self._joined.pop(client_id, {}).values():
+            self._leave(client_id, number, for_good=False)
+
+    def _leave(self, client_id: int, number: int, for_good: bool) -> None:
         """An opening without members stays for a while, for clients that are late."""
-        number = self._joined.pop(client_id, 0)
         if (opening := self.openings.get(number)) is not None:
             opening.members.discard(client_id)
             opening.idle_since = self.force.clock()

@@ -36,6 +36,28 @@ _CONTEST_SECONDS = 1.0
 _SETTLE_SECONDS = 0.25
 
 
+class Followers:
+    """Those of one epoch that are running."""
+
+    def __init__(self) -> None:
+        self.running: set[Follower] = set()
+        self.early = False
+        """Whether the loop is still in the epoch before."""
+
+    @property
+    def all_open(self) -> bool:
+        return bool(self.running) and all(follower.is_open for follower in self.running)
+
+    @property
+    def see_their_ends(self) -> bool:
+        return bool(self.running) and all(follower.sees_its_end for follower in self.running)
+
+    def begin(self) -> None:
+        self.early = False
+        for follower in self.running:
+            follower.tell_all(GetElementRequest(begun=True))
+
+
 @dataclass(frozen=True)
 class Reading:
     """What the streams of one epoch share."""
@@ -44,6 +66,7 @@ class Reading:
     bell: Bell
     skips: SkipLog
     meter: Meter
+    followers: Followers
     budget: int
     """For each stream, over all workers. 0: enough to keep the executors busy."""
     one_worker_each: bool
@@ -95,7 +118,17 @@ class Follower:
     def ended(self) -> bool:
         return self._split_count is not None and self._cursor >= self._split_count and not self._ready
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._followed)
+
+    @property
+    def sees_its_end(self) -> bool:
+        """Whether the workers have leased every split."""
+        return self._split_count is not None
+
     def pieces(self) -> Pieces:
+        self._reading.followers.running.add(self)
         try:
             while not self.ended:
                 # In a list, so that this generator does not keep the frame's memory lent while it is suspended.
@@ -104,6 +137,7 @@ class Follower:
                     yield taken.pop()
             self._finish()
         finally:
+            self._reading.followers.running.discard(self)
             self._close()
 
     def _poll(self) -> Piece | None:
@@ -122,7 +156,8 @@ class Follower:
         if self._ready:
             self._polled_at = 0.0
             return self._ready.popleft()
-        self._wait()
+        if not self._reading.followers.early:
+            self._wait()
         return None
 
     def _tend(self) -> None:
@@ -174,7 +209,7 @@ class Follower:
             self._use(delivery)
             if self._contested_until and len(self._followed) > 1:
                 self._contested_until *= time.monotonic() < self._contested_until
-                self._tell_all(GetElementRequest(passed=self._cursor))
+                self.tell_all(GetElementRequest(passed=self._cursor))
         return True
 
     def _use(self, delivery: Delivery) -> None:
@@ -243,13 +278,13 @@ class Follower:
             self._await_at = now + max(_AWAIT_SECONDS, min(waited, 4 * self._reading.stuck_seconds) / 8)
             self._contested_until = now + _CONTEST_SECONDS
             report = waited >= self._reading.stuck_seconds
-            self._tell_all(
+            self.tell_all(
                 GetElementRequest(awaited=types_pb2.Awaited(split=self._cursor, seconds=waited, report=report))
             )
 
     # Openings
 
-    def _tell_all(self, request: GetElementRequest) -> None:
+    def tell_all(self, request: GetElementRequest) -> None:
         for connection, task_id in self._followed.items():
             own = GetElementRequest(task_id=task_id, opening=self._opening)
             own.MergeFrom(request)
@@ -292,7 +327,7 @@ class Follower:
         budget = self._reading.budget
         follow.address.CopyFrom(address_message(self._address))
         follow.budget_bytes, follow.inputs_budget_bytes = budget and max(1, budget // count), budget
-        follow.transport = self._links.transport
+        follow.transport, follow.early = self._links.transport, self._reading.followers.early
         for connection, task_id in connections.items():
             if task_id in self._unclosed:
                 connection.send(GetElementRequest(task_id=task_id, opening=self._unclosed.pop(task_id), close=True))
@@ -335,5 +370,5 @@ class Follower:
         self._inbox = Inbox(self._reading.bell)
         self._arrived.clear()
         self._unwalked.clear()
-        self._tell_all(GetElementRequest(close=True))
+        self.tell_all(GetElementRequest(close=True))
         self._opening, self._followed = 0, {}

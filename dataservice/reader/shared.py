@@ -76,7 +76,7 @@ class SharingFollower(Follower):
             self._ledger.add(record)
 
     def _leave(self) -> None:
-        self._tell_all(GetElementRequest(step_out=True))
+        self.tell_all(GetElementRequest(step_out=True))
         super()._leave()
 
     def _request(self) -> GetElementRequest.Follow | None:
@@ -164,7 +164,7 @@ class ClaimingFollower(SharingFollower):
             if not self._claims:
                 self._cursor = self._needed = answer.first_split
             self._claims.append((answer.first_split, self._claimed_to))
-            self._tell_all(GetElementRequest(claims=self._edges()))
+            self.tell_all(GetElementRequest(claims=self._edges()))
         self._reading.bell.ring()
 
     def _edges(self) -> GetElementRequest.Claims:
@@ -193,7 +193,7 @@ class ClaimingFollower(SharingFollower):
         if self._cursor == self._claims[0][1]:
             self._claims.popleft()
             self._cursor = self._claims[0][0] if self._claims else self._cursor
-            self._tell_all(GetElementRequest(claims=self._edges()))  # the frames up to the next one leave the budget
+            self.tell_all(GetElementRequest(claims=self._edges()))  # the frames up to the next one leave the budget
         self._needed = self._cursor
         self._tend()
 

@@ -53,6 +53,8 @@ class Opening:
         self._busy: dict[LeasedStream, None] = {}
         self.root = self._stream(address)
         self.budget = self.inputs_budget = 0
+        self.early = start is not None
+        """Whether every client that has followed it is still in the epoch before."""
         self.transport, self.compression = "auto", "auto"
         self.split_count: int | None = None
         """Known once every split has been leased."""
@@ -195,15 +197,31 @@ class Opening:
 
     def run_length(self, stream: LeasedStream) -> int:
         """How many of the stream's queued splits may start now."""
-        executors, pace = self.task.executors, stream.pace
+        before = self._before() if self.early else []
+        if any(one._has_work_left for one in before) or (self.early and self._room(before) < 1):
+            return 0
         if stream is not self.root:  # the dispatcher bounds these
-            return 0 if stream.sequential and stream.running else pace.run_length(executors, self.inputs_budget)
-        length, running = min(self._root_run_length(), len(stream.queue[0])), sum(stream.running.values())
+            running = stream.sequential and stream.running
+            return 0 if running else stream.pace.run_length(self.task.executors, self.inputs_budget)
+        length = min(self._root_run_length(), len(stream.queue[0]))
+        return length if length <= self._room(before) else 1 if stream.awaited and not self.early else 0
+
+    def _before(self) -> list["Opening"]:
+        """The openings that its clients are reading now."""
+        readers = set(self.audience())
+        return [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]
+
+    @property
+    def _has_work_left(self) -> bool:
+        return self.split_count is None or any(stream.queue for stream in self.busy_streams())
+
+    def _room(self, others: list["Opening"]) -> int:
+        """In splits, in a budget that it shares with these."""
+        pace, roots = self.root.pace, [self.root, *(other.root for other in others)]
+        running = sum(sum(root.running.values()) for root in roots)
         if self.budget and pace.bytes:
-            room = int((self.budget - stream.held_bytes) / pace.bytes) - running
-        else:
-            room = pace.window(executors, self.budget) - stream.held_splits - running
-        return length if length <= room else 1 if stream.awaited else 0
+            return int((self.budget - sum(root.held_bytes for root in roots)) / pace.bytes) - running
+        return pace.window(self.task.executors, self.budget) - sum(root.held_splits for root in roots) - running
 
     def _root_run_length(self) -> int:
         return self.root.pace.run_length(self.task.executors, self.budget)

@@ -106,7 +106,7 @@ class Supervisor:
             task.openings[number] = Followed(task, number, address, follow, reader)
         opening = task.openings[number]
         opening.budget, opening.inputs_budget = follow.budget_bytes, follow.inputs_budget_bytes
-        opening.transport = follow.transport or "auto"
+        opening.transport, opening.early = follow.transport or "auto", opening.early and follow.early
         if isinstance(opening, Shared) and request.opening not in task.followers:
             opening.attach(request.opening, reader, follow)
 
@@ -119,6 +119,8 @@ class Supervisor:
             return
         if action == "taken_split":
             own.taken(request.taken_split)
+        elif action == "begun":
+            opening.early = False
         elif action == "awaited":
             self._help(reader, request, opening)
         elif action == "passed" and (follower is None or follower.has_seen_all_work()):
@@ -293,14 +295,14 @@ class Supervisor:
             task.draining = True
         for pool in self._pools:
             self._advance(pool)
-        return all(opening.may_leave for task in self.tasks.values() for opening in task.openings.values())
+        return all(one.early or one.may_leave for task in self.tasks.values() for one in task.openings.values())
 
     def retire(self) -> set[Reader]:
         """Returns the readers that must yet hang up."""
         readers: set[Reader] = set()
         for opening in [opening for task in self.tasks.values() for opening in task.openings.values()]:
             readers.update(opening.audience())
-            if not opening.may_leave:
+            if opening.early or not opening.may_leave:
                 self._close(opening, Unavailable(f"the worker at {self._info.address} is leaving"))
         for reader in readers:
             reader.tell(GetElementResponse(goodbye=True))
