@@ -48,6 +48,15 @@ def address(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _host(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip("[]")))
+    except ValueError:
+        if set(text) & set(":/ "):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a host's name or IP address alone") from None
+    return text
+
+
 def refuse_token(text: str) -> NoReturn:
     raise argparse.ArgumentTypeError(f"every user can read a command line. Set {TOKEN_VARIABLE}, or use --token-file")
 
@@ -55,10 +64,14 @@ def refuse_token(text: str) -> NoReturn:
 def parser(
     role: str, description: str, port: int, exposure: str = "run code on the workers"
 ) -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(f"python -m dataservice.{role}", description=description)
+    by_module = sys.argv[0].endswith(os.path.join(role, "__main__.py"))
+    result = argparse.ArgumentParser(
+        f"python -m dataservice.{role}" if by_module else f"dataservice {role}", description=description
+    )
     result.set_defaults(exposure=exposure)
     result.add_argument(
         "--host",
+        type=_host,
         default="127.0.0.1",
         help=f"the address to listen on; 0.0.0.0 for all. Beyond loopback it needs a token, "
         f"with which one can {exposure} (default: %(default)s)",
@@ -68,6 +81,7 @@ def parser(
     )
     result.add_argument(
         "--advertise",
+        type=_host,
         metavar="HOST",
         help="the name under which others reach this machine (default: --host, or the host name for 0.0.0.0)",
     )
@@ -116,18 +130,39 @@ def _gate(options: argparse.Namespace, on_loopback: bool) -> Gate:
     return Gate(tokens.personal(), given=False)
 
 
-def _credentials(options: argparse.Namespace) -> Any:
-    """The flags go into the environment, where a worker's own connections and its executors find them."""
-    if tokens.handed is not None:  # a LocalCluster stays on loopback, and the variables are for its program
-        return None
+def export_tls_files(options: argparse.Namespace) -> None:
+    """The flags go into the environment, where this process's connections and a worker's executors find them."""
     for variable, flag in {tls.CERT: options.tls_cert, tls.KEY: options.tls_key, tls.CA: options.tls_ca}.items():
         if flag == "":  # such as an unset shell variable, which must not turn TLS off
             raise InvalidArgument("the name of a TLS file is empty")
         if path := flag or os.environ.get(variable):
             os.environ[variable] = os.path.abspath(path)
+
+
+def _credentials(options: argparse.Namespace) -> Any:
+    if tokens.handed is not None:  # a LocalCluster stays on loopback, and the variables are for its program
+        return None
+    export_tls_files(options)
     if options.tls_mutual:
         os.environ[tls.MUTUAL] = "1"
-    return tls.server_credentials()
+    if (credentials := tls.server_credentials()) is None and options.tls_ca:
+        raise InvalidArgument("--tls-ca alone would leave TLS off. A server needs --tls-cert and --tls-key too")
+    return credentials
+
+
+def _check_certificate(role: str, host: str) -> None:
+    """Readers dial a worker by the name that it gives, but the other servers by any."""
+    if not tls.names_host(host):
+        fault = f"{os.environ[tls.CERT]!r} does not name the host {host}. Give a name that it has to --advertise"
+        if role == "worker":
+            raise InvalidArgument(fault)
+        logger.warning(fault)
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 class Shell:
@@ -145,7 +180,7 @@ class Shell:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         try:
-            family, _, _, _, where = min(socket.getaddrinfo(options.host.strip("[]"), 0, type=socket.SOCK_STREAM))
+            family, _, _, _, where = min(socket.getaddrinfo(options.host, 0, type=socket.SOCK_STREAM))
         except (OSError, UnicodeError) as error:
             sys.exit(f"dataservice {role}: cannot listen on --host {options.host}: {error}")
         self.family, self.host = family, str(where[0])
@@ -155,6 +190,8 @@ class Shell:
             self.gate = _gate(options, listening.is_loopback)
             """Every endpoint asks it before it reads a request."""
             self._credentials = _credentials(options)
+            if self._credentials is not None:
+                _check_certificate(role, self.advertised)
         except DataServiceError as error:
             sys.exit(f"dataservice {role}: {error}")
         self.uses_tls = self._credentials is not None
@@ -167,7 +204,14 @@ class Shell:
         try:
             return socket.create_server((self.host, port), family=self.family, backlog=1024)
         except OSError as error:
-            sys.exit(f"dataservice {self._role}: cannot listen on {join_address(self.host, port)}: {error.strerror}")
+            reason = os.strerror(error.errno) if error.errno else error
+            sys.exit(f"dataservice {self._role}: cannot listen on {join_address(self.host, port)}: {reason}")
+
+    def warn_if_out_of_reach(self, dispatcher: str) -> None:
+        if _is_loopback(self.advertised) and not _is_loopback(split_address(dispatcher)[0]):
+            logger.warning(
+                "only programs and workers on this machine can reach this worker. For others, pass --host 0.0.0.0"
+            )
 
     def bind(self, server: Any) -> str:
         """Binds a gRPC server, and returns the address that others use."""

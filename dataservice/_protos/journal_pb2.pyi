@@ -5,9 +5,11 @@ Every change to the dispatcher's state is one of these. They are stored on disk,
 never change.
 """
 import builtins
+import collections.abc
 import dataservice._protos.dispatcher_pb2
 import dataservice._protos.types_pb2
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import sys
 
@@ -155,6 +157,22 @@ class Update(google.protobuf.message.Message):
         def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "job_id", b"job_id"]) -> None: ...
 
+    @typing_extensions.final
+    class NoteCancelled(google.protobuf.message.Message):
+        """Job clients whose job was cancelled. One that did not know would make its job again."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        JOB_CLIENT_IDS_FIELD_NUMBER: builtins.int
+        @property
+        def job_client_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            job_client_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["job_client_ids", b"job_client_ids"]) -> None: ...
+
     ADD_DATASET_FIELD_NUMBER: builtins.int
     DROP_DATASET_FIELD_NUMBER: builtins.int
     ADD_JOB_FIELD_NUMBER: builtins.int
@@ -167,6 +185,7 @@ class Update(google.protobuf.message.Message):
     SET_JOB_COUNTERS_FIELD_NUMBER: builtins.int
     BEGIN_STREAM_FIELD_NUMBER: builtins.int
     SET_BOARD_FIELD_NUMBER: builtins.int
+    NOTE_CANCELLED_FIELD_NUMBER: builtins.int
     @property
     def add_dataset(self) -> global___Update.AddDataset: ...
     drop_dataset: builtins.str
@@ -189,6 +208,8 @@ class Update(google.protobuf.message.Message):
     def begin_stream(self) -> global___Update.BeginStream: ...
     @property
     def set_board(self) -> global___Update.SetBoard: ...
+    @property
+    def note_cancelled(self) -> global___Update.NoteCancelled: ...
     def __init__(
         self,
         *,
@@ -204,9 +225,10 @@ class Update(google.protobuf.message.Message):
         set_job_counters: global___Update.SetJobCounters | None = ...,
         begin_stream: global___Update.BeginStream | None = ...,
         set_board: global___Update.SetBoard | None = ...,
+        note_cancelled: global___Update.NoteCancelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "set_board", b"set_board", "set_job_counters", b"set_job_counters"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "set_board", b"set_board", "set_job_counters", b"set_job_counters"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["change", b"change"]) -> typing_extensions.Literal["add_dataset", "drop_dataset", "add_job", "drop_job", "add_client", "drop_client", "add_worker", "drop_worker", "add_task", "set_job_counters", "begin_stream", "set_board"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "note_cancelled", b"note_cancelled", "set_board", b"set_board", "set_job_counters", b"set_job_counters"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "note_cancelled", b"note_cancelled", "set_board", b"set_board", "set_job_counters", b"set_job_counters"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["change", b"change"]) -> typing_extensions.Literal["add_dataset", "drop_dataset", "add_job", "drop_job", "add_client", "drop_client", "add_worker", "drop_worker", "add_task", "set_job_counters", "begin_stream", "set_board", "note_cancelled"] | None: ...
 
 global___Update = Update

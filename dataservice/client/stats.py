@@ -21,6 +21,7 @@ _HEADROOM = 1.1
 _REPORT_SECONDS, _REPORTS_PER_SECOND = 1.0, 100  # of one worker at most, and of all together
 _SHORTEST_STEP = 1e-3  # of a loop that does more than read
 _ONLY_WAITS = 0.9
+_SHORTEST_READ = 0.1  # any less, and the figures are those of the start
 
 
 def step_seconds(plan: Plan, by_account: dict[int, float]) -> dict[str, float]:
@@ -52,6 +53,7 @@ class Stats:
         self._running = max(0.0, self.usage.running_seconds - self.startup_seconds)
         self._waited = min(self._running, max(0.0, self.usage.waited_seconds - self.startup_seconds))
         self._wait_share = self._waited / self._running if self._running else 0.0
+        self._too_little = self.usage.elements < 2 or self._running < _SHORTEST_READ
         self._accounts = dict(self.work.step_seconds) if self.work else {}
         self._steps = step_seconds(self.plan, self._accounts) if self.plan else {}
         self._busy = sum(self._steps.values())
@@ -77,7 +79,7 @@ class Stats:
     def _executors_needed(self) -> int | None:
         """To do the same work in the time that the loop itself took. None would do for a loop that only reads."""
         own = self._running - self._waited
-        if self._wait_share > _ONLY_WAITS and own < _SHORTEST_STEP * self.usage.elements:
+        if self._too_little or (self._wait_share > _ONLY_WAITS and own < _SHORTEST_STEP * self.usage.elements):
             return None
         return math.ceil(_HEADROOM * self._busy / own) if self._busy and own > 0 else None
 
@@ -91,7 +93,7 @@ class Stats:
         work, waited = self.work, f"the loop waited {self._wait_share:.0%} of the time"
         if work is not None and not work.workers and self.usage.waited_seconds:
             return "workers", "There are too few workers: the job has none."
-        if self.usage.elements < 2 or not self._running:
+        if self._too_little:
             return None, "Too little has been read to tell."
         if self._wait_share < _NOTICEABLE_WAIT:
             return "trainer", f"The trainer is the bottleneck: {waited}{self._remedy(', and')}."

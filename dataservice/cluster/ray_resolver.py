@@ -48,7 +48,7 @@ def _connected(ray: Any) -> Iterator[None]:
 class RayClusterResolver(ClusterResolver):
     """The dispatcher and workers of the `RayCluster` with this name. The spec is empty while there is none."""
 
-    _changes = True
+    _changes = _gives_protocol = True
 
     def __init__(self, name: str = DEFAULT_NAME) -> None:
         if not re.fullmatch(r"[\w.-]{1,100}", arguments.text("name", name), re.ASCII):

@@ -1,6 +1,7 @@
 """Turns a resolver, or the text that names one, into a dispatcher's address."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 
@@ -11,7 +12,8 @@ from dataservice.cluster.resolver import DISPATCHER, ClusterResolver, SimpleClus
 from dataservice.cluster.slurm import SlurmClusterResolver
 from dataservice.cluster.spec import ClusterSpec
 from dataservice.errors import DeadlineExceeded, InvalidArgument, NotFound, Unavailable
-from dataservice.rpc.addresses import join_address, split_address
+from dataservice.rpc import tls
+from dataservice.rpc.addresses import join_address, split_address, uses_tls
 
 logger = logging.getLogger("dataservice")
 
@@ -26,8 +28,10 @@ def dispatcher_address(resolver: ClusterResolver) -> str:
     if DISPATCHER not in spec.jobs or 0 not in spec.task_indices(DISPATCHER):
         sizes = ", ".join(f"{spec.num_tasks(job)} in {job!r}" for job in spec.jobs) or "none"
         raise NotFound(f"{source} gives no task 0 of a job {DISPATCHER!r}. The tasks that it gives are: {sizes}")
+    address = spec.task_address(DISPATCHER, 0)
+    secure = uses_tls(address) or bool(os.environ.get(tls.CA) and not resolver._gives_protocol)
     try:
-        return join_address(*split_address(spec.task_address(DISPATCHER, 0)))
+        return join_address(*split_address(address), secure)
     except InvalidArgument as error:
         raise InvalidArgument(f"{source} gives a dispatcher, but {error}") from None
 
@@ -71,7 +75,7 @@ def resolver_named(text: str) -> ClusterResolver:
         case "kubernetes", _:
             return KubernetesClusterResolver({DISPATCHER: detail or default_selector(DISPATCHER)})
     try:
-        return SimpleClusterResolver(ClusterSpec({DISPATCHER: [join_address(*split_address(text))]}))
+        return SimpleClusterResolver(ClusterSpec({DISPATCHER: [join_address(*split_address(text), uses_tls(text))]}))
     except InvalidArgument:
         raise InvalidArgument(f"{text!r:.200} is not an address or a resolver. Give {FORMS}") from None
 

@@ -16,6 +16,8 @@ class ClusterResolver(abc.ABC):
 
     _changes = False
     """Whether a task that is missing now may be there later."""
+    _gives_protocol = False
+    """Whether an address without grpc+tls:// means that there is no TLS. A scheduler cannot know."""
 
     @abc.abstractmethod
     def cluster_spec(self) -> ClusterSpec:
@@ -31,6 +33,8 @@ def spec_of(resolver: ClusterResolver) -> ClusterSpec:
 
 class SimpleClusterResolver(ClusterResolver):
     """Always gives the same spec."""
+
+    _gives_protocol = True
 
     def __init__(self, cluster_spec: ClusterSpec) -> None:
         if not isinstance(cluster_spec, ClusterSpec):
@@ -56,6 +60,7 @@ class UnionClusterResolver(ClusterResolver):
                 raise TypeError(f"argument {number} must be a ClusterResolver, not {type(resolver).__name__}")
         self._resolvers = resolvers
         self._changes = any(resolver._changes for resolver in resolvers)
+        self._gives_protocol = all(resolver._gives_protocol for resolver in resolvers)
 
     def cluster_spec(self) -> ClusterSpec:
         parts: dict[str, list[list[str] | dict[int, str]]] = {}

@@ -9,7 +9,7 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.command import service
 from dataservice.command.terminal import tame
 from dataservice.errors import Cancelled, DeadlineExceeded, InvalidArgument, NotFound, Unavailable
-from dataservice.rpc.addresses import split_address
+from dataservice.rpc.addresses import join_address, split_address
 
 _POLL_SECONDS = 0.1
 _LISTED = 10
@@ -32,10 +32,12 @@ def find_job(overview: pb.Overview, given: str) -> int:
 
 
 def find_worker(overview: pb.Overview, given: str) -> str:
-    def names(address: str) -> tuple[str, ...]:
+    def names(address: str) -> list[str]:
         with contextlib.suppress(InvalidArgument):
-            return address, address.rpartition("://")[2], split_address(address)[0]
-        return (address,)
+            host, port = split_address(address)
+            hosts = [host, *["localhost"] * (host in ("127.0.0.1", "::1"))]
+            return [address, *hosts, *(join_address(one, port) for one in hosts)]
+        return [address]
 
     addresses = (worker.info.address for worker in overview.workers)
     return _only([address for address in addresses if given.strip() in names(address)], "worker", given)

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from dataservice import serving
@@ -15,6 +17,19 @@ from dataservice.errors import InvalidArgument
 
 _LAST_REPORT_SECONDS = 10.0
 _POLL_SECONDS = 0.1
+
+
+@contextlib.contextmanager
+def _output_aside() -> Iterator[None]:
+    """What user code prints is no part of the result, here or on the workers that start meanwhile."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
 
 
 def _read(loader: Loader, seconds: float, step_seconds: float) -> dict[str, Any]:
@@ -68,8 +83,8 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true", help="print loader.stats() and the rates as JSON")
     options = service.parse(parser)
-    with contextlib.redirect_stdout(sys.stderr):  # what the user's module prints is no part of the result
+    with _output_aside():
         dataset = target.load(options.dataset)
-    with dataset.distribute(options.dispatcher, executors=options.executors, timeout=options.timeout) as loader:
-        stats = _read(loader, options.seconds, options.step_time or 0)
+        with dataset.distribute(options.dispatcher, executors=options.executors, timeout=options.timeout) as loader:
+            stats = _read(loader, options.seconds, options.step_time or 0)
     print(json.dumps(stats, indent=2) if options.json else "\n".join(_lines(stats, bool(options.step_time))))

@@ -13,7 +13,6 @@ from dataservice.errors import DeadlineExceeded, Unavailable
 
 _WATCH_SECONDS = 1.0
 _JOB_HEADS = "JOB", "NAME", ">EPOCH", ">POSITION", ">ELEMENTS/S", ">DATA", ">WAITING", ">CLIENTS", "PIPELINE"
-_WORKER_HEADS = "WORKER", "STATE", ">EXECUTORS", ">BUSY", ">JOBS", "GPUS"
 # The cursor goes home, and long lines are cut instead of wrapped.
 _BEGIN_SCREEN, _END_LINE, _END_SCREEN = "\x1b[H\x1b[?7l", "\x1b[K\n", "\x1b[J\x1b[?7h"
 
@@ -24,19 +23,24 @@ def _job_row(job: dict[str, Any]) -> list[object]:
     return [job["id"], job["name"] or "-", job["epoch"], position, *speed, job["clients"], job["pipeline"]]
 
 
-def _worker_row(worker: dict[str, Any]) -> list[object]:
-    gpus = f"{sum(gpu['granted'] for gpu in worker['gpus'])} of {len(worker['gpus'])} granted"
-    state, busy = "draining" if worker["draining"] else "serving", percent(worker["busy_share"])
-    return [worker["address"], state, worker["executors"], busy, worker["tasks"], gpus if worker["gpus"] else "-"]
+def _worker_table(workers: list[dict[str, Any]], watching: bool) -> list[str]:
+    """One look cannot tell how busy they are."""
+
+    def row(worker: dict[str, Any]) -> list[object]:
+        gpus = f"{sum(gpu['granted'] for gpu in worker['gpus'])} of {len(worker['gpus'])} granted"
+        state, busy = "draining" if worker["draining"] else "serving", [percent(worker["busy_share"])] * watching
+        return [worker["address"], state, worker["executors"], *busy, worker["tasks"], gpus if worker["gpus"] else "-"]
+
+    return table(["WORKER", "STATE", ">EXECUTORS", *[">BUSY"] * watching, ">JOBS", "GPUS"], map(row, workers))
 
 
-def _lines(address: str, activity: Activity) -> list[str]:
+def _lines(address: str, activity: Activity, watching: bool) -> list[str]:
     counts = (counted(activity.summary[f"{noun}s"], noun) for noun in ("job", "worker", "executor"))
     lines = [f"{address}: {', '.join(counts)}"]
     if activity.jobs:
         lines += ["", *table(_JOB_HEADS, map(_job_row, activity.jobs))]
     if activity.workers:
-        lines += ["", *table(_WORKER_HEADS, map(_worker_row, activity.workers))]
+        lines += ["", *_worker_table(activity.workers, watching)]
     return lines
 
 
@@ -59,7 +63,7 @@ def _watch(dispatcher: service.Service, activity: Activity, as_json: bool) -> No
         if as_json:
             print(json.dumps({"error": trouble}) if trouble else _json(dispatcher.address, activity, None), flush=True)
         else:
-            lines = [f"{tame(trouble)}. Still trying"] if trouble else _lines(dispatcher.address, activity)
+            lines = [f"{tame(trouble)}. Still trying"] if trouble else _lines(dispatcher.address, activity, True)
             if is_terminal():
                 _redraw(lines)
             else:
@@ -88,4 +92,4 @@ def main() -> None:
         elif options.json:
             print(_json(dispatcher.address, activity, 2))
         else:
-            print(*_lines(dispatcher.address, activity), sep="\n")
+            print(*_lines(dispatcher.address, activity, False), sep="\n")

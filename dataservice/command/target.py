@@ -34,9 +34,14 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
     return result
 
 
+def _is_file(place: str) -> bool:
+    return place.endswith(".py") or os.sep in place
+
+
 def _target(text: str) -> str:
     place, _, name = text.rpartition(":")
-    if not place or not all(part.isidentifier() for part in name.split(".")):
+    relative = place.startswith(".") and not _is_file(place)
+    if not place or relative or not all(part.isidentifier() for part in name.split(".")):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form module:name or file.py:name")
     return text
 
@@ -68,7 +73,7 @@ def _import(name: str) -> ModuleType:
 def load(target: str) -> Dataset:
     place, _, name = target.rpartition(":")
     sys.argv[:] = [place]  # it may read flags of its own
-    module = _run_file(Path(place).absolute()) if place.endswith(".py") or os.sep in place else _import(place)
+    module = _run_file(Path(place).absolute()) if _is_file(place) else _import(place)
     found: object = module
     for part in name.split("."):
         if not hasattr(found, part):

@@ -56,7 +56,10 @@ class _Window:
     def recent(self) -> tuple[float, Counts]:
         """Its length in seconds, and the growth in that time. From report to report, or a steady rate would swing."""
         first, last = self._samples[0], self._samples[-1]
-        if reports := [later for earlier, later in itertools.pairwise(self._samples) if later[1] != earlier[1]]:
+        reports = [later for earlier, later in itertools.pairwise(self._samples) if later[1] != earlier[1]]
+        if len(reports) < 2 and last[0] - first[0] < self._gap:  # too soon to tell, even that nothing happens
+            first = last
+        elif reports:
             first = reports[0] if len(reports) > 1 and reports[0][0] - first[0] <= self._gap else first
             last = reports[-1] if last[0] - reports[-1][0] <= self._gap else last
         return last[0] - first[0], _growth(first[1], last[1])

@@ -26,7 +26,6 @@ CLIENT_TIMEOUT = 60.0
 _HUNG_UP_GRACE = 2.0
 _UNUSED_DATASET_SECONDS = 60.0
 _REPORTS_PER_SECOND = 100  # of all workers together
-_REMEMBERED_CANCELLED = 1 << 17
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -63,8 +62,6 @@ class Dispatcher:
         self._worker_at: dict[str, int] = {}
         self.loads: dict[int, pb.WorkerLoad] = {}
         self._leaving: set[int] = set()
-        self._cancelled: collections.OrderedDict[int, None] = collections.OrderedDict()
-        """The latest job clients whose job was cancelled."""
         self._rebuild_soft_state()
 
     def _rebuild_soft_state(self) -> None:
@@ -157,14 +154,13 @@ class Dispatcher:
 
     def cancel_job(self, job_id: int) -> None:
         """Its clients are told, or they would take the loss for a restart and make the job again."""
-        for client_id in list(_find(self.state.jobs, job_id, "job").clients):
+        clients = list(_find(self.state.jobs, job_id, "job").clients)
+        self.state.apply(Update(note_cancelled=Update.NoteCancelled(job_client_ids=clients)))
+        for client_id in clients:
             self.release_job_client(client_id)
-            self._cancelled[client_id] = None
-            if len(self._cancelled) > _REMEMBERED_CANCELLED:
-                self._cancelled.popitem(last=False)
 
     def is_cancelled(self, client_id: int) -> bool:
-        return client_id in self._cancelled
+        return client_id in self.state.cancelled
 
     def job_of(self, client_id: int) -> int:
         return _find(self.state.clients, client_id, "job client")
@@ -341,9 +337,9 @@ class Dispatcher:
         self._deadlines["worker"].pop(worker_id, None)
         self.state.apply(Update(drop_worker=worker_id))
 
-    def collect(self) -> None:
-        """Drops the workers, job clients and unused datasets whose time is up."""
-        now = self._clock()
+    def collect(self) -> list[str]:
+        """Drops the workers, job clients and unused datasets whose time is up. Returns those workers' addresses."""
+        now, silent = self._clock(), []
         drops: dict[str, Callable[..., None]] = {
             "worker": self.drop_worker,
             "client": self.release_job_client,
@@ -352,9 +348,12 @@ class Dispatcher:
         for kind, deadlines in self._deadlines.items():
             for name in [name for name, deadline in deadlines.items() if deadline <= now]:
                 del deadlines[name]
+                if kind == "worker" and isinstance(name, int):
+                    silent.append(self.state.workers[name].info.address)
                 drops[kind](name)
         for running in self._running.values():
             running.collect()
+        return silent
 
 
 def _check_same(live: pb.GetOrCreateJobRequest, plan: Plan, asked: pb.GetOrCreateJobRequest, outline: str) -> None:

@@ -90,7 +90,8 @@ class DispatcherServer:
             if time.monotonic() - started < 2 * _COLLECT_SECONDS and not self._stopping:
                 datasets = (dataset.definition for dataset in self._core.state.datasets.values())
                 self._blobs.collect(datasets, self._journal.caught_up)
-                self._core.collect()
+                for address in self._core.collect():
+                    logger.info("worker %s was dropped, since it fell silent", address)
                 self._coordination.collect()
                 self._wake()
 
@@ -206,6 +207,7 @@ class DispatcherServer:
             return any(token not in response.board.members for token in request.check_in.board.members)
 
         if self._core.is_cancelled(request.job_client_id):
+            await self._journal.durable(self._longest_wait)
             return cancelled()
         try:
             self._core.check_in(request)

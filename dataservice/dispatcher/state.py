@@ -1,5 +1,6 @@
 """The dispatcher's lasting state. It changes only in `apply`, so a replay cannot differ from the live run."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from dataservice.dataset.scope import Address
 from dataservice.wire.messages import address_message, address_of
 
 _BEGUN_STREAMS = 1024
+_CANCELLED_CLIENTS = 1 << 17
 
 
 @dataclass
@@ -53,6 +55,8 @@ class State:
     """The job of each job client."""
     workers: dict[int, Worker] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
+    cancelled: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    """The latest job clients whose job was cancelled."""
     on_update: Callable[[Update], None] | None = field(default=None, compare=False, repr=False)
     """Is told of each update once it has been applied."""
 
@@ -73,6 +77,8 @@ class State:
         for job_id, job in self.jobs.items():
             yield Update(add_job=Update.AddJob(job_id=job_id, request=job.request))
             yield from _job_snapshot(job_id, job)
+        if self.cancelled:
+            yield Update(note_cancelled=Update.NoteCancelled(job_client_ids=self.cancelled))
 
     def _add_dataset(self, added: Update.AddDataset) -> None:
         dataset = self.datasets.setdefault(added.dataset_id, Dataset(added.dataset, added.transient))
@@ -128,6 +134,11 @@ class State:
 
     def _set_board(self, update: Update.SetBoard) -> None:
         self.jobs[update.job_id].board = update.board
+
+    def _note_cancelled(self, noted: Update.NoteCancelled) -> None:
+        self.cancelled.update(dict.fromkeys(noted.job_client_ids))
+        while len(self.cancelled) > _CANCELLED_CLIENTS:
+            self.cancelled.popitem(last=False)
 
     def _drop_tasks(self, task_ids: list[int]) -> None:
         for task_id in task_ids:

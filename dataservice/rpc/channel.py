@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from dataservice import arguments, errors
 from dataservice.rpc import forks, limits, seal, tls
 from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address, uses_tls
+from dataservice.rpc.diagnosis import Diagnosis
 from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Ticket, Trust, new_nonce, same
 from dataservice.wire.messages import PROTOCOL_VERSION
 
@@ -126,6 +127,7 @@ class Channel:
         self._credentials = tls.client_credentials() if secure else None
         self._service, self._lock = service, threading.RLock()
         self._noun = noun or service.lower()
+        self._diagnosis = Diagnosis(self.address, f"the {self._noun} at {self.address}")
         self._channel: grpc.Channel | None = None
         self._methods: dict[str, Any] = {}
         self._closed, self._renews = False, renews
@@ -244,11 +246,14 @@ class Channel:
             return self._method(shape, name, response)(request, metadata=_metadata(ticket))
 
     def _greet(self, timeout: float | None, wait: bool = False) -> Ticket:
-        nonce, refusal = new_nonce(), None
+        nonce, refusal, left = new_nonce(), None, _countdown(timeout)
+        if wait:  # gRPC would wait out a wrong TLS set-up too
+            with contextlib.suppress(errors.Unavailable):
+                return self._greet(timeout)
         with self.translating():
             try:
                 method = self._method("unary_unary", _GREETING, None)
-                method(b"", timeout=timeout, metadata=_metadata(Ticket(nonce)), wait_for_ready=wait)
+                method(b"", timeout=left(), metadata=_metadata(Ticket(nonce)), wait_for_ready=wait)
             except grpc.RpcError as error:
                 refusal = error
             return self._greeted(refusal, nonce)
@@ -304,7 +309,7 @@ class Channel:
             if _trailer(error, VERSION_KEY):  # the server's words, not gRPC's
                 return errors.Unavailable(error.details())
             self._ticket = None  # whoever answers next must show the token before it is sent a request
-            return tls.explain(peer, error.details() or "", secure=self._credentials is not None)
+            return self._diagnosis.explain(error.details() or "")
         if code == grpc.StatusCode.UNAUTHENTICATED:  # another token would have shown in the handshake
             self._ticket = None
             return _TicketRefused(f"{peer} has restarted, or a call to it arrived damaged")

@@ -1,17 +1,18 @@
 """The certificate files of a process, checked before gRPC gets them, since its own errors name no file."""
 
+import contextlib
 import os
 import ssl
 from pathlib import Path
+from typing import Any
 
 import grpc
 
-from dataservice.errors import DataServiceError, InvalidArgument, Unauthenticated, Unavailable
+from dataservice.errors import InvalidArgument
 
 CA, CERT, KEY, MUTUAL = (f"DATASERVICE_TLS_{name}" for name in ("CA", "CERT", "KEY", "MUTUAL"))
 
-_REJECTIONS = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification Check failed", "is not in peer certificate")
-_HANG_UPS = ("Socket closed", "Connection reset", "Broken pipe", "Stream removed", "ALERT")
+_OUT_OF_DATE = 9, 10  # OpenSSL's codes for too early and too late
 _MAX_FILE_BYTES = 4 << 20
 
 
@@ -70,17 +71,30 @@ def server_credentials() -> grpc.ServerCredentials | None:
     return identity and grpc.ssl_server_credentials([identity], authorities if mutual else None, mutual)
 
 
-def explain(peer: str, details: str, secure: bool) -> DataServiceError:
-    """Why gRPC could not connect. A server that dislikes us only hangs up, as one does that is going down."""
-    if secure and any(sign in details for sign in _REJECTIONS):
-        return Unauthenticated(
-            f"the certificate of {peer} is not accepted. It must name that host, be in date, and be signed by an "
-            f"authority in the file named by {CA} ({details})"
-        )
-    if secure and "WRONG_VERSION_NUMBER" in details:
-        return Unauthenticated(f"{peer} does not speak TLS. Start it with --tls-cert and --tls-key")
-    advice = ""
-    if "failed to connect" in details and any(sign in details for sign in _HANG_UPS):
-        mutual = f"If it uses mutual TLS, {CERT} and {KEY} must name a certificate that it accepts"
-        advice = f". {mutual if secure else 'If it uses TLS, begin its address with grpc+tls://'}"
-    return Unavailable(f"cannot reach {peer}: {details}{advice}")
+def names_host(host: str) -> bool:
+    """Whether this process's certificate is good for that host. It raises for one that is out of date."""
+    try:
+        _show_to_self(host)
+    except ssl.SSLCertVerificationError as error:
+        if error.verify_code in _OUT_OF_DATE:
+            raise InvalidArgument(f"{os.environ[CERT]!r}: the {error.verify_message}") from None
+        if "mismatch" in error.verify_message:
+            with contextlib.suppress(ssl.SSLError):  # gRPC also takes an IP address that is written as a name
+                return ("DNS", host) in _show_to_self(None).get("subjectAltName", ())
+    except (ssl.SSLError, ValueError):  # whatever else OpenSSL dislikes is for the clients to judge
+        pass
+    return True
+
+
+def _show_to_self(host: str | None) -> dict[str, Any]:
+    """A handshake in memory, which is the standard library's only way to check a certificate."""
+    serving, asking = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    serving.load_cert_chain(os.environ[CERT], os.environ[KEY], password="")
+    asking.load_verify_locations(os.environ[CERT])
+    asking.verify_flags, asking.check_hostname = ssl.VERIFY_X509_PARTIAL_CHAIN, host is not None
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client, server = asking.wrap_bio(down, up, server_hostname=host), serving.wrap_bio(up, down, server_side=True)
+    for side in (client, server) * 3:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            side.do_handshake()
+    return client.getpeercert() or {}

@@ -120,6 +120,7 @@ def main() -> None:
     except DataServiceError as error:
         sys.exit(f"dataservice worker: {error}")
     if options.lifeline is None:
+        shell.warn_if_out_of_reach(dispatcher)
         server.look_for_gpus()
     else:
         dispatcher = shell.read_lifeline()
@@ -130,6 +131,8 @@ def main() -> None:
         pass
     deadline = time.monotonic() + options.drain_timeout
     orderly = shell.terminated or server.told_to_leave
+    if orderly:
+        logging.getLogger("dataservice.worker").info("draining, on %s", "SIGTERM" if shell.terminated else "request")
     while orderly and not server.drain() and time.monotonic() < deadline and not _is_told(stopped, 0.02):
         pass
     server.stop()

@@ -118,6 +118,13 @@ def test_the_verdict_follows_from_the_figures(arguments, bottleneck, words):
     assert words in stats["verdict"]
 
 
+def test_an_epoch_that_is_over_in_an_instant_gets_no_verdict():
+    usage = pb.Usage(waited_seconds=1.0001, running_seconds=1.0002, elements=100)
+    work = pb.JobOverview(workers=1, executors=2, step_seconds={0: 0.001}, worker_seconds=0.001)
+    stats = Stats(plan_of(Dataset.range(100)), usage, 1.0, work, False).as_dict()
+    assert (stats["bottleneck"], stats["workers_needed"]) == (None, None)
+
+
 def test_a_lone_shard_is_named_rather_than_the_network():
     stats = judged(Dataset.from_shards([9], range).map(abs), {0: 9.5, 3: 1}, network_bytes=10**9)
     assert stats["bottleneck"] == "from_shards(1 shards, range)"

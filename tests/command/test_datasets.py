@@ -5,7 +5,7 @@ import runpy
 import sys
 
 import pytest
-from support.processes import write_script
+from support.processes import run_python, write_script
 
 import dataservice as ds
 from dataservice.client.fill import Progress
@@ -58,6 +58,14 @@ def test_profile_gives_the_rate_and_the_time_in_each_step(on_cluster, tmp_path):
     assert "  map(decode)\n" in shown
 
 
+def test_what_a_step_prints_stays_out_of_the_json(tmp_path):
+    write_script(tmp_path, "import dataservice as ds\nloud = ds.Dataset.range(3).map(print)", "loud.py")
+    flags = "--json", "--seconds=.01", "--executors=1"
+    done = run_python("-m", "dataservice", "profile", "loud:loud", *flags, cwd=tmp_path)
+    assert json.loads(done.stdout)["elements"]
+    assert "0\n1\n2\n" in done.stderr
+
+
 def test_snapshot_fills_the_folder_that_the_script_itself_then_reads(on_cluster, tmp_path):
     done = on_cluster("snapshot", "my-pipeline.py:stored")
     (folder,) = (tmp_path / "stored").iterdir()
@@ -72,6 +80,7 @@ def test_snapshot_fills_the_folder_that_the_script_itself_then_reads(on_cluster,
     ("name", "target", "status", "words"),
     [
         ("profile", "my-pipeline.py", 2, "not of the form module:name"),
+        ("profile", ".pipeline:train", 2, "not of the form module:name"),
         ("profile", "absent.py:train", 1, "there is no file"),
         ("profile", "absent.module:train", 1, "there is no module 'absent.module'"),
         ("profile", "my-pipeline.py:trian", 1, "has no 'trian'. Its datasets are: stored, broken, empty"),

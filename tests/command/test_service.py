@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.page import ask, page_port
-from support.processes import Servers, run_python, wait_until
+from support.processes import Servers, free_port, run_python, wait_until
 
 import dataservice as ds
 from dataservice.rpc import tokens
@@ -111,7 +111,7 @@ def test_a_drained_worker_ends_in_mid_epoch_and_shutdown_ends_the_rest(command, 
     dispatcher = start_server(servers, "dispatcher", "--port=0")
     first, second = servers.worker(dispatcher), servers.worker(dispatcher)
     wait_until(lambda: "2 workers" in command("status", dispatcher.flag).out)
-    assert "fits 2 workers" in command("drain", dispatcher.flag, "127.0.0.1").err
+    assert "fits 2 workers" in command("drain", dispatcher.flag, "localhost").err
     with ThreadPoolExecutor(1) as threads, ENDLESS.distribute(dispatcher.address) as loader:
         pairs = zip(loader, ENDLESS, strict=True)
 
@@ -159,6 +159,24 @@ def test_a_wrong_token_is_an_error_that_does_not_show_it(command, service, tmp_p
     ):
         refusal = command("shutdown", service.flag, flag)
         assert (refusal.status, words in refusal.err, secret in refusal.err) == (status, True, False), refusal.err
+
+
+def test_a_resolver_finds_the_dispatcher(command, service, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"dispatcher": [service.address]}}))
+    assert command("status", "--dispatcher=tf-config").out.startswith(f"{service.address}: ")
+
+
+def test_a_wrong_address_is_explained(command, service):
+    port = free_port()
+    for arguments, status, words in (
+        (["status", f"--dispatcher=127.0.0.1:{port}"], 1, f"the dispatcher at 127.0.0.1:{port}: Connection refused"),
+        (["status", f"--dispatcher={service.worker.address}"], 1, "is not a dispatcher"),
+        (["status", "--dispatcher=localhost"], 2, "is not an address or a resolver"),
+        (["worker", "--advertise=localhost:5051"], 2, "dataservice worker: error: argument --advertise"),
+    ):
+        refusal = command(*arguments)
+        assert (refusal.status, words in refusal.err) == (status, True), refusal.err
+    wait_until(lambda: "serves web pages" in command("status", f"--dispatcher=127.0.0.1:{page_port(service)}").err)
 
 
 def test_help_names_every_command_and_loads_nothing_heavy(command):

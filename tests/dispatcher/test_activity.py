@@ -51,6 +51,13 @@ def test_a_worker_that_reports_seldom_looks_steady_until_it_is_idle():
     assert activity.summary["busy_share"] == 0
 
 
+def test_a_busy_worker_does_not_look_idle_before_it_has_reported():
+    activity = Activity()
+    for now in range(8):
+        activity.observe(pb.Overview(workers=[worker(1, busy_seconds=100 + 2 * ((now + 1) // 3 * 3))]), now)
+    assert [point.busy_share for point in activity.history] == [None] * 5 + [0.5] * 3
+
+
 def test_a_gpu_that_two_workers_see_counts_once():
     views = [[pb.GpuUse(uuid="a", granted=granted), pb.GpuUse(uuid="b")] for granted in (True, False)]
     activity = Activity()

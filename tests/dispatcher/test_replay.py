@@ -89,6 +89,11 @@ class JournaledDispatcher(RuleBasedStateMachine):
     def release(self, number):
         self.core.release_job_client(pick(self.state.clients, number))
 
+    @precondition(lambda self: self.state.jobs)
+    @rule(number=PICKS)
+    def cancel(self, number):
+        self.core.cancel_job(pick(self.state.jobs, number))
+
     @rule(host=st.integers(0, 2), life=st.integers(0, 1))
     def heartbeat(self, host, life):
         self.core.register_worker(pb.WorkerInfo(worker_id=1 + 2 * host + life, address=f"w{host}", executors=1))

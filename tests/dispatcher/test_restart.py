@@ -16,7 +16,9 @@ from support.processes import free_port, wait_until
 
 import dataservice as ds
 from dataservice import errors
+from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.dispatcher.journal_file import JournalFile
+from dataservice.rpc.channel import Channel
 
 
 def kill(process):
@@ -98,6 +100,18 @@ def test_whatever_was_acknowledged_before_kill_9_is_back(servers, tmp_path):
     with ds.from_dataset_id(restarted.address, dataset_id) as loader:
         assert list(loader) == [number]
         assert set() < blob_inodes(worker.pid) < blob_inodes(restarted.pid)
+
+
+def test_a_client_that_missed_the_cancelling_of_its_job_hears_of_it_after_a_restart(servers, tmp_path):
+    dispatcher = servers.dispatcher("--work-dir", tmp_path)
+    with ds.DispatcherClient(dispatcher.address, timeout=60) as client:
+        job_client_id = client.get_or_create_job(client.register_dataset(ds.Dataset.range(5)), "distributed_epoch")
+        job_id = client.get_tasks(job_client_id).job_id
+    with contextlib.closing(Channel("Dispatcher", dispatcher.address)) as channel:
+        channel.call("CancelJob", pb.CancelJobRequest(job_id=job_id), pb.Empty, 60)
+    kill(dispatcher)
+    with ds.DispatcherClient(servers.dispatcher("--work-dir", tmp_path).address, timeout=60) as client:
+        assert client.get_tasks(job_client_id).cancelled
 
 
 def test_a_full_disk_holds_up_changes_but_not_data_and_loses_nothing(servers, tmp_path, capfd):

@@ -1,19 +1,25 @@
+import contextlib
 import http.client
+import json
 import shutil
+import socketserver
 import ssl
+import threading
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from support.certificates import make_certificate
 from support.page import ask, page_port
-from support.processes import Servers, statuses
+from support.processes import Servers, run_python, statuses, wait_until
 
 import dataservice as ds
 from dataservice import errors
+from dataservice.cluster import ClusterSpec, SimpleClusterResolver, TFConfigClusterResolver
 from dataservice.coordination import Agent
 from dataservice.rpc import tls, tokens
 from dataservice.rpc.addresses import join_address, split_address
+from dataservice.rpc.diagnosis import Diagnosis
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="making certificates needs openssl")
 
@@ -46,6 +52,16 @@ def use(monkeypatch):
     return use
 
 
+def insist(call):
+    """On a busy machine, finding the cause of a hang-up may take a second try."""
+
+    def answered():
+        with contextlib.suppress(errors.Unavailable):
+            return [call()]
+
+    wait_until(answered)
+
+
 def test_elements_travel_over_tls_and_the_raw_port_is_closed(service, files, use):
     use(files.ca, files.own)
     data = ds.Dataset.range(500).filter(bool).shuffle(100).map(abs)  # executors read the first stage
@@ -76,20 +92,26 @@ def test_the_page_speaks_only_tls_and_wants_a_certificate_and_the_token(service,
 
 
 def test_only_mutual_tls_needs_the_clients_certificate(service, files, use):
-    for identity in (("", ""), files.foreign):
+    for identity, fault in ((("", ""), "this process has none"), (files.foreign, "does not accept .*foreign.pem")):
         use(files.ca, identity)
-        for attempt in (lambda: statuses(service), ds.WorkerClient(service.workers[0].address).get_status):
-            with pytest.raises(errors.Unavailable):
+        for attempt in (
+            lambda: list(ds.Dataset.range(3).distribute(service.address, timeout=60)),
+            lambda: insist(ds.DispatcherClient(service.address, timeout=60).initialize),
+            lambda: insist(ds.WorkerClient(service.workers[0].address).get_status),
+        ):
+            with pytest.raises(errors.Unauthenticated, match=f"demands a certificate, and {fault}"):
                 attempt()
         assert ds.WorkerClient(service.workers[1].address).get_status().executors == 1
 
 
 def test_tls_does_not_replace_the_token_and_is_never_dropped(service, files, use, cluster, monkeypatch):
     use(files.ca, files.own)
-    with pytest.raises(errors.Unavailable):
-        ds.DispatcherClient(join_address(*split_address(service.address)), timeout=60).get_workers()
-    with pytest.raises((errors.Unauthenticated, errors.Unavailable)):
-        ds.DispatcherClient(cluster.address, "grpc+tls", timeout=60).get_workers()
+    for address, fault in (
+        (join_address(*split_address(service.address)), "speaks only TLS"),
+        (f"grpc+tls://{cluster.address}", "does not speak TLS"),
+    ):
+        with pytest.raises(errors.Unauthenticated, match=fault):
+            list(ds.Dataset.range(3).distribute(address, timeout=60))
     monkeypatch.setenv("DATASERVICE_TOKEN", "not-the-token-of-this-service")
     with pytest.raises(errors.Unauthenticated, match="does not accept the token"):
         statuses(service)
@@ -124,3 +146,52 @@ def test_wrong_files_are_named(files, use, monkeypatch):
 
 def test_a_worker_without_tls_will_not_serve_a_dispatcher_with_it(service, last_words):
     assert "needs --tls-cert" in last_words("worker", "--dispatcher", service.address)
+    assert "speaks only TLS" in last_words("worker", "--dispatcher", join_address(*split_address(service.address)))
+
+
+def test_a_worker_that_nobody_could_use_does_not_start(service, files, last_words):
+    def flags(identity):
+        return f"--dispatcher={service.address}", f"--tls-cert={identity[0]}", f"--tls-key={identity[1]}"
+
+    assert "does not name the host 127.0.0.2" in last_words("worker", *flags(files.own), "--advertise=127.0.0.2")
+    assert "would leave TLS off" in last_words("dispatcher", f"--tls-ca={files.ca}")
+
+
+def test_a_certificate_is_checked_for_its_host(files, use):
+    use("", files.own)
+    assert [tls.names_host(host) for host in ("127.0.0.1", "127.0.0.2", "localhost")] == [True, False, False]
+
+
+def test_a_proxy_whose_server_is_down_is_not_taken_for_a_refusal(files, use):
+    context, shaken = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), threading.Event()
+    context.load_cert_chain(*files.own)
+
+    def hang_up(connection, *_):
+        context.wrap_socket(connection, server_side=True).close()
+        shaken.set()
+
+    use(files.ca, files.own)
+    with socketserver.TCPServer(("127.0.0.1", 0), hang_up) as proxy:
+        (serving := threading.Thread(target=proxy.serve_forever, args=(0.01,))).start()
+        try:
+            address = join_address(*proxy.server_address, tls=True)
+            while not shaken.is_set():
+                error = Diagnosis(address, "it").explain("failed to connect: Socket closed")
+                assert type(error) is errors.Unavailable
+        finally:
+            proxy.shutdown()
+            serving.join()
+
+
+def test_a_resolver_leads_to_tls(service, files, use, cluster, monkeypatch):
+    use(files.ca, files.own)
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"dispatcher": [service.address.partition("://")[2]]}}))
+    simple = (SimpleClusterResolver(ClusterSpec({"dispatcher": [one.address]})) for one in (service, cluster))
+    for resolver in (TFConfigClusterResolver(), *simple):
+        assert ds.register_dataset(resolver, ds.Dataset.range(3))
+
+
+def test_the_command_takes_the_same_flags_as_a_server(service, files):
+    flags = f"--tls-ca={files.ca}", f"--tls-cert={files.own[0]}", f"--tls-key={files.own[1]}"
+    shown = run_python("-m", "dataservice", "status", "--dispatcher", service.address.partition("://")[2], *flags)
+    assert shown.stdout.startswith(f"{service.address}: ")
