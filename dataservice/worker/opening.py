@@ -197,28 +197,27 @@ class Opening:
 
     def run_length(self, stream: LeasedStream) -> int:
         """How many of the stream's queued splits may start now."""
-        before = self._before() if self.early else []
-        if any(one._has_work_left for one in before) or (self.early and self._room(before) < 1):
+        room = self._early_room() if self.early else self._room([self.root])
+        if self.early and room < 1:
             return 0
         if stream is not self.root:  # the dispatcher bounds these
             running = stream.sequential and stream.running
             return 0 if running else stream.pace.run_length(self.task.executors, self.inputs_budget)
         length = min(self._root_run_length(), len(stream.queue[0]))
-        return length if length <= self._room(before) else 1 if stream.awaited and not self.early else 0
+        return length if length <= room else 1 if stream.awaited and not self.early else 0
 
-    def _before(self) -> list["Opening"]:
-        """The openings that its clients are reading now."""
-        readers = set(self.audience())
-        return [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]
+    def _early_room(self) -> int:
+        """What its clients are reading now comes first. A run for each executor bridges the edge."""
+        readers, root = set(self.audience()), self.root
+        before = [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]
+        if any(one.split_count is None or any(stream.queue for stream in one.busy_streams()) for one in before):
+            return 0
+        bridge = self.task.executors * self._root_run_length() - root.held_splits - sum(root.running.values())
+        return min(bridge, self._room([root, *(one.root for one in before)]))
 
-    @property
-    def _has_work_left(self) -> bool:
-        return self.split_count is None or any(stream.queue for stream in self.busy_streams())
-
-    def _room(self, others: list["Opening"]) -> int:
-        """In splits, in a budget that it shares with these."""
-        pace, roots = self.root.pace, [self.root, *(other.root for other in others)]
-        running = sum(sum(root.running.values()) for root in roots)
+    def _room(self, roots: list[LeasedStream]) -> int:
+        """In splits, in the budget that these share."""
+        pace, running = self.root.pace, sum(sum(root.running.values()) for root in roots)
         if self.budget and pace.bytes:
             return int((self.budget - sum(root.held_bytes for root in roots)) / pace.bytes) - running
         return pace.window(self.task.executors, self.budget) - sum(root.held_splits for root in roots) - running

@@ -50,10 +50,13 @@ def test_each_iterator_runs_the_next_epoch_from_its_first_element_on(cluster):
 
 
 def test_after_a_break_comes_a_whole_new_epoch_and_the_old_work_is_dropped(cluster):
-    with SHUFFLED.distribute(cluster) as loader:
+    with SHUFFLED.repeat().distribute(cluster) as loader:
         for _ in loader:
             break
         wait_until(lambda: not any(task.buffered_bytes for task in statuses(cluster)[0].tasks))
+    with SHUFFLED.distribute(cluster) as loader:
+        for _ in loader:
+            break
         assert list(loader) == epoch(1)
 
 
@@ -120,7 +123,7 @@ def test_no_user_code_runs_in_the_trainer_and_resplit_spreads_a_later_stage(clus
 
 def test_one_endless_shard_feeds_every_executor_and_is_opened_once(clusters, tmp_path):
     (tmp_path / "opened").mkdir()
-    tally, opened = Tally(tmp_path), Tally(tmp_path / "opened")
+    tally, opened = Tally(tmp_path), Tally(tmp_path / "opened", epoch=0)
 
     def read(shard):
         opened.add(shard)
@@ -212,7 +215,7 @@ def test_each_loader_has_the_variables_of_its_own_distribute_call(cluster, monke
 @pytest.mark.parametrize("ending", [lambda d: d, lambda d: d.map(abs)], ids=["in the client", "on workers"])
 @pytest.mark.parametrize("join", [lambda d: d.repeat(3), lambda d: d.concatenate(d, d)], ids=["repeat", "concatenate"])
 def test_short_passes_are_computed_side_by_side(tmp_path, join, ending):
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
 
     def meet(_):
         tally.add(0)

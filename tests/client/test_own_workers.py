@@ -53,7 +53,7 @@ def test_a_lone_rank_gets_its_share_with_the_same_draws_also_after_a_resume(
 
 
 def test_a_lone_rank_computes_only_its_own_batches(tmp_path):
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
     dataset = Dataset.range(32 * 40).map(tally.add).batch(32)
     with dataset.distribute(executors=2, num_consumers=4, consumer_index=3) as loader:
         received = {x for batch in loader for x in batch.tolist()}
@@ -90,7 +90,7 @@ _RANK = """
 
     def note(x, folder=sys.argv[1]):
         with open(folder + "/tally", "a") as file:
-            file.write(f"{x}\\n")
+            file.write(f"{x}\\n" * (ds.context().epoch == 0))
         return x
 
     def report(value):

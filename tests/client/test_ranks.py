@@ -137,9 +137,9 @@ def computed(service):
 @pytest.mark.parametrize("finish", [lambda d: d.batch(4), lambda d: d.filter(len), lambda d: d.filter(len).batch(4)])
 def test_each_element_is_computed_once_and_sent_only_to_its_consumer(faulty, finish, tmp_path, caplog):
     caplog.set_level(logging.INFO, "dataservice")
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
     faulty.mend()
-    dataset = finish(Dataset.range(1200).map(lambda x: np.full(5000, tally.add(x))))
+    dataset = finish(Dataset.range(1200).map(lambda x: np.full(1 if ds.context().epoch else 5000, tally.add(x))))
     before = sum(worker.proxies[1].bytes_out for worker in faulty.workers)
     with ranks(dataset, faulty.address, 3, transport="tcp", compression=None) as loaders:
         assert np.hstack([batch[..., 0] for batch in in_turn(loaders)]).tolist() == list(range(1200))
@@ -229,7 +229,7 @@ def test_in_short_epochs_only_a_rank_that_is_really_ahead_draws_a_warning(caplog
 
 @pytest.mark.parametrize("finish", [lambda d: d, lambda d: d.filter(len)])
 def test_a_rank_that_restarts_in_lockstep_soon_shares_the_work_again(clusters, finish, tmp_path):
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
     dataset = finish(Dataset.range(1200).shuffle().map(lambda x: np.full(9999, tally.add(x)))).batch(8)
     options = {"job_name": next(names), "prefetch_bytes": 20_000_000}
     with ranks(dataset, clusters(2), 3, **options) as loaders:

@@ -234,7 +234,7 @@ def test_unconsumed_steps_back_also_into_the_epoch_before(name):
 
 
 def test_a_late_resume_runs_no_later_step_on_what_has_been_used_and_opens_no_finished_shard(cluster, tmp_path):
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
 
     def read(shard):
         tally.add(f"open {shard}")

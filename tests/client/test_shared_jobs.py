@@ -149,7 +149,7 @@ def test_a_live_name_with_something_else_is_refused_with_what_differs(cluster, d
 
 @pytest.mark.parametrize("finish", [lambda d: d.batch(8), lambda d: d.filter(len).batch(8)])
 def test_trainers_of_one_dataset_share_its_splits_but_not_their_writes(cluster, transport, finish, tmp_path):
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
     dataset = finish(Dataset.range(800).shuffle().map(lambda x: np.full(999, tally.add(x))))
     dataset_id = ds.register_dataset(cluster, dataset)
 

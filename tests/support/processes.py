@@ -40,15 +40,16 @@ class Gate:
 
 
 class Tally:
-    """Collects lines from any process."""
+    """Collects lines from any process. Given an epoch, it leaves out what is computed ahead for the next."""
 
-    def __init__(self, folder):
-        self._file = Path(folder) / "tally"
+    def __init__(self, folder, epoch=None):
+        self._file, self._epoch = Path(folder) / "tally", epoch
         self._file.touch()
 
     def add(self, value):
-        with self._file.open("a") as file:
-            file.write(f"{value}\n")
+        if self._epoch is None or self._epoch == ds.context().epoch:
+            with self._file.open("a") as file:
+                file.write(f"{value}\n")
         return value
 
     @property

@@ -108,7 +108,7 @@ def test_a_reader_by_id_goes_on_after_a_restart_without_a_journal(servers):
 
 
 def test_recovery_runs_earlier_stages_from_where_the_reader_stands(faulty, tmp_path):
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
     dataset = Dataset.range(6000).map(tally.add).filter(lambda x: x % 3).shuffle(50).map(abs)
     with read(dataset, faulty, prefetch_bytes=5000) as loader:
         elements = iter(loader)

@@ -29,7 +29,7 @@ TRAINER = """
     sizes = []
     for compression in (None, "lz4"):
         before = received()
-        assert len(list(one.distribute("10.77.0.1:5050", compression=compression, timeout=60))) == 32
+        assert len(list(one.distribute("10.77.0.1:5050", compression=compression, prefetch_bytes=1, timeout=60))) == 32
         sizes.append(received() - before)
     print(sizes[0] > 256 * 4096 * 8 > 4 * sizes[1])
     try:
