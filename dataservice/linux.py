@@ -128,8 +128,22 @@ def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
     if not IS_LINUX:
         return os.cpu_count() or 1
-    cores = len(_allowed_cores())
-    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return math.ceil(min(len(_allowed_cores()), cpu_quota()))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """In cores: the lowest of this process's control groups and those above them, of version 1 or 2."""
+    quotas, lines = [math.inf], []
+    with contextlib.suppress(OSError, ValueError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        # A container may have its own group mounted as the top one, under a path that names the host's.
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas += [quota / period] * (quota > 0)
+    return min(quotas)

@@ -73,6 +73,10 @@ class ReadIndexedFiles(Source):
     def has_code(self) -> bool:
         return True
 
+    @property
+    def may_draw(self) -> bool:
+        return False
+
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         taken = 0
         try:

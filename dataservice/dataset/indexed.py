@@ -108,6 +108,10 @@ class FromArrays(Source):
         return True
 
     @property
+    def may_draw(self) -> bool:
+        return False
+
+    @property
     def table(self) -> Table:
         table: Table = self.code
         return table

@@ -12,6 +12,7 @@ from typing import Any
 
 from dataservice._native.keys import derive
 from dataservice.dataset import breadcrumb, seeding
+from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
 from dataservice.dataset.step import Items, Step
@@ -35,6 +36,10 @@ def _run_once(setup: Callable[[], Any]) -> Any:
         if not known:
             _prepared[setup] = setup()
         return _prepared[setup]
+
+
+def _draws(step: Step) -> bool:
+    return not isinstance(step, Boundary) and (step.may_draw or any(map(_draws, step.inputs)))
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -69,8 +74,13 @@ class Map(CallStep):
         return f"{'random_map' if self.random else 'map'}({self.name}{threads})"
 
     @property
+    def may_draw(self) -> bool:
+        """Under threads, no seed could order its draws."""
+        return self.threads == 1
+
+    @property
     def reads_ahead(self) -> bool:
-        return self.threads > 1
+        return self.threads > 1 and _draws(self.input)
 
     def prepare(self) -> None:
         if self._extra is None:

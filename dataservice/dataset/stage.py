@@ -56,6 +56,9 @@ class Stage:
         self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
         self.gpus = max((step.gpus for step in self.steps if isinstance(step, GpuMap)), default=0)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
+        threaded = any(isinstance(step, Map) and step.threads > 1 and step.counted for step in self.steps)
+        self.overlaps = threaded and not self._reads_ahead
+        """Whether a split's calls start while the last ones of the split before are still waiting."""
         self._limits = {step.number: step.limit for step in self.tail if isinstance(step, IgnoreErrors)}
         self.skipping = list(self._limits)
         resplits = [step.split_size for step in self.boundaries if step.split_size is not None]

@@ -126,8 +126,13 @@ class Step:
         return False
 
     @property
+    def may_draw(self) -> bool:
+        """Whether it runs code that may use the global generators."""
+        return self.has_code
+
+    @property
     def reads_ahead(self) -> bool:
-        """Whether `read` may run user code for a position before the ones before it are taken."""
+        """Whether `read` may run such code for a position before the ones before it are taken."""
         return False
 
     def prepare(self) -> None:

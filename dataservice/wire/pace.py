@@ -1,8 +1,9 @@
 """How many splits to compute at once and ahead, judged by what recent ones cost."""
 
-RUN_SECONDS = 0.025
+_RUN_SECONDS = 0.025
 RUN_BYTES = 4 << 20
 """A run is the consecutive splits of one frame. Small splits are run together up to these."""
+_OVERLAPPING_RUN_SECONDS = 0.1  # threads fall idle at the end of each run
 
 RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
 LINGER_SECONDS = 30.0  # for which a shared opening outlasts its last follower
@@ -10,10 +11,15 @@ _AHEAD_SECONDS = 0.15
 _AHEAD_BYTES = 16 << 20
 
 
+def run_seconds(overlaps: bool) -> float:
+    return _OVERLAPPING_RUN_SECONDS if overlaps else _RUN_SECONDS
+
+
 class Pace:
     """The cost of one split of one stage."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlaps: bool = False) -> None:
+        self.run_seconds = run_seconds(overlaps)
         self.seconds = 0.0
         self.bytes = 0.0
         """0 until a split has been seen."""
@@ -30,7 +36,7 @@ class Pace:
         if not self.bytes:
             return 1
         size = min(RUN_BYTES, budget / (RUNS_PER_EXECUTOR * executors)) if budget else RUN_BYTES
-        return max(1, int(min(RUN_SECONDS / self.seconds, size / self.bytes, 4 * self._longest_run)))
+        return max(1, int(min(self.run_seconds / self.seconds, size / self.bytes, 4 * self._longest_run)))
 
     def window(self, executors: int, budget: int) -> int:
         """How many splits may be under way or unread. Within a given budget, that may be none."""

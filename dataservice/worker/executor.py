@@ -31,7 +31,7 @@ from dataservice.wire import definition, environment
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
-from dataservice.wire.pace import RUN_SECONDS
+from dataservice.wire.pace import run_seconds
 from dataservice.worker import black_box
 
 _MAPPED_SLOTS = 256
@@ -84,8 +84,10 @@ class LoadedTask:
         breadcrumb.leave(breadcrumb.FETCHING)
         started = time.perf_counter()
 
+        longest = 3 * run_seconds(setup_failure is None and self._stage(run).overlaps)
+
         def enough() -> bool:  # the splits may cost far more than the earlier ones did
-            return writer.size >= run.enough_bytes or time.perf_counter() - started > 3 * RUN_SECONDS
+            return writer.size >= run.enough_bytes or time.perf_counter() - started > longest
 
         try:
             if setup_failure is not None:

@@ -17,7 +17,6 @@ from dataservice.worker.task import Task
 
 # A second run is queued behind a short one, so that the executor does not wait for us. Behind a long one, it
 # could sit there while another executor is idle.
-_SHORT_RUN_SECONDS = 0.05
 
 _LATE_SECONDS = 0.5
 _LATE_WITHOUT_PACE_SECONDS = 5.0
@@ -116,8 +115,12 @@ class Pool:
 
     def _start_next(self, executor: Executor) -> bool:
         """From the task that has had the least time. Time that it did not ask for is not saved up."""
-        behind_long = bool(executor.runs) and not 0 < executor.runs[0].expected_seconds < _SHORT_RUN_SECONDS
-        behind_long |= bool(executor.runs) and self._clock() - executor.began_at > 4 * _SHORT_RUN_SECONDS
+        behind_long = False
+        if executor.runs:
+            short = 2 * executor.runs[0].stream.pace.run_seconds
+            behind_long = (
+                not 0 < executor.runs[0].expected_seconds < short or self._clock() - executor.began_at > 4 * short
+            )
         for task in sorted(self.tasks, key=lambda task: task.seconds_used):
             candidates = [
                 (opening, stream)

@@ -1,6 +1,5 @@
 """One job on this worker."""
 
-import collections
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -32,7 +31,7 @@ class Task:
         """By number. That of a pulled epoch is 0 on the wire, and the complement of the epoch here."""
         self.followers: dict[int, Follower] = {}
         """Of shared openings, by the number that each has chosen."""
-        self.paces: dict[int, Pace] = collections.defaultdict(Pace)
+        self.paces = [Pace(stage.overlaps) for stage in self.plan.stages]
         self.long_lease = 0
         """The size of a lease while no other worker shares the job."""
         self.seconds_used = 0.0
