@@ -18,8 +18,14 @@ from dataservice.errors import InvalidArgument
 
 cnp.import_array()
 
+cdef extern from "streaming.h":
+    void copy_past_caches(char *target, const char *source, size_t size) nogil
+
 cdef enum:
     HOLDS_REFERENCES = 1  # NPY_ITEM_REFCOUNT
+    # A few such batches in flight fill any cache, and would push the samples' own data out of it.
+    UNCACHED_BATCH_BYTES = 8 << 20
+    UNCACHED_ROW_BYTES = 1 << 14
 
 cdef object memmap = np.memmap, numpy_scalar = np.generic
 cdef object MISSING = object()
@@ -192,10 +198,13 @@ cdef class ArrayColumn(Column):
     cdef cnp.ndarray batch
     cdef object torch_dtype
     cdef size_t row_size
+    cdef bint uncached
 
     def __init__(self, cnp.ndarray first, torch_dtype, Py_ssize_t rows, Arena arena):
         self.torch_dtype, self.row_size = torch_dtype, cnp.PyArray_NBYTES(first)
         self.batch = new_batch(first.descr, cnp.PyArray_NDIM(first), cnp.PyArray_DIMS(first), rows, arena)
+        large = self.row_size >= UNCACHED_ROW_BYTES and cnp.PyArray_NBYTES(self.batch) >= UNCACHED_BATCH_BYTES
+        self.uncached = large and arena is not None
 
     cdef Column add(self, value, Py_ssize_t row):
         cdef cnp.ndarray array = None
@@ -209,7 +218,13 @@ cdef class ArrayColumn(Column):
             array = np.asarray(value)
         if array is None or not self.fits(array):
             return slower(self, list(self.wrap(self.batch[:row])), value)
-        copy_array(cnp.PyArray_BYTES(self.batch) + row * self.row_size, array)
+        cdef char *target = cnp.PyArray_BYTES(self.batch) + row * self.row_size
+        cdef const char *source = cnp.PyArray_BYTES(array)
+        if self.uncached and cnp.PyArray_IS_C_CONTIGUOUS(array):
+            with nogil:
+                copy_past_caches(target, source, self.row_size)
+        else:
+            copy_array(target, array)
         return self
 
     cdef inline bint fits(self, cnp.ndarray array):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.elements import Pair, Record, strided_arrays
 from support.equality import assert_same
+from support.frames import new_writer
 
 from dataservice import errors
 from dataservice._native.collate import Collator
@@ -78,3 +79,10 @@ def test_a_sample_is_copied_before_the_next_is_made():
 def test_unlike_elements_are_refused_by_field(rows, message):
     with pytest.raises(errors.InvalidArgument, match=message):
         collate(rows)
+
+
+@pytest.mark.parametrize("width", [16_384, 16_385, 1_000_003])
+def test_a_batch_too_large_for_the_caches_is_whole_at_any_alignment(width):
+    noise = np.random.default_rng(0).integers(0, 256, 2 * width + 1200, np.uint8)
+    rows = [noise[row :: 1 + (row == 3)][:width] for row in range((9 << 20) // width)]
+    assert np.array_equal(Collator(len(rows), new_writer()[1]).fill(iter(rows)), np.stack(rows))
