@@ -1,9 +1,9 @@
 """How many splits to compute at once and ahead, judged by what recent ones cost."""
 
 _RUN_SECONDS = 0.025
-RUN_BYTES = 4 << 20
+RUN_BYTES = 8 << 20
 """A run is the consecutive splits of one frame. Small splits are run together up to these."""
-_OVERLAPPING_RUN_SECONDS = 0.1  # threads fall idle at the end of each run
+_OVERLAPPING_RUN_SECONDS = 0.15  # threads fall idle at the end of each run
 
 RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
 LINGER_SECONDS = 30.0  # for which a shared opening outlasts its last follower
