@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from alternating import from_a_standstill, seconds_of
 
 import dataservice as ds
 
@@ -209,19 +210,19 @@ def probe_gather(rows: int, width: int) -> dict[str, float]:
             chosen = order[start : start + 256]
             yield table[chosen], labels[chosen]
 
-    rates = collections.defaultdict(list)
     with dataset.distribute() as loader:
-        contenders = {"NumPy": by_numpy, "inline": lambda: dataset, "distribute()": lambda: loader}
-        for _, (name, epoch) in itertools.product(range(4), contenders.items()):
-            began = time.perf_counter()
-            exhaust(epoch())
-            rates[name].append(rows / (time.perf_counter() - began))
-    return {name: statistics.median(values[1:]) for name, values in rates.items()}
+        contenders = {
+            "NumPy": lambda: exhaust(by_numpy()),
+            "inline": lambda: exhaust(dataset),
+            "distribute()": lambda: exhaust(from_a_standstill(loader)),
+        }
+        times = seconds_of(contenders, 3)
+    return {name: rows / statistics.median(seconds) for name, seconds in zip(contenders, times, strict=True)}
 
 
 def gather() -> None:
     """from_arrays().shuffle().batch(256) beside NumPy's fancy indexing, in rows a second, median of 3."""
-    for rows, width in (100_000, 64), (60_000, 784):
+    for rows, width in (2_000_000, 64), (500_000, 784):
         rates = fresh(probe_gather, rows, width)
         figures = (f"{name} {rate:,.0f} ({rate / rates['NumPy']:.2f}x)" for name, rate in rates.items())
         show(f"{rows:,} rows of {width} bytes", ", ".join(figures))

@@ -7,7 +7,6 @@ interpreter, and its cases are left out without one.
 """
 
 import argparse
-import collections
 import contextlib
 import csv
 import functools
@@ -20,10 +19,10 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from alternating import from_a_standstill, seconds_of
 
 FILES = 4
 BATCH = 1024
@@ -250,16 +249,16 @@ CASES = {
 
 
 def compare(name, dataset, other, usual, rounds):
-    times, counts = collections.defaultdict(list), set()
+    counts = set()
     with dataset.distribute() as loader:
-        contenders = {"usual": usual, "inline": lambda: count(dataset), "workers": lambda: count(loader)}
-        for _ in range(rounds + 1):
-            for contender, run in contenders.items():
-                began = time.perf_counter()
-                counts.add(run())
-                times[contender].append(time.perf_counter() - began)
+        contenders = {
+            "usual": lambda: counts.add(usual()),
+            "inline": lambda: counts.add(count(dataset)),
+            "workers": lambda: counts.add(count(from_a_standstill(loader))),
+        }
+        times = seconds_of(contenders, rounds)
     (rows,) = counts
-    theirs, *ours = (rows / statistics.median(seconds[1:]) for seconds in times.values())
+    theirs, *ours = (rows / statistics.median(seconds) for seconds in times)
     figures = "".join(f"{rate:>12,.0f} {rate / theirs:5.2f}x" for rate in ours)
     print(f"{name:16}{other:15}{theirs:>12,.0f}{figures}", flush=True)
 

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from alternating import from_a_standstill
 from PIL import Image
 
 import dataservice as ds
@@ -60,7 +61,7 @@ def rate(dataset, executors, epochs):
     with dataset.batch(BATCH).distribute(executors=executors) as loader:
         for _ in range(epochs):
             started = time.perf_counter()
-            ids = np.concatenate([batch["id"] for batch in loader])
+            ids = np.concatenate([batch["id"] for batch in from_a_standstill(loader)])
             rates.append(len(ids) / (time.perf_counter() - started))
             assert sorted(ids) == list(range(len(dataset)))
     return max(rates)

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from alternating import from_a_standstill, seconds_of
 
 import dataservice as ds
 
@@ -31,17 +32,6 @@ DOCUMENTS_PER_SPLIT = 128  # the default for pack would be a whole pass over the
 
 def exhaust(elements):
     collections.deque(elements, maxlen=0)
-
-
-def seconds_of(contenders, rounds):
-    """After one round to warm up."""
-    times = collections.defaultdict(list)
-    for _ in range(rounds + 1):
-        for name, run in contenders.items():
-            began = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - began)
-    return [seconds[1:] for seconds in times.values()]
 
 
 def joined(read, files):
@@ -81,7 +71,9 @@ def against_tokenizer(name, options, corpora, split_size=None):
         counts = set()
         contenders = {
             "alone": lambda: counts.add(sum(pool.map(_tokenize_share, shares, 1))),
-            "ours": lambda: counts.add(sum(np.count_nonzero(batch["segment_ids"]) for batch in loader)),
+            "ours": lambda: counts.add(
+                sum(np.count_nonzero(batch["segment_ids"]) for batch in from_a_standstill(loader))
+            ),
         }
         alone, ours = seconds_of(contenders, options.rounds)
     (tokens,) = counts
@@ -114,7 +106,7 @@ def boundary(options):
             source.map(np.size).batch(32).distribute() as whole,
             source.resplit(32).map(np.size).batch(32).distribute() as cut,
         ):
-            contenders = {1: lambda: exhaust(whole), 2: lambda: exhaust(cut)}
+            contenders = {1: lambda: exhaust(from_a_standstill(whole)), 2: lambda: exhaust(from_a_standstill(cut))}
             one, two = map(statistics.median, seconds_of(contenders, options.rounds))
         added = (two - one) / count * CORES
         per_byte = f", {added / block.nbytes * 1e9:.2f} ns per byte" * (name != "int")

@@ -56,7 +56,7 @@ def _never() -> bool:
 
 
 def _guard(stage: Stage) -> contextlib.AbstractContextManager[None]:
-    return seeding.generators_kept() if stage.has_code else contextlib.nullcontext()
+    return seeding.generators_kept() if stage.seeded else contextlib.nullcontext()
 
 
 def piece_of(sink: ListSink, outcome: Outcome) -> Piece:

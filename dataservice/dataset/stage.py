@@ -53,6 +53,7 @@ class Stage:
         self.reads_shards = isinstance(last, ReadShards)
         self.head = self.tail[0].input if self.tail and not self.reads_shards else last
         self.has_code = any(step.has_code for step in self.steps)
+        self.seeded = any(step.may_draw or isinstance(step, Map) for step in self.steps)
         self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
         self.gpus = max((step.gpus for step in self.steps if isinstance(step, GpuMap)), default=0)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
@@ -126,7 +127,7 @@ class Stage:
             return outcome
         with seeding.entered(address):
             for split, items in zip(splits, outputs, strict=False):
-                if self.has_code:
+                if self.seeded:
                     self.seed(address, split)
                 outcome.failure = self._write_split(split, items, sink, outcome.skips)
                 sink.end_split()
