@@ -34,7 +34,8 @@ def test_a_script_needs_no_main_guard_and_may_use_modules_beside_it(tmp_path):
             return os.environ["SUFFIX"]
 
         def shout(sample):
-            print("from an executor")
+            if ds.context().epoch == 0:
+                print("from an executor")
             return sample.text + suffix()
 
         print(list(ds.Dataset.from_sequence(Lines()).map(shout).map(lambda text: text.upper()).distribute()))
@@ -216,7 +217,7 @@ def test_an_executor_that_starts_after_an_edit_runs_the_module_that_the_job_bega
         import dataservice as ds
         import labels
 
-        with ds.Dataset.range(1).map(labels.label).distribute(executors=1) as loader:
+        with ds.Dataset.range(1).map(labels.label).distribute(executors=1, prefetch_bytes=1) as loader:
             ((_, executor),) = loader
             pathlib.Path(labels.__file__).write_text("def label(x): return 'new', 0")
             os.kill(executor, signal.SIGKILL)
