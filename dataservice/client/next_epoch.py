@@ -38,7 +38,7 @@ class NextEpoch:
     def claim(self, place: Place, job: Job | None, options: ReadOptions) -> Epoch | None:
         """As each epoch begins. Gives the one that was prepared, if it is this."""
         with self._lock:
-            self._latest, self._step = place.epoch, int(place.epoch != self._latest)
+            self._latest, self._step = place.epoch, int(place.epoch != self._latest or place.position > 0)
             run, self._run = self._run, None
         if run is not None and run.origin == Place(place.epoch) == place and run.is_for(job, options):
             run.begin()

@@ -12,8 +12,7 @@ from dataservice.cluster.resolver import DISPATCHER, ClusterResolver, SimpleClus
 from dataservice.cluster.slurm import SlurmClusterResolver
 from dataservice.cluster.spec import ClusterSpec
 from dataservice.errors import DeadlineExceeded, InvalidArgument, NotFound, Unavailable
-from dataservice.rpc import tls
-from dataservice.rpc.addresses import join_address, split_address, uses_tls
+from dataservice.rpc.addresses import TLS_CA_VARIABLE, join_address, split_address, uses_tls
 
 logger = logging.getLogger("dataservice")
 
@@ -29,7 +28,7 @@ def dispatcher_address(resolver: ClusterResolver) -> str:
         sizes = ", ".join(f"{spec.num_tasks(job)} in {job!r}" for job in spec.jobs) or "none"
         raise NotFound(f"{source} gives no task 0 of a job {DISPATCHER!r}. The tasks that it gives are: {sizes}")
     address = spec.task_address(DISPATCHER, 0)
-    secure = uses_tls(address) or bool(os.environ.get(tls.CA) and not resolver._gives_protocol)
+    secure = uses_tls(address) or bool(os.environ.get(TLS_CA_VARIABLE) and not resolver._gives_protocol)
     try:
         return join_address(*split_address(address), secure)
     except InvalidArgument as error:

@@ -2,6 +2,7 @@
 
 from dataservice.errors import InvalidArgument
 
+TLS_CA_VARIABLE = "DATASERVICE_TLS_CA"
 PROTOCOLS = ("grpc", "grpc+tls")
 
 _TLS = "grpc+tls://"

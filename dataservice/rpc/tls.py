@@ -9,8 +9,10 @@ from typing import Any
 import grpc
 
 from dataservice.errors import InvalidArgument
+from dataservice.rpc.addresses import TLS_CA_VARIABLE
 
-CA, CERT, KEY, MUTUAL = (f"DATASERVICE_TLS_{name}" for name in ("CA", "CERT", "KEY", "MUTUAL"))
+CA = TLS_CA_VARIABLE
+CERT, KEY, MUTUAL = (f"DATASERVICE_TLS_{name}" for name in ("CERT", "KEY", "MUTUAL"))
 
 _OUT_OF_DATE = 9, 10  # OpenSSL's codes for too early and too late
 _MAX_FILE_BYTES = 4 << 20
