@@ -1,0 +1,1 @@
+"""Runs dataservice beside other loaders on the same work: python -m benchmarks.compare"""

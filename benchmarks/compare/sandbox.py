@@ -1,0 +1,90 @@
+"""Starts each run in a fresh process that reaches only loopback, and leaves nothing of it behind."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.compare.entrants import ENTRANTS
+
+_ROOT = Path(__file__).resolve().parents[2]
+_INSIDE = 'ip link set lo up && hostname localhost && mount -t tmpfs tmpfs /dev/shm && "$@"; exit $?'
+_NAMESPACES = [
+    *("setpriv", "--pdeathsig", "KILL", "unshare"),
+    *(["--map-root-user"] if os.geteuid() else []),
+    *("--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child", "sh", "-c", _INSIDE, "sh"),
+]
+_SETTINGS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_OFFLINE": "1",
+    "JAX_PLATFORMS": "cpu",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray probes for its own address
+    "RAY_TMPDIR": "/dev/shm",  # short enough for its sockets, and private to the run
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "TOKENIZERS_PARALLELISM": "false",  # every loader already has a process on each core
+}
+_DROPPED = ("AWS_", "DATASERVICE_", "HF_", "PYTHONDONTWRITEBYTECODE", "RAY_", "XDG_")
+_START_SECONDS = 90
+
+
+@functools.cache
+def can_isolate() -> bool:
+    try:
+        return subprocess.run([*_NAMESPACES, "true"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+def _environment(home: str) -> dict[str, str]:
+    # Where this file exists, Ray's head does not ask the clouds' metadata addresses where it is.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    kept = {k: v for k, v in os.environ.items() if not (k.startswith(_DROPPED) or k.lower().endswith("_proxy"))}
+    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    return kept | _SETTINGS | {"HOME": home, "PYTHONPATH": path}
+
+
+def run_trial(workload: str, loader: str, folder: str, seconds: float, step_seconds: float | None) -> dict[str, Any]:
+    """The run's figures, or why it is `missing` or has `failed`."""
+    if ENTRANTS[loader].needs_isolation and not can_isolate():
+        return {"missing": "needs a network namespace: root or user namespaces, util-linux and iproute2"}
+    request = {
+        "workload": workload,
+        "loader": loader,
+        "folder": folder,
+        "seconds": seconds,
+        "step_seconds": step_seconds,
+    }
+    patience = _START_SECONDS + 10 * seconds
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, Path(home, "log").open("w+") as log:
+        answer = Path(home, "outcome.json")
+        command = [sys.executable, "-m", f"{__package__}.trial", json.dumps(request), str(answer)]
+        process = subprocess.Popen(
+            [*(_NAMESPACES if can_isolate() else []), *command],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=home,
+            env=_environment(home),
+            start_new_session=True,
+        )
+        try:
+            outcome = {"failed": f"exited with status {process.wait(patience)}"}
+        except subprocess.TimeoutExpired:
+            outcome = {"failed": f"did not finish in {patience:.0f} s"}
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if answer.exists():
+            outcome = json.loads(answer.read_text())
+        if "failed" in outcome:
+            print(Path(log.name).read_text(errors="replace")[-4000:], file=sys.stderr)
+        return outcome
