@@ -12,6 +12,7 @@ import argparse
 import importlib.util
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -44,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--workloads", type=_some_of(WORKLOADS), default=list(WORKLOADS), help=f"default: {','.join(WORKLOADS)}")
     add("--loaders", type=_some_of(ENTRANTS), help=f"some of {','.join(ENTRANTS)}")
     add("--rounds", type=int, default=3, help="default: 3")
-    add("--seconds", type=float, default=2, help="the least that is timed in each run (default: 2)")
+    add("--seconds", type=float, default=1.5, help="the least that is timed in each run (default: 1.5)")
     add("--load", type=float, default=0.75, help="the share of the limit that the accelerator needs, or 0 for none")
     add("--tokenizer", default="openai-community/gpt2", help="a Hugging Face name or a tokenizer.json")
     add("--json", type=Path, metavar="FILE", help="saves every run's figures")
@@ -102,4 +103,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run in progress and its files go too
     sys.exit(main())

@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from benchmarks.compare.entrants import ENTRANTS
 from benchmarks.compare.results import Results
@@ -13,7 +14,7 @@ from benchmarks.compare.workloads import WORKLOADS
 
 COLUMNS = 2
 INK, FAINT = "#1f2937", "#6b7280"
-STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "compare", "text.color": INK, "ytick.color": INK}
+STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "compare", "text.color": INK, "ytick.color": INK}
 
 
 def _look(loader: str) -> dict[str, str]:
@@ -59,8 +60,7 @@ def draw(results: Results, path: Path) -> None:
         panels.append((name, "idle", f"idle accelerator on {name}", f"steps of {step * 1e3:.1f} ms, less is better"))
     rows = math.ceil(len(panels) / COLUMNS)
     with matplotlib.rc_context(STYLE):
-        figure = Figure((9, 2.35 * rows + 0.3), layout="constrained")
-        figure.get_layout_engine().set(hspace=0.06)
+        figure = Figure((9, 2.35 * rows + 0.3), layout=ConstrainedLayoutEngine(hspace=0.06))
         for place, panel in enumerate(panels, 1):
             _panel(figure.add_subplot(rows, COLUMNS, place), results, *panel)
         footer = f"Bars are medians, and lines span the rounds. {results.record['machine']}."

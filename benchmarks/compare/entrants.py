@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 from benchmarks.compare.meter import Epochs
@@ -33,7 +34,8 @@ class Entrant:
 
     def start(self, work: Workload) -> Epochs:
         module, function = str(self.set_up_for(type(work))).split(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(work, **self.options)
+        set_up: Callable[..., Epochs] = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        return set_up(work, **self.options)
 
 
 def _over(title: str, transport: str) -> Entrant:

@@ -67,22 +67,23 @@ class Meter:
         return count / elapsed
 
     def idle_share(self, seconds: float, step_seconds: float) -> float:
-        """The share of its time that an accelerator spends waiting, if each batch keeps it busy for a step."""
-        waited = 0.0
+        """The share of its time that an accelerator has no work, if each batch keeps it busy for a step.
+
+        Timing only `next` would miss a loader that makes the loop wait for page faults, the GIL or a core.
+        """
+        steps = 0
 
         def step() -> int:
-            nonlocal waited
-            asked = time.perf_counter()
+            nonlocal steps
             batch = next(self._batches)
-            arrived = time.perf_counter()
-            waited += arrived - asked
+            steps, ends = steps + 1, time.perf_counter() + step_seconds
             size = self._consume(batch)
             # Sleeping frees the GIL and the core, as waiting for a GPU does.
-            time.sleep(max(0, arrived + step_seconds - time.perf_counter()))
+            time.sleep(max(0, ends - time.perf_counter()))
             return size
 
         _, elapsed = self._window(step, seconds)
-        return waited / elapsed
+        return 1 - steps * step_seconds / elapsed
 
     def _window(self, read: Callable[[], int], seconds: float) -> tuple[int, float]:
         count, batches, began = 0, 0, time.perf_counter()

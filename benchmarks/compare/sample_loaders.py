@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,10 +32,11 @@ def dataloader(work: Samples) -> Epochs:
     from torch.utils.data import DataLoader
 
     options = {"shuffle": True, "num_workers": work.concurrency, "persistent_workers": True}
-    return DataLoader(work, batch_size=work.batch_size, **options).__iter__
+    loader = DataLoader(work, batch_size=work.batch_size, **options)
+    return lambda: loader
 
 
-def import_grain() -> ModuleType:
+def import_grain() -> Any:
     import grain
     from absl import flags
 
@@ -76,10 +76,10 @@ def spdl(work: Samples) -> Epochs:
     builder = PipelineBuilder().add_source(Sampler(), continuous=True)
     pipeline = builder.pipe(load, concurrency=work.concurrency).add_sink(4).build(num_threads=work.concurrency)
     pipeline.start()
-    return pipeline.get_iterator
+    return lambda: pipeline.get_iterator()
 
 
-def start_ray() -> ModuleType:
+def start_ray() -> Any:
     import ray
 
     ray.init(address="local", num_cpus=CORES, include_dashboard=False, log_to_driver=False, logging_level="ERROR")

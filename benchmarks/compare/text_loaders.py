@@ -79,7 +79,7 @@ def grain(work: Text) -> Epochs:
     grain = import_grain()
     steps, file = grain.experimental, work.tokenizer_file
 
-    class Records(steps.FlatMapTransform):
+    class Records(steps.FlatMapTransform):  # type: ignore[misc, name-defined]
         def __init__(self, read: Read) -> None:
             self.read = read
 
@@ -147,4 +147,5 @@ def hugging_face(work: Text) -> Epochs:
 
     corpora = [rows(*corpus) for corpus in _corpora()]
     mixed = datasets.interleave_datasets(corpora, WEIGHTS, 0, stopping_strategy="all_exhausted_without_replacement")
-    return DataLoader(mixed, BATCH_SIZE, num_workers=CORES, collate_fn=_collate, persistent_workers=True).__iter__
+    loader = DataLoader(mixed, BATCH_SIZE, num_workers=CORES, collate_fn=_collate, persistent_workers=True)
+    return lambda: loader

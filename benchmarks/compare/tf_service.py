@@ -69,6 +69,6 @@ def tf_service(work: Samples) -> Epochs:
     dataset = dataset.prefetch(2)
 
     def epoch(_alive: Any = dispatcher) -> Iterator[Any]:  # the server stops when it is collected
-        return dataset.as_numpy_iterator()
+        yield from dataset.as_numpy_iterator()
 
     return epoch

@@ -21,7 +21,7 @@ class Unavailable(Exception):
 @functools.cache
 def stored(folder: str, name: str) -> np.ndarray:
     """Read once in each process, so that no loader has to send the data to its workers."""
-    return np.load(Path(folder, f"{name}.npy"), allow_pickle=True)
+    return np.asarray(np.load(Path(folder, f"{name}.npy"), allow_pickle=True))
 
 
 class Workload:
@@ -117,7 +117,7 @@ class Jpeg(Samples):
         from PIL import Image
         from skimage import data
 
-        photos = [Image.fromarray(load()) for load in (data.astronaut, data.chelsea, data.coffee, data.rocket)]
+        photos = [Image.fromarray(getattr(data, name)()) for name in ("astronaut", "chelsea", "coffee", "rocket")]
         files = np.empty(self.DISTINCT, object)
         for number in range(self.DISTINCT):
             margin, which = divmod(number, len(photos))
