@@ -49,7 +49,10 @@ class Meter:
 
     def _consume(self, batch: Any) -> int:
         ids = self._workload.consume(batch)
-        np.add.at(self._seen, ids, 1)
+        if ids.ndim:
+            np.add.at(self._seen, ids, 1)
+        else:  # for one id, `add.at` costs as much as a fast loader does
+            self._seen[ids.item()] += 1
         return ids.size
 
     def read(self) -> int:
