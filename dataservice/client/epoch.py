@@ -144,11 +144,11 @@ class Epoch:
 
     def elements(self, handover: Handover, take: Callable[[], Stretch | None]) -> Generator[list[Any], None, None]:
         """Each in a list to be emptied, so that no suspended generator keeps it alive."""
-        send = handover.send
+        send = None if handover.does_nothing else handover.send
         while (stretch := take()) is not None:
             content, indices = stretch
             for index in indices:
-                yield [send(content[index])]
+                yield [content[index] if send is None else send(content[index])]
             del stretch, content  # or the frame's memory would stay lent during the wait for the next
 
     def abandon(self) -> None:

@@ -19,6 +19,10 @@ class Handover:
     def __init__(self, convert: Callable[[Any], Any] | None = None) -> None:
         self._convert = convert
 
+    @property
+    def does_nothing(self) -> bool:
+        return type(self) is Handover and self._convert is None
+
     def begin(self) -> None:
         """In the loop's thread, before each epoch."""
 
