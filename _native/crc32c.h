@@ -1,14 +1,18 @@
-/* CRC32C (Castagnoli), with the processor's instruction where there is one. */
+/* CRC32C (Castagnoli), by the fastest of three methods that the processor has. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
 #define CRC_LANE 2048
+#define CRC_STRIDE 256 /* bytes that one step of the folding takes */
+
+enum { CRC_BY_TABLE, CRC_BY_INSTRUCTION, CRC_BY_FOLDING };
 
 static uint32_t crc_of_byte[8][256];  /* [k][b]: byte b followed by k zero bytes */
 static uint32_t crc_skip_lane[4][256]; /* moves a state past CRC_LANE zero bytes */
-static int crc_in_hardware;
+static uint32_t crc_skip_stride[2];    /* factors that move each half of 16 bytes on by CRC_STRIDE */
+static int crc_best_method;
 
 static uint32_t crc_by_table(uint32_t state, const unsigned char *data, size_t size) {
     for (; size >= 8; data += 8, size -= 8) {
@@ -22,7 +26,7 @@ static uint32_t crc_by_table(uint32_t state, const unsigned char *data, size_t s
 }
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 
 static inline uint64_t crc_word(const unsigned char *data) {
     uint64_t word;
@@ -58,14 +62,42 @@ static uint32_t crc_by_instruction(uint32_t state, const unsigned char *data, si
 #define CRC_HAS_INSTRUCTION 0
 #endif
 
+#if defined(__x86_64__) && (__GNUC__ >= 9 || __clang_major__ >= 9)
+/* Carry-less products fold the data, stride by stride, into one stride that has the same remainder. */
+__attribute__((target("avx512f,vpclmulqdq")))
+static uint32_t crc_by_folding(uint32_t state, const unsigned char *data, size_t size) {
+    if (size < 2 * CRC_STRIDE) return crc_by_instruction(state, data, size);
+    const __m512i factors = _mm512_broadcast_i32x4(_mm_set_epi64x(crc_skip_stride[1], crc_skip_stride[0]));
+    __m512i sums[CRC_STRIDE / 64];
+    memcpy(sums, data, CRC_STRIDE);
+    sums[0] = _mm512_xor_si512(sums[0], _mm512_maskz_set1_epi32(1, (int)state));
+    for (data += CRC_STRIDE, size -= CRC_STRIDE; size >= CRC_STRIDE; data += CRC_STRIDE, size -= CRC_STRIDE)
+        for (int k = 0; k < CRC_STRIDE / 64; k++) {
+            __builtin_prefetch(data + 64 * k + 4096); /* the processor's own prefetcher stops at a page's end */
+            __m512i low = _mm512_clmulepi64_epi128(sums[k], factors, 0x00);
+            __m512i high = _mm512_clmulepi64_epi128(sums[k], factors, 0x11);
+            sums[k] = _mm512_ternarylogic_epi64(low, high, _mm512_loadu_si512(data + 64 * k), 0x96); /* xor */
+        }
+    unsigned char folded[CRC_STRIDE];
+    memcpy(folded, sums, CRC_STRIDE);
+    return crc_by_instruction(crc_by_instruction(0, folded, CRC_STRIDE), data, size);
+}
+#define CRC_HAS_FOLDING (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq"))
+#else
+#define crc_by_folding crc_by_instruction
+#define CRC_HAS_FOLDING 0
+#endif
+
+static inline uint32_t crc_times_x(uint32_t state, int times) {
+    while (times--) state = (state >> 1) ^ (state & 1 ? 0x82f63b78u : 0);
+    return state;
+}
+
 static void crc32c_prepare(void) {
     static const unsigned char zeros[CRC_LANE];
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t state = byte;
-        for (int k = 0; k < 8; k++) {
-            for (int bit = 0; bit < 8; bit++) state = (state >> 1) ^ (state & 1 ? 0x82f63b78u : 0);
-            crc_of_byte[k][byte] = state;
-        }
+        for (int k = 0; k < 8; k++) crc_of_byte[k][byte] = state = crc_times_x(state, 8);
     }
     /* The map is linear: compute it for single bits, and combine those. */
     for (int k = 0; k < 4; k++)
@@ -74,13 +106,17 @@ static void crc32c_prepare(void) {
             crc_skip_lane[k][byte] = byte == low ? crc_by_table(byte << 8 * k, zeros, CRC_LANE)
                                                  : crc_skip_lane[k][low] ^ crc_skip_lane[k][byte ^ low];
         }
-    crc_in_hardware = CRC_HAS_INSTRUCTION;
+    /* Bits are reflected, so 1 is the top bit, and a product with a 32-bit factor comes out 33 places on. */
+    crc_skip_stride[0] = crc_times_x(1u << 31, 8 * CRC_STRIDE + 64 - 33);
+    crc_skip_stride[1] = crc_times_x(1u << 31, 8 * CRC_STRIDE - 33);
+    crc_best_method = !CRC_HAS_INSTRUCTION ? CRC_BY_TABLE : CRC_HAS_FOLDING ? CRC_BY_FOLDING : CRC_BY_INSTRUCTION;
 }
 
-static inline uint32_t crc32c_portable(uint32_t crc, const void *data, size_t size) {
-    return ~crc_by_table(~crc, data, size);
+static inline uint32_t crc32c_by(int method, uint32_t crc, const void *data, size_t size) {
+    if (method == CRC_BY_FOLDING) return ~crc_by_folding(~crc, data, size);
+    return method == CRC_BY_INSTRUCTION ? ~crc_by_instruction(~crc, data, size) : ~crc_by_table(~crc, data, size);
 }
 
 static inline uint32_t crc32c_extend(uint32_t crc, const void *data, size_t size) {
-    return crc_in_hardware ? ~crc_by_instruction(~crc, data, size) : crc32c_portable(crc, data, size);
+    return crc32c_by(crc_best_method, crc, data, size);
 }

@@ -2,14 +2,14 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.errno cimport EINTR, errno
+from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 from posix.uio cimport iovec
 from posix.unistd cimport close
 
-from crc32c cimport crc32c_extend, crc32c_portable, crc32c_prepare
+from crc32c cimport crc32c_by, crc32c_extend, crc32c_prepare, crc_best_method
 from layout cimport FRAME_LIMIT
 
 import os
@@ -17,19 +17,28 @@ import os
 from dataservice.errors import DataLoss, ResourceExhausted, Unavailable
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR
+    enum: MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR, SOL_SOCKET, SO_RCVLOWAT
     struct msghdr:
         iovec *msg_iov
         size_t msg_iovlen
     ssize_t sendmsg(int descriptor, const msghdr *message, int flags)
     ssize_t recv(int descriptor, void *data, size_t size, int flags)
+    int setsockopt(int descriptor, int level, int option, const void *value, unsigned size)
     int shutdown(int descriptor, int how)
+
+cdef extern from "<poll.h>" nogil:
+    enum: POLLIN
+    struct pollfd:
+        int fd
+        short events, revents
+    int poll(pollfd *watched, unsigned long count, int milliseconds)
 
 cdef extern from "descriptors.h" nogil:
     int pass_descriptor(int socket, int descriptor)
     int take_descriptor(int socket)
 
 crc32c_prepare()
+CRC_METHODS = ("table", "instruction", "folding")[:crc_best_method + 1]
 
 cdef enum:
     MAGIC = 0x4b4c5344  # "DSLK"
@@ -38,6 +47,13 @@ cdef enum:
     ATOMIC_BYTES = 2048
     # Summing and copying a piece in turn finds it in the cache the second time.
     PIECE = 1 << 18
+    # TCP takes longer writes at less cost, which outweighs the cache.
+    SENT_PIECE = 1 << 20
+    # Waking for every packet of a large payload costs both ends more than copying it does.
+    WAKE_BYTES = 1 << 20
+    PACKET_BYTES = 1 << 16
+    # On a slow link, what has come by then is taken, so that the peer does not seem silent.
+    WAKE_MILLISECONDS = 100
 
 cdef enum Fault:  # positive values are errno
     CLOSED = -1
@@ -53,13 +69,11 @@ cdef struct Prefix:
     uint32_t checksum  # of the fields above, so that a damaged size is never waited for
 
 
-def crc32c(const unsigned char[::1] data, uint32_t crc=0, bint portable=False):
-    """Extends a CRC32C. `portable` forces the code that processors without the instruction run."""
+def crc32c(const unsigned char[::1] data, uint32_t crc=0, str method=None):
+    """Extends a CRC32C, by the fastest of this processor's CRC_METHODS unless one is named."""
+    cdef int number = crc_best_method if method is None else CRC_METHODS.index(method)
     with nogil:
-        if portable:
-            crc = crc32c_portable(crc, &data[0], data.shape[0])
-        else:
-            crc = crc32c_extend(crc, &data[0], data.shape[0])
+        crc = crc32c_by(number, crc, &data[0], data.shape[0])
     return crc
 
 
@@ -96,7 +110,7 @@ cdef int send_message(
     if size == 0:
         return send_parts(descriptor, parts, count, flags)
     while size:
-        piece = min(size, <size_t> PIECE)
+        piece = min(size, <size_t> SENT_PIECE)
         checksum = crc32c_extend(checksum, payload, piece)
         parts[count], parts[count + 1] = iovec(payload, piece), iovec(&checksum, 4)
         payload, size = payload + piece, size - piece
@@ -120,19 +134,32 @@ cdef int receive_exactly(int descriptor, void *target, size_t size, int at_end=C
     return 0
 
 
+cdef void wake_at(int descriptor, int size, int *current) noexcept nogil:
+    if size != current[0]:
+        current[0] = size
+        setsockopt(descriptor, SOL_SOCKET, SO_RCVLOWAT, current, sizeof(int))
+
+
 cdef int receive_payload(int descriptor, unsigned char *target, size_t size, size_t *progress) noexcept nogil:
     cdef uint32_t checksum = 0, expected
-    cdef size_t piece
-    cdef int fault
-    while size:
-        piece = min(size, <size_t> PIECE)
-        fault = receive_exactly(descriptor, target, piece)
-        if fault:
-            return fault
-        progress[0] += 1
-        checksum = crc32c_extend(checksum, target, piece)
-        target, size = target + piece, size - piece
-    return receive_exactly(descriptor, &expected, 4) or (DAMAGED if expected != checksum else 0)
+    cdef pollfd watched = pollfd(descriptor, POLLIN, 0)
+    cdef ssize_t received
+    cdef int fault = 0, mark = 1
+    while size and not fault:
+        received = recv(descriptor, target, min(size, <size_t> PIECE), MSG_DONTWAIT)
+        if received > 0:
+            progress[0] += 1
+            checksum = crc32c_extend(checksum, target, received)
+            target, size = target + received, size - received
+        elif received == 0:
+            fault = CUT
+        elif errno == EAGAIN:
+            wake_at(descriptor, min(size, <size_t> WAKE_BYTES) if size > <size_t> PACKET_BYTES else 1, &mark)
+            poll(&watched, 1, WAKE_MILLISECONDS)
+        elif errno != EINTR:
+            fault = errno
+    wake_at(descriptor, 1, &mark)
+    return fault or receive_exactly(descriptor, &expected, 4) or (DAMAGED if expected != checksum else 0)
 
 
 cdef int check(int fault) except -1:

@@ -3,7 +3,9 @@ from collections.abc import Callable
 
 from typing_extensions import Buffer
 
-def crc32c(data: Buffer, crc: int = 0, portable: bool = False) -> int: ...
+CRC_METHODS: tuple[str, ...]
+
+def crc32c(data: Buffer, crc: int = 0, method: str | None = None) -> int: ...
 
 class Link:
     def __init__(self, connection: socket.socket) -> None: ...

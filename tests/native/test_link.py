@@ -5,18 +5,24 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.processes import wait_until
 
 from dataservice import errors
-from dataservice._native.link import Link, crc32c
+from dataservice._native.link import CRC_METHODS, Link, crc32c
 
 
 def wire_bytes(head, payload):
     near, far = socket.socketpair()
-    with far:
-        link = Link(near)
+    with far, ThreadPoolExecutor(1) as thread:
+        link, data = Link(near), thread.submit(far.makefile("rb").read)
         link.send(head, payload)
         link.close()
-        return far.makefile("rb").read()
+        return data.result()
+
+
+def tcp_pair():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return socket.create_connection(listener.getsockname()), listener.accept()[0]
 
 
 def link_that_receives(data):
@@ -32,14 +38,24 @@ def test_crc32c_matches_its_published_check_values():
 
 
 @given(st.integers(0, 40_000), st.integers(0, 40_000))
-def test_crc32c_is_the_same_in_pieces_and_without_the_instruction(size, cut):
+def test_crc32c_is_the_same_in_pieces_and_by_every_method(size, cut):
     data = np.random.default_rng(size).bytes(size)
-    assert crc32c(data) == crc32c(data[cut:], crc32c(data[:cut])) == crc32c(data, portable=True)
+    for method in CRC_METHODS:
+        assert crc32c(data) == crc32c(data[cut:], crc32c(data[:cut], 0, method), method)
 
 
-def test_messages_of_any_size_arrive_whole_and_in_order():
-    sender, receiver = map(Link, socket.socketpair())
-    sizes = [0, 1, 300_000, 290_000, 5, 3_000_000, 0, 1 << 18]
+@pytest.mark.parametrize("method", CRC_METHODS[1:])
+def test_crc32c_agrees_with_the_table_at_every_short_length_and_alignment(method):
+    data = memoryview(np.random.default_rng(0).bytes(1400))
+    for size in range(1300):
+        piece = data[size % 67 :][:size]
+        assert crc32c(piece, size, method) == crc32c(piece, size, "table")
+
+
+@pytest.mark.parametrize("pair", [socket.socketpair, tcp_pair])
+def test_messages_of_any_size_arrive_whole_and_in_order(pair):
+    sender, receiver = map(Link, pair())
+    sizes = [0, 1, 300_000, 290_000, 5, 3_000_000, 0, 1 << 18, 1 << 20, (1 << 20) + 1]
     payloads = [np.random.default_rng(size).bytes(size) for size in sizes]
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lambda: [sender.send(b"%d" % len(payload), payload) for payload in payloads])
@@ -54,6 +70,37 @@ def test_a_message_may_come_one_byte_at_a_time():
         for byte in wire_bytes(b"head", b"payload"):
             far.send(bytes([byte]))
         assert message.result() == (b"head", b"payload")
+
+
+def test_a_large_payload_that_trickles_in_shows_progress_and_holds_up_no_later_message():
+    near, far = tcp_pair()
+    link, data = Link(near), wire_bytes(b"head", bytes(3_000_000))
+    with ThreadPoolExecutor(1) as thread, far:
+        message = thread.submit(link.receive, bytearray)
+        for start in range(0, 3000, 1000):
+            before = link.progress
+            far.sendall(data[start : start + 1000])
+            wait_until(lambda before=before: link.progress > max(before, 1))
+        far.sendall(data[3000:])
+        assert message.result() == (b"head", bytes(3_000_000))
+        message = thread.submit(link.receive)
+        far.sendall(wire_bytes(b"next", None))
+        assert message.result() == (b"next", None)
+
+
+@pytest.mark.parametrize("end", ["cut", "closed", "damaged"])
+def test_a_fault_within_a_large_payload_is_reported(end):
+    near, far = tcp_pair()
+    link, data = Link(near), wire_bytes(b"head", bytes(3_000_000))
+    with ThreadPoolExecutor(1) as thread, far:
+        message = thread.submit(link.receive, bytearray)
+        far.sendall(data[:1000])
+        wait_until(lambda: link.progress > 1)
+        if end == "damaged":
+            far.sendall(b"\1" + data[1001:])
+        else:
+            (far if end == "cut" else link).close()
+        assert isinstance(message.exception(), errors.DataLoss if end == "damaged" else errors.Unavailable)
 
 
 def test_any_flipped_bit_is_noticed():
