@@ -157,7 +157,8 @@ class Channel:
                 self._channel = self._connect()
             if name not in self._methods:
                 path = f"{self._path}/{name}"
-                parse = None if shape.endswith("unary") else response.FromString  # gRPC would log a traceback
+                # gRPC would log a traceback for a damaged answer, so a single one is parsed later.
+                parse = None if shape.endswith("unary") or not response else response.FromString
                 self._methods[name] = getattr(self._channel, shape)(path, _serialize, parse)
             return self._methods[name]
 
@@ -238,8 +239,8 @@ class Channel:
             ask(known)
         return pending
 
-    def stream(self, name: str, request: Any, response: type) -> Any:
-        """An iterator of responses with `cancel()`. Read it within `translating()`."""
+    def stream(self, name: str, request: Any, response: type | None) -> Any:
+        """An iterator of responses, or of their bytes, with `cancel()`. Read it within `translating()`."""
         shape = "stream_stream" if isinstance(request, Iterator) else "unary_stream"
         ticket = self._greet(_STREAM_GREETING_SECONDS)
         with self.translating():

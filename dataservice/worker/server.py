@@ -14,7 +14,7 @@ from dataservice import linux
 from dataservice._native.link import Link
 from dataservice._protos.dispatcher_pb2 import GetSplitRequest, WorkerInfo
 from dataservice._protos.types_pb2 import Count, Endpoints
-from dataservice._protos.worker_pb2 import GetElementChunk, GetStatusRequest, WorkerStatus
+from dataservice._protos.worker_pb2 import GetStatusRequest, WorkerStatus
 from dataservice.devices import service as devices
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError, FailedPrecondition, ResourceExhausted, Unauthenticated
@@ -174,7 +174,7 @@ class WorkerServer:
         threading.Thread(target=serve, name="reader-requests", daemon=True).start()
 
     def _handlers(self) -> Any:
-        def get_element(requests: Iterator[bytes], context: Any) -> Iterator[GetElementChunk]:
+        def get_element(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
             link = ServerLink(requests)
             if context.add_callback(link.close):
                 host = urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
@@ -190,7 +190,7 @@ class WorkerServer:
                 return self._supervisor.status()
 
         methods: dict[str, Any] = {
-            "GetElement": grpc.stream_stream_rpc_method_handler(get_element, None, GetElementChunk.SerializeToString),
+            "GetElement": grpc.stream_stream_rpc_method_handler(get_element),
             "GetStatus": grpc.unary_unary_rpc_method_handler(
                 get_status, GetStatusRequest.FromString, WorkerStatus.SerializeToString
             ),
