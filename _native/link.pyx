@@ -33,6 +33,18 @@ cdef extern from "<poll.h>" nogil:
         short events, revents
     int poll(pollfd *watched, unsigned long count, int milliseconds)
 
+cdef extern from * nogil:
+    """
+    #ifdef __linux__
+    #include <linux/sockios.h>
+    #include <sys/ioctl.h>
+    static int unsent_bytes(int socket) { int size; return ioctl(socket, SIOCOUTQNSD, &size) ? 0 : size; }
+    #else
+    #define unsent_bytes(socket) 0
+    #endif
+    """
+    int unsent_bytes(int socket)
+
 cdef extern from "descriptors.h" nogil:
     int pass_descriptor(int socket, int descriptor)
     int take_descriptor(int socket)
@@ -207,6 +219,11 @@ cdef class Link:
             self.closed, self.spare = True, None
             shutdown(self.descriptor, SHUT_RDWR)
             self.leave()
+
+    @property
+    def unsent(self):
+        """How many bytes wait in the kernel for their turn on the wire. 0 where that is not known."""
+        return 0 if self.closed else unsent_bytes(self.descriptor)
 
     cdef int enter(self) except -1:
         check(CLOSED if self.closed else 0)

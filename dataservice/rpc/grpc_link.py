@@ -118,6 +118,8 @@ class ClientLink:
 class ServerLink:
     """gRPC's thread iterates over `chunks()`, while others send and receive."""
 
+    unsent = 0  # gRPC does not tell
+
     def __init__(self, requests: Iterator[bytes]) -> None:
         self._requests = requests
         self._changed = threading.Condition()

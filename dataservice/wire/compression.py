@@ -1,9 +1,12 @@
 """Decides for each tensor whether LZ4 pays, and with or without the byte shuffle."""
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 import lz4.block
 
+from dataservice._native.frame import Frame
 from dataservice._native.memory import Buffer
 from dataservice._native.planes import from_planes, to_planes
 from dataservice.errors import DataLoss
@@ -16,6 +19,8 @@ _SAMPLE_PIECES, _PIECE_BYTES = 4, 4096
 _WORTHWHILE = 0.9
 _FASTEST_CODEC = 3e9  # bytes a second: on a faster link, even sampling would be wasted
 _REMEMBERED_BYTES = 32 << 20
+_REST_FACTOR, _LONGEST_REST_SECONDS = 100, 0.1  # so sampling in vain takes about 1% of the time
+_BRIEF_SECONDS = 0.005  # a shorter backlog may only mean that the processors are busy
 
 
 def _compress(codec: int, data: memoryview | bytes, width: int) -> bytes:
@@ -55,12 +60,25 @@ class Compressor:
     def __init__(self, always: bool) -> None:
         self._always = always
         self._sent_bytes, self._sent_seconds = 0.0, 0.0
+        self._rest_seconds = self._free_seconds_per_byte = 0.0
+
+    def pack(self, frame: Frame, allocate: Callable[[int], Any], unsent: int) -> Frame:
+        """While the link works off its `unsent` bytes, compressing delays nothing."""
+        if not self.may_pay:
+            return frame
+        self._free_seconds_per_byte = max(0.0, unsent * self._seconds_per_byte - _BRIEF_SECONDS) / len(frame.data)
+        started = time.thread_time()
+        packed = frame.compress(self.compress_block, allocate)
+        if packed is frame:
+            self._rest_seconds = min(_REST_FACTOR * (time.thread_time() - started), _LONGEST_REST_SECONDS)
+        return packed
 
     def observe_send(self, size: int, seconds: float) -> None:
         """A send takes long only once the link is what holds it up, which is when compression can help."""
         kept = _REMEMBERED_BYTES / (_REMEMBERED_BYTES + size)
         self._sent_bytes = self._sent_bytes * kept + size
         self._sent_seconds = self._sent_seconds * kept + seconds
+        self._rest_seconds -= seconds
 
     @property
     def _seconds_per_byte(self) -> float:
@@ -68,7 +86,7 @@ class Compressor:
 
     @property
     def may_pay(self) -> bool:
-        return self._always or self._seconds_per_byte > 1 / _FASTEST_CODEC
+        return self._always or (self._rest_seconds <= 0 and self._seconds_per_byte > 1 / _FASTEST_CODEC)
 
     def compress_block(self, data: memoryview, width: int) -> tuple[int, bytes] | None:
         if not _MIN_BYTES <= len(data) <= _MAX_BYTES:
@@ -76,11 +94,11 @@ class Compressor:
         sample = _sample(data)
         trials = []
         for codec in (LZ4, SHUFFLED_LZ4) if width > 1 else (LZ4,):
-            started = time.perf_counter()
+            started = time.thread_time()  # a wait for a core or for the GIL says nothing of the codec
             packed = _compress(codec, sample, width)
-            trials.append((len(packed), codec, time.perf_counter() - started, packed))
+            trials.append((len(packed), codec, time.thread_time() - started, packed))
         size, codec, seconds, packed = min(trials)
-        saved_seconds = (len(sample) - size) * self._seconds_per_byte
+        saved_seconds = (len(sample) - size) * self._seconds_per_byte + len(sample) * self._free_seconds_per_byte
         if size > _WORTHWHILE * len(sample) or not (self._always or saved_seconds > seconds):
             return None
         if sample is not data:

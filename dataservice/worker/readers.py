@@ -28,6 +28,8 @@ _ALIVE_SECONDS = 0.5
 
 
 class ServedLink(Protocol):
+    @property
+    def unsent(self) -> int: ...
     def receive(self) -> tuple[bytes, memoryview | None]: ...
     def send(self, head: bytes, payload: memoryview | None = None) -> None: ...
     def send_descriptor(self, descriptor: int) -> None: ...
@@ -41,6 +43,7 @@ class ReaderConnection:
         self._link, self._shares_memory, self._same_host, self._lock = link, shares_memory, same_host, lock
         self.compression = ""
         self._compressor: Compressor | None = None
+        self._sent_at: float | None = None
         self._outbox, self._pool = Outbox("reader-frames"), BufferPool()
         self._loans: dict[int, dict[int, list[tuple[Slot, bool]]]] = {}
         """By task and slot: the slot, and whether the reader owns it. A task is here once its file was sent."""
@@ -215,8 +218,9 @@ class ReaderConnection:
         if frame is None or compressor is None:
             self._link.send(response.SerializeToString(), None if frame is None else frame.data)
             return
-        if compressor.may_pay:
-            frame = frame.compress(compressor.compress_block, self._pool.allocate)
-        started = time.perf_counter()
+        frame = compressor.pack(frame, self._pool.allocate, self._link.unsent)
+        # The kernel's buffer makes a send look quick. If it has not run empty, the link has been busy since the last.
+        started = self._sent_at if self._sent_at is not None and self._link.unsent else time.perf_counter()
         self._link.send(response.SerializeToString(), frame.data)
-        compressor.observe_send(len(frame.data), time.perf_counter() - started)
+        self._sent_at = time.perf_counter()
+        compressor.observe_send(len(frame.data), self._sent_at - started)

@@ -103,6 +103,18 @@ def test_a_fault_within_a_large_payload_is_reported(end):
         assert isinstance(message.exception(), errors.DataLoss if end == "damaged" else errors.Unavailable)
 
 
+def test_a_link_knows_whether_bytes_wait_to_be_sent():
+    sender, receiver = map(Link, tcp_pair())
+    assert sender.unsent == 0
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(sender.send, b"head", bytes(50_000_000))
+        wait_until(lambda: sender.unsent)
+        receiver.receive(bytearray)
+    assert sender.unsent == 0
+    sender.close()
+    assert sender.unsent == 0
+
+
 def test_any_flipped_bit_is_noticed():
     data = wire_bytes(b"head", b"payload")
     for bit in range(8 * len(data)):

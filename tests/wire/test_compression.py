@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import lz4.block
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from support.frames import decode, encode
 
 from dataservice import errors
 from dataservice._native.planes import from_planes, to_planes
+from dataservice.wire import compression
 from dataservice.wire.compression import LZ4, SHUFFLED_LZ4, Compressor, expand_block
 
 RNG = np.random.default_rng(0)
@@ -51,6 +55,33 @@ def test_auto_compresses_for_a_slow_link_and_not_for_a_fast_one():
     fast.observe_send(10**12, 1e-3)
     assert (slow.may_pay, codec_for(slow, TOKENS), codec_for(slow, NOISE)) == (True, SHUFFLED_LZ4, None)
     assert (fast.may_pay, codec_for(fast, TOKENS)) == (False, None)
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """Whatever the compressor times takes 100 µs for each reading of the clock."""
+    monkeypatch.setattr(compression, "time", SimpleNamespace(thread_time=itertools.count(0, 1e-4).__next__))
+
+
+def test_auto_rests_after_sampling_in_vain_and_then_tries_again(ticking):
+    compressor, noise, tokens = Compressor(always=False), encode([NOISE]), encode([TOKENS])
+    compressor.observe_send(1_000, 100.0)
+    assert compressor.pack(noise, bytearray, 0) is noise
+    assert compressor.pack(tokens, bytearray, 0) is tokens
+    compressor.observe_send(1_000, 0.1)
+    assert [compressor.pack(tokens, bytearray, 0).compressed for _ in range(2)] == [True, True]
+
+
+def test_lz4_never_rests():
+    compressor = Compressor(always=True)
+    assert [compressor.pack(encode([array]), bytearray, 0).compressed for array in (NOISE, TOKENS)] == [False, True]
+
+
+@pytest.mark.parametrize(("unsent", "compressed"), [(0, False), (1_000_000, False), (4_000_000, True)])
+def test_auto_uses_the_time_that_a_backlog_takes(ticking, unsent, compressed):
+    compressor = Compressor(always=False)
+    compressor.observe_send(250_000_000, 1.0)
+    assert compressor.pack(encode([TOKENS]), bytearray, unsent).compressed == compressed
 
 
 @pytest.mark.parametrize(("codec", "size"), [(LZ4, 999), (LZ4, 1001), (SHUFFLED_LZ4, 0), (9, 1000)])
