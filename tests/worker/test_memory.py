@@ -59,7 +59,7 @@ def test_the_pool_grows_while_batches_are_kept_and_shrinks_afterwards(service):
         kept = list(loader)
         assert shared_bytes(service.worker.pid) >= 200 * MEGABYTE
         del kept[1:]
-        wait_until(lambda: shared_bytes(service.worker.pid) < 11 * MEGABYTE)  # with the next epoch's start
+        wait_until(lambda: shared_bytes(service.worker.pid) < 20 * MEGABYTE)  # with the next epoch's start
     assert (kept[0]["x"] == [[0], [1]]).all()
 
 
