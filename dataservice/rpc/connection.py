@@ -19,7 +19,7 @@ from dataservice._native.frame import Frame
 from dataservice._native.link import Link
 from dataservice._native.memory import Buffer
 from dataservice._protos.types_pb2 import Endpoints
-from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
+from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, GetStatusRequest, WorkerStatus
 from dataservice.errors import DataLoss, FailedPrecondition, Internal, Unavailable
 from dataservice.rpc.addresses import split_address, uses_tls
 from dataservice.rpc.doorway import knock
@@ -177,13 +177,14 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None, adver
         raise FailedPrecondition(
             f'the worker at {endpoints.grpc} uses TLS, and has no raw TCP port. Use transport="auto"'
         )
-    faults = []
+    faults, late = [], False
     for name in TRANSPORTS[1:] if transport == "auto" else (transport,):
         try:
             return _greet(Connection(_open(name, endpoints, advertised), name), compression)
         except (OSError, DataLoss, Internal) as error:  # gRPC calls damage to its own framing internal
             faults.append(f"{name}: {error}")
-    if transport == "shm" and _answers(endpoints, advertised):
+            late = isinstance(error, (TimeoutError, Unavailable)) and bool(linux.local_socket_address(endpoints.shm))
+    if transport == "shm" and not late and _answers(endpoints, advertised):
         raise FailedPrecondition(
             f'transport="shm" cannot reach the worker at {endpoints.grpc}, which is on another host or in another '
             'container. Use transport="auto"'
@@ -192,13 +193,17 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None, adver
 
 
 def _answers(endpoints: Endpoints, advertised: str) -> bool:
-    """Tells a worker that is elsewhere from one that is dead."""
+    """Tells a worker that is elsewhere from one that is dead, even if another has taken its ports."""
+    from dataservice.rpc.channel import Channel  # executors rarely need gRPC, and it is slow to import
+
     transport = "tcp" if endpoints.tcp else "grpc"
     try:
         _greet(Connection(_open(transport, endpoints, advertised), transport), None).finish()
-    except (OSError, DataLoss):
+        with contextlib.closing(Channel("Worker", endpoints.grpc, advertised=advertised)) as channel:
+            status = channel.call("GetStatus", GetStatusRequest(), WorkerStatus, _CONNECT_SECONDS)
+    except (OSError, DataLoss, Internal):
         return False
-    return True
+    return status.endpoints.shm == endpoints.shm
 
 
 def _open(transport: str, endpoints: Endpoints, advertised: str) -> _Link:
