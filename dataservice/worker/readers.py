@@ -45,6 +45,9 @@ class ReaderConnection:
         self._compressor: Compressor | None = None
         self._sent_at: float | None = None
         self._outbox, self._pool = Outbox("reader-frames"), BufferPool()
+        self._packed: Outbox | None = None
+        self._link_is_free = threading.Event()
+        self._link_is_free.set()
         self._loans: dict[int, dict[int, list[tuple[Slot, bool]]]] = {}
         """By task and slot: the slot, and whether the reader owns it. A task is here once its file was sent."""
 
@@ -67,6 +70,8 @@ class ReaderConnection:
                 for task_id in list(self._loans):
                     self._write_off(task_id)
             self._outbox.close()
+            if self._packed is not None:
+                self._packed.close()
 
     def close(self) -> None:
         self._link.close()
@@ -214,13 +219,33 @@ class ReaderConnection:
         self._outbox.put(send_and_unpin)
 
     def _send(self, response: GetElementResponse, frame: Frame | None = None) -> None:
-        compressor = self._compressor
-        if frame is None or compressor is None:
+        """A compressed frame has memory of its own, so it can leave while the next is compressed."""
+        packed = frame
+        if frame is not None and self._compressor is not None:
+            packed = self._compressor.pack(frame, self._pool.allocate, self._link.unsent)
+        self._link_is_free.wait()
+        if packed is frame:
+            self._transmit(response, frame)
+            return
+
+        def transmit() -> None:
+            try:
+                self._transmit(response, packed)
+            except DataServiceError:
+                self._link.close()
+            finally:
+                self._link_is_free.set()
+
+        self._link_is_free.clear()
+        self._packed = self._packed or Outbox("reader-packed")
+        self._packed.put(transmit)
+
+    def _transmit(self, response: GetElementResponse, frame: Frame | None) -> None:
+        if frame is None or self._compressor is None:
             self._link.send(response.SerializeToString(), None if frame is None else frame.data)
             return
-        frame = compressor.pack(frame, self._pool.allocate, self._link.unsent)
         # The kernel's buffer makes a send look quick. If it has not run empty, the link has been busy since the last.
         started = self._sent_at if self._sent_at is not None and self._link.unsent else time.perf_counter()
         self._link.send(response.SerializeToString(), frame.data)
         self._sent_at = time.perf_counter()
-        compressor.observe_send(len(frame.data), self._sent_at - started)
+        self._compressor.observe_send(len(frame.data), self._sent_at - started)
