@@ -80,19 +80,28 @@ class LoadedTask:
         breadcrumb.one_by_one = run.one_by_one
         if self._loaded_for is None or (self._dataset.reloads and self._loaded_for != address.epoch):
             self._load(address.epoch)
-        setup_failure = self._plan if isinstance(self._plan, Failure) else self._stage(run).prepare()
+        stage: Stage | None = None
+        setup_failure: Failure | None
+        if isinstance(self._plan, Failure):
+            setup_failure = self._plan
+        else:
+            stage = self._stage(run)
+            setup_failure = stage.prepare()
+            stage = None if setup_failure else stage
         breadcrumb.leave(breadcrumb.FETCHING)
         started = time.perf_counter()
-
-        longest = 3 * run_seconds(setup_failure is None and self._stage(run).overlaps)
+        longest = 3 * run_seconds(stage is not None and stage.overlaps)
 
         def enough() -> bool:  # the splits may cost far more than the earlier ones did
             return writer.size >= run.enough_bytes or time.perf_counter() - started > longest
 
         try:
-            if setup_failure is not None:
+            if stage is None:
                 writer.end_split()
-            outcome = Outcome(1, setup_failure) if setup_failure else self._compute(run, arena, writer, enough)
+                outcome = Outcome(1, setup_failure)
+            else:
+                with self._stopwatches[stage.number].running(stage, run.splits):
+                    outcome = self._run_stage(stage, run, arena, writer, enough)
             failure = outcome.failure
             if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
                 failure.place += f", {self._place_of(failure.error)}"
@@ -114,7 +123,7 @@ class LoadedTask:
             elements=len(writer),
             bytes=size,
             seconds=seconds,
-            step_seconds={} if setup_failure else self._stopwatches[address.stage].divide(self._stage(run), seconds),
+            step_seconds={} if stage is None else self._stopwatches[address.stage].divide(stage, seconds),
             shard_ended=outcome.shard_ended,
             notes=notes,
             sizes=Frame(arena.view()).sizes,
@@ -129,11 +138,6 @@ class LoadedTask:
             if step.counted and (isinstance(step, Boundary) or not step.inputs):
                 breadcrumb.follow(step)
         return stage
-
-    def _compute(self, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]) -> Outcome:
-        stage = self._stage(run)
-        with self._stopwatches[stage.number].running(stage, run.splits):
-            return self._run_stage(stage, run, arena, writer, enough)
 
     def _run_stage(
         self, stage: Stage, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]

@@ -197,14 +197,16 @@ class Opening:
 
     def run_length(self, stream: LeasedStream) -> int:
         """How many of the stream's queued splits may start now."""
-        room = self._early_room() if self.early else self._room([self.root])
-        if self.early and room < 1:
+        early_room = self._early_room() if self.early else None
+        if early_room is not None and early_room < 1:
             return 0
         if stream is not self.root:  # the dispatcher bounds these
             running = stream.sequential and stream.running
             return 0 if running else stream.pace.run_length(self.task.executors, self.inputs_budget)
         length = min(self._root_run_length(), len(stream.queue[0]))
-        return length if length <= room else 1 if stream.awaited and not self.early else 0
+        if early_room is not None:
+            return length if length <= early_room else 0
+        return length if length <= self._room([stream]) else 1 if stream.awaited else 0
 
     def _early_room(self) -> int:
         """What its clients are reading now comes first. A run for each executor bridges the edge."""

@@ -15,9 +15,6 @@ from dataservice.worker.slots import Slot
 from dataservice.worker.streams import LeasedStream, Work
 from dataservice.worker.task import Task
 
-# A second run is queued behind a short one, so that the executor does not wait for us. Behind a long one, it
-# could sit there while another executor is idle.
-
 _LATE_SECONDS = 0.5
 _LATE_WITHOUT_PACE_SECONDS = 5.0
 _LATE_FACTOR = 4
@@ -113,14 +110,18 @@ class Pool:
     def _any_queued(self) -> bool:
         return any(True for task in self.tasks for _ in self._queued(task))
 
+    def _ends_soon(self, executor: Executor) -> bool:
+        """A second run is queued behind a short one, so that the executor does not wait for us.
+
+        Behind a long one, it could sit there while another executor is idle.
+        """
+        run = executor.runs[0]
+        short = 2 * run.stream.pace.run_seconds
+        return 0 < run.expected_seconds < short and self._clock() - executor.began_at <= 4 * short
+
     def _start_next(self, executor: Executor) -> bool:
         """From the task that has had the least time. Time that it did not ask for is not saved up."""
-        behind_long = False
-        if executor.runs:
-            short = 2 * executor.runs[0].stream.pace.run_seconds
-            behind_long = (
-                not 0 < executor.runs[0].expected_seconds < short or self._clock() - executor.began_at > 4 * short
-            )
+        behind_long = bool(executor.runs) and not self._ends_soon(executor)
         for task in sorted(self.tasks, key=lambda task: task.seconds_used):
             candidates = [
                 (opening, stream)
