@@ -49,6 +49,31 @@ cdef extern from "descriptors.h" nogil:
     int pass_descriptor(int socket, int descriptor)
     int take_descriptor(int socket)
 
+cdef extern from "postbox.h" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t *lock, void *attributes)
+    int pthread_mutex_lock(pthread_mutex_t *lock)
+    int pthread_mutex_trylock(pthread_mutex_t *lock)
+    int pthread_mutex_unlock(pthread_mutex_t *lock)
+    int pthread_atfork(void *before, void *in_parent, void (*in_child)() noexcept nogil)
+    ctypedef struct Postbox:
+        pthread_mutex_t lock
+        char *data
+    size_t post_size_at(const char *message)
+    long post_add(Postbox *box, const char *part, size_t size, bint is_action)
+    char *post_take(Postbox *box, bint keep_last, size_t *size)
+    int post_nap_milliseconds(Postbox *box, int *is_due)
+
+cdef int forks = 0  # that lie between the program's first process and this one
+
+
+cdef void count_fork() noexcept nogil:
+    global forks
+    forks += 1
+
+
+pthread_atfork(NULL, NULL, count_fork)
 crc32c_prepare()
 CRC_METHODS = ("table", "instruction", "folding")[:crc_best_method + 1]
 
@@ -190,25 +215,31 @@ cdef int check(int fault) except -1:
 cdef class Link:
     """Owns a connected socket. One thread may send while another receives, and any may close it.
 
-    A message is a short head and an optional payload.
+    A message is a short head and an optional payload. With `posts`, a thread that waits in `receive` sends what has
+    been posted.
     """
 
-    cdef int descriptor, calls
-    cdef bint closed
+    cdef int descriptor, calls, born_after_forks
+    cdef bint closed, posts
+    cdef Postbox postbox
+    cdef pthread_mutex_t sending
     cdef char *head
     cdef object spare
     cdef size_t last_size
     cdef readonly size_t progress  # rises as bytes arrive, also within a long message
 
     def __cinit__(self):
-        self.descriptor = -1
+        self.descriptor, self.born_after_forks = -1, forks
+        pthread_mutex_init(&self.sending, NULL)
+        pthread_mutex_init(&self.postbox.lock, NULL)
 
-    def __init__(self, connection):
+    def __init__(self, connection, bint posts=False):
         connection.setblocking(True)
-        self.descriptor = connection.detach()
+        self.descriptor, self.posts = connection.detach(), posts
 
     def __dealloc__(self):
         free(self.head)
+        free(self.postbox.data)
         if self.descriptor >= 0:
             close(self.descriptor)
 
@@ -217,6 +248,8 @@ cdef class Link:
         if not self.closed:
             self.enter()
             self.closed, self.spare = True, None
+            if self.born_after_forks == forks:
+                self.try_posted(False, MSG_DONTWAIT)
             shutdown(self.descriptor, SHUT_RDWR)
             self.leave()
 
@@ -246,9 +279,60 @@ cdef class Link:
             raise ResourceExhausted(f"a message's head has {head_size:,} bytes, and the limit is {HEAD_LIMIT:,}")
         self.enter()
         with nogil:
-            fault = send_message(self.descriptor, head_data, head_size, data, size, 0)
+            pthread_mutex_lock(&self.sending)
+            fault = self.send_posted(False, 0) or send_message(self.descriptor, head_data, head_size, data, size, 0)
+            pthread_mutex_unlock(&self.sending)
         self.leave()
         check(fault)
+
+    def post(self, bytes part not None, bint is_action=False):
+        """Leaves part of a head, to be sent soon together with others. Returns False if it never will be.
+
+        A message holds one action at most, and leaves when the next is posted at the latest. Without an action this
+        never waits, so it is safe in a finalizer.
+        """
+        if self.closed or self.born_after_forks != forks:
+            return False
+        cdef long earlier = post_add(&self.postbox, part, len(part), is_action)
+        if earlier < 0:
+            raise MemoryError()
+        if earlier and is_action:
+            self.flush(True)
+        return True
+
+    cpdef flush(self, bint keep_last=False):
+        """Sends what has been posted, unless another thread is sending. A failure shows in `receive`."""
+        if not self.closed and self.born_after_forks == forks:
+            self.enter()
+            with nogil:
+                self.try_posted(keep_last, 0)
+            self.leave()
+
+    cdef void try_posted(self, bint keep_last, int flags) noexcept nogil:
+        if not pthread_mutex_trylock(&self.sending):
+            if self.send_posted(keep_last, flags):
+                shutdown(self.descriptor, SHUT_RDWR)
+            pthread_mutex_unlock(&self.sending)
+
+    cdef int send_posted(self, bint keep_last, int flags) noexcept nogil:
+        cdef size_t total, size, at = 0
+        cdef char *messages = post_take(&self.postbox, keep_last, &total)
+        cdef int fault = 0
+        while messages != NULL and at < total and not fault:
+            size = post_size_at(messages + at)
+            fault = send_message(self.descriptor, messages + at + 4, size, NULL, 0, flags)
+            at += 4 + size
+        free(messages)
+        return fault
+
+    cdef void send_posted_until_readable(self) noexcept nogil:
+        cdef pollfd watched = pollfd(self.descriptor, POLLIN, 0)
+        cdef int is_due, nap, events = 0
+        while not events or (events < 0 and errno == EINTR):
+            nap = post_nap_milliseconds(&self.postbox, &is_due)
+            if is_due:
+                self.try_posted(False, 0)
+            events = poll(&watched, 1, nap)
 
     def send_at_once(self, bytes head not None):
         """On a Unix socket, sends a short message if that takes no waiting. Returns whether it did."""
@@ -274,6 +358,8 @@ cdef class Link:
         self.enter()
         try:
             with nogil:
+                if self.posts:
+                    self.send_posted_until_readable()
                 fault = self.receive_head(&prefix, limit)
                 if not fault and capacity // 2 < prefix.payload_size <= capacity:
                     fault = receive_payload(self.descriptor, room, prefix.payload_size, &self.progress)

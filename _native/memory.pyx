@@ -65,6 +65,14 @@ cdef class Buffer:
             free(self.data)
 
 
+cdef Py_ssize_t loans = 0
+
+
+def loan_count():
+    """How many are alive in this process."""
+    return loans
+
+
 @cython.no_gc
 cdef class Loan:
     """The first `size` bytes of a buffer. Calls `give_back(buffer)` when the last view of it dies."""
@@ -74,14 +82,18 @@ cdef class Loan:
     cdef readonly size_t size
 
     def __cinit__(self, Buffer buffer not None, size_t size, give_back):
+        global loans
         if size > buffer.size:
             raise ValueError(f"cannot lend {size} bytes of a buffer of {buffer.size}")
+        loans += 1
         self.buffer, self.size, self.give_back = buffer, size, give_back
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, self.buffer.data, self.size, 0, flags)
 
     def __dealloc__(self):
+        global loans
+        loans -= self.buffer is not None
         if self.give_back is not None:
             self.give_back(self.buffer)
 

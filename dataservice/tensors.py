@@ -11,6 +11,7 @@ _SAME_IN_NUMPY = frozenset(
     {"bool", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
+_NAMES_BY_KIND = {type(np.dtype(name)): name for name in _SAME_IN_NUMPY}  # NumPy works out a name anew each time
 
 
 def is_tensor(value: object) -> bool:
@@ -48,7 +49,7 @@ def leaf_to_torch(leaf: Any) -> Any:
     """A tensor for a numeric array or NumPy scalar, without a copy where torch allows. Else the leaf."""
     if type(leaf) not in (np.ndarray, np.memmap) and not isinstance(leaf, np.generic):
         return leaf
-    name = leaf.dtype.name
+    name = _NAMES_BY_KIND.get(type(leaf.dtype)) or leaf.dtype.name
     if name not in _SAME_IN_NUMPY and name != "bfloat16":
         return leaf
     array = np.asarray(leaf)

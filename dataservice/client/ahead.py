@@ -1,9 +1,10 @@
 """Takes an epoch's elements in a thread, a few ahead of the loop, to move them to their device meanwhile."""
 
+import contextlib
 import queue
 import threading
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from dataservice.client.epoch import Epoch, Stretch
 from dataservice.integrations.handover import Handover
@@ -11,33 +12,51 @@ from dataservice.reader.meter import Meter
 
 _DEPTH = 2
 
+Take: TypeAlias = Callable[[], Stretch | None]
 
-def elements_ahead(
-    run: Epoch, take: Callable[[], Stretch | None], handover: Handover, meter: Meter
-) -> Generator[list[Any], None, None]:
-    """What `run.elements` yields. An error comes at its place."""
-    ready: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
+
+class _Sent:
+    """One element, which it lets go of as the loop gets it."""
+
+    def __init__(self, element: Any, handover: Handover) -> None:
+        self._held, self._handover = [element], handover
+
+    def __getitem__(self, index: int) -> Any:
+        return self._handover.receive(self._held.pop())
+
+
+@contextlib.contextmanager
+def taking_ahead(run: Epoch, take: Take, handover: Handover, meter: Meter) -> Iterator[Take]:
+    """Gives what `take` does, handed over, and one element at a time. An error comes at its place."""
+    ready: queue.SimpleQueue[Stretch | BaseException | None] = queue.SimpleQueue()
     room: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def work() -> None:
         try:
-            elements = run.elements(handover, take)
-            while room.get() and (made := next(elements, None)) is not None:
-                ready.put(made)
+            has_room = room.get()
+            while has_room and (stretch := take()) is not None:
+                for index in stretch.indices:
+                    ready.put(Stretch(_Sent(handover.send(stretch.content[index]), handover), range(1), []))
+                    if not (has_room := room.get()):
+                        break
+                del stretch  # or the frame's memory would stay lent during the wait for the next
             ready.put(None)
         except BaseException as error:
             ready.put(error)
+
+    def take_sent() -> Stretch | None:
+        sent = meter.waiting_for(ready.get)
+        if isinstance(sent, BaseException):
+            raise sent
+        room.put(True)
+        return sent
 
     for _ in range(_DEPTH):
         room.put(True)
     thread = threading.Thread(target=work, name="dataservice-ahead", daemon=True)
     thread.start()
     try:
-        while (sent := meter.waiting_for(ready.get)) is not None:
-            if isinstance(sent, BaseException):
-                raise sent
-            room.put(True)
-            yield [handover.receive(sent.pop())]
+        yield take_sent
     finally:
         run.abandon()
         room.put(False)

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import math
+import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dataservice.client.job import Job
@@ -17,11 +18,14 @@ from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_at, verify
 from dataservice.errors import Cancelled, FailedPrecondition
-from dataservice.integrations.handover import Handover
+from dataservice.reader.delivery import Receipt
+from dataservice.reader.follow import Follower
+from dataservice.reader.links import Bell
 
 MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
+_MADE_AHEAD = 256  # of each frame. A loop that takes more is quick enough to keep our code in its caches
 
 
 class Stretch(NamedTuple):
@@ -29,10 +33,18 @@ class Stretch(NamedTuple):
 
     content: Any
     indices: range
+    made: list[Any]
+    """The first of them, if they were made ahead of the loop, in reverse."""
+    receipts: Sequence[Receipt] = ()
+    """For the frames that were taken ahead of the loop. Until it comes here, they count against the budget."""
 
 
 class Epoch:
-    """From `origin` on. Without a job, it runs in this process."""
+    """From `origin` on. Without a job, it runs in this process.
+
+    While the loop is busy, the threads that receive frames put them in order, so that it finds its stretches ready.
+    Faults, waits and whatever may run user code are left to the loop.
+    """
 
     def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions) -> None:
         self._plan, self.origin, self._job, self._options, self._share = plan, origin, job, options, options.share
@@ -45,6 +57,16 @@ class Epoch:
         self._taken = origin.position
         """Of the next round to take, which may be ahead of the loop."""
         self._held: collections.deque[tuple[int, Piece]] = collections.deque()
+        self._ready: collections.deque[Stretch] = collections.deque()
+        self._receipts: list[Receipt] = []
+        """For frames that are in no stretch yet."""
+        self._bell = self._waiter.bell if self._waiter else Bell()
+        self._pulling = threading.Lock()
+        self._anticipates = job is not None and not (
+            options.claiming or options.parallel or options.ends_in_client(plan)
+        )
+        self.make_ahead: Callable[[Any, int], Any] | None = None
+        """Gives the loop's element from a stretch's content and index, if any thread may do that."""
         self.open, self.finished = True, False
         self._ended = False
         """Whether the last piece has come."""
@@ -68,12 +90,16 @@ class Epoch:
         """Whether the workers have all of its work."""
         return self._waiter is not None and (self._ended or self._waiter.followers.see_their_ends)
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._waiter is None or bool(self._waiter.followers.all_open or self._held or self._ended or self._error)
+
     def open_early(self, seconds: float) -> None:
         """Has the workers compute its start before the loop comes to it, or gets as far as it can in this time."""
         assert self._waiter is not None
         followers, deadline = self._waiter.followers, time.monotonic() + seconds
         followers.early = True
-        while not (followers.all_open or self._held or self._ended or self._error):
+        while not self.is_under_way:
             try:
                 self._admit(next(self._pieces, False))
             except Exception as error:
@@ -114,51 +140,128 @@ class Epoch:
 
     def count_round(self) -> None:
         """Waits until the next round is counted, or the epoch has ended. An error is kept until the loop is there."""
-        mine = self._taken + self._share.index
-        while True:
-            while self._held and self._held[0][0] + self._held[0][1].count <= mine:
-                self._held.popleft()  # before the wait, or its memory would stay lent
-            if self.counted >= self._taken + self._share.consumers or self._ended or self._error is not None:
-                return
-            self._pull()
+        while not self._has_round() and not self._ended and self._error is None:
+            piece = self._pull()
+            if self._waiter is not None and piece is not False:
+                self._waiter.reset() if piece else self._waiter.wait(block=piece is None)
 
-    def take(self) -> Stretch | None:
+    def _has_round(self) -> bool:
         """A round is released only when all of it is counted, so that every rank takes as many steps."""
+        mine = self._taken + self._share.index
+        while self._held and self._held[0][0] + self._held[0][1].count <= mine:
+            self._held.popleft()  # before any wait, or its memory would stay lent
+        return self.counted >= self._taken + self._share.consumers
+
+    def take(self, otherwise: Callable[[], Stretch | None]) -> Stretch | None:
+        """The next stretch, or None at the end. `otherwise` must lead to `wait`."""
+        stretch = self._ready.popleft() if self._ready and not self._bell.rung else otherwise()
+        for post, message in stretch.receipts if stretch else ():
+            post(message, True)
+        return stretch
+
+    def wait(self) -> Stretch | None:
+        try:
+            with self._pulling:
+                self._bell.rung = False
+                return self._next_stretch() if self._waiter is None else self._next_from(self._waiter)
+        finally:
+            if not self.open:
+                self.close()
+
+    def _next_from(self, waiter: Waiter) -> Stretch | None:
+        stretch: Stretch | None
+        if self._ready:
+            for follower in waiter.followers.running:
+                follower.attend()
+            stretch = self._ready.popleft()
+        else:
+            while self._receipts:
+                post, message = self._receipts.pop(0)
+                post(message, True)
+            stretch = self._next_stretch()
+        if self._anticipates and stretch is not None:
+            self._bell.deputy = self._anticipate
+            self._bell.rung |= not all(follower.is_steady for follower in waiter.followers.running)
+        return stretch
+
+    def wait_next_time(self) -> None:
+        """Has `take` call `otherwise`, even for a stretch that is ready."""
+        self._bell.rung = True
+
+    def _next_stretch(self) -> Stretch | None:
         self.count_round()
         if self._error is not None:
             raise self._error
-        consumers, index = self._share.consumers, self._share.index
-        mine = self._taken + index
+        mine = self._taken + self._share.index
         if self.counted < self._taken + self._share.least_round or (
             mine >= self.counted and self._share.remainder == "uneven"
         ):
             return None
-        if mine >= self.counted:
-            stretch = Stretch([self._element(mine % self.counted)], range(1))
-        else:
-            start, piece = self._held[0]
-            stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
-            stretch = Stretch(piece.content, range(mine - start, stop - start, consumers))
-        self._taken += len(stretch.indices) * consumers
-        return stretch
+        if mine < self.counted:
+            return self._cut(())
+        self._taken += self._share.consumers
+        return Stretch([self._element(mine % self.counted)], range(1), [])
 
-    def elements(self, handover: Handover, take: Callable[[], Stretch | None]) -> Generator[list[Any], None, None]:
-        """Each in a list to be emptied, so that no suspended generator keeps it alive."""
-        send = None if handover.does_nothing else handover.send
-        while (stretch := take()) is not None:
-            content, indices = stretch
-            for index in indices:
-                yield [content[index] if send is None else send(content[index])]
-            del stretch, content  # or the frame's memory would stay lent during the wait for the next
+    def _cut(self, receipts: Sequence[Receipt]) -> Stretch:
+        consumers, index = self._share.consumers, self._share.index
+        mine, (start, piece) = self._taken + index, self._held[0]
+        stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
+        indices = range(mine - start, stop - start, consumers)
+        self._taken += len(indices) * consumers
+        return Stretch(piece.content, indices, [], receipts)
+
+    def _anticipate(self) -> bool:
+        """In a thread that has received something. Returns whether the loop need not hear of it."""
+        if not self._pulling.acquire(blocking=False):
+            return False
+        try:
+            assert self._waiter is not None
+            followers = self._waiter.followers
+            if not self.open or (follower := self._steady_follower()) is None:
+                return False
+            all_frames = follower.file_frames()
+            while self._error is None:
+                if self._has_round():
+                    self._ready.append(self._made(self._cut(self._receipts)))
+                    self._receipts = []
+                elif follower.has_plain_piece:
+                    followers.receipts = self._receipts
+                    self._pull()
+                    followers.receipts = None
+                else:
+                    break
+            return all_frames
+        finally:
+            self._pulling.release()
+            if not self.open:
+                self.close()
+
+    def _made(self, stretch: Stretch) -> Stretch:
+        """Only a piece's first stretch, since two threads cannot read one frame at once."""
+        content, indices, _, receipts = stretch
+        if (make := self.make_ahead) is None or indices.start >= self._share.consumers:
+            return stretch
+        try:
+            made = [make(content, index) for index in indices[_MADE_AHEAD - 1 :: -1]]
+        except Exception:  # the loop makes them, and gets any error at its place
+            self.make_ahead = None
+            return stretch
+        return Stretch(content if len(indices) > _MADE_AHEAD else None, indices, made, receipts)
+
+    def _steady_follower(self) -> Follower | None:
+        assert self._waiter is not None
+        if len(running := self._waiter.followers.running) != 1:
+            return None
+        (follower,) = running
+        return follower if follower.is_steady else None
 
     def abandon(self) -> None:
         """Ends another thread's wait in `take`."""
         self._error = Cancelled("the epoch was left")
-        if self._waiter is not None:
-            self._waiter.bell.ring()
+        self._bell.ring()
 
-    def _pull(self) -> None:
-        """Takes a piece, or waits a moment for one."""
+    def _pull(self) -> int | bool | None:
+        """Takes a piece, and returns its count. None if none is there yet, and False if none will come."""
         try:
             piece = next(self._pieces, False)
             self._admit(piece)
@@ -166,13 +269,8 @@ class Epoch:
             self._error = error
             if not isinstance(error, Exception):
                 raise
-            return
-        if self._waiter is None or piece is False:
-            return
-        if isinstance(piece, Piece) and piece.count:
-            self._waiter.reset()
-        else:
-            self._waiter.wait(block=piece is None)
+            return False
+        return piece.count if isinstance(piece, Piece) else piece
 
     def _admit(self, piece: Piece | bool | None) -> None:
         counted = self.counted + (piece.count if isinstance(piece, Piece) else 0)
@@ -211,8 +309,16 @@ class Epoch:
         return self.origin if position == self.origin.position else place_at(self._ledger, position, self.origin)
 
     def close(self) -> None:
-        self.open, self._error = False, None
-        self._pieces.close()
-        self._held.clear()
-        if self._waiter is not None:
-            self._waiter.close()
+        """Safe in a finalizer. If a thread is pulling pieces, that one closes them when it is done."""
+        self.open, self._bell.deputy = False, None
+        if not self._pulling.acquire(blocking=False):
+            return
+        try:
+            self._error = None
+            self._pieces.close()
+            self._held.clear()
+            self._ready.clear()
+            if self._waiter is not None:
+                self._waiter.close()
+        finally:
+            self._pulling.release()

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import logging
+import operator
 import time
 import warnings
 import weakref
@@ -11,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
 from dataservice import arguments
-from dataservice.client.ahead import elements_ahead
+from dataservice.client.ahead import Take, taking_ahead
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Stretch
 from dataservice.client.job import Job
@@ -232,13 +233,18 @@ class Loader:
         self._warn_of_ranks(plan)
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        with self._begin(place, options) as run, self._meter.following(run), self._elements(run, options) as elements:
-            for made in elements:
-                run.position += stride
-                yield made.pop()
-                self._run = run
-                if self._closed:
-                    self._check_usable()
+        with self._begin(place, options) as run, self._meter.following(run), self._taking(run, options) as (take, make):
+            while (stretch := take()) is not None:
+                content, indices, made, _ = stretch
+                for index in indices:
+                    # In a list, so that this generator does not keep it alive while it is suspended.
+                    made = made or [make(content, index)]
+                    run.position += stride
+                    yield made.pop()
+                    self._run = run
+                    if self._closed:
+                        self._check_usable()
+                del stretch, content  # or the frame's memory would stay lent during the wait for the next
             run.finished = True
             self._look_ahead(run, options)
             # Lightning names an epoch once it has begun it. That is no move for the state to record.
@@ -248,10 +254,12 @@ class Loader:
         else:
             self._report(plan, run, options)
 
-    def _take(self, run: Epoch, options: ReadOptions) -> Stretch | None:
-        stretch = run.take()
+    def _wait(self, run: Epoch, options: ReadOptions) -> Stretch | None:
+        stretch = run.wait()
         if run.nears_end:
             self._look_ahead(run, options)
+            if self._upcoming.is_opening:
+                run.wait_next_time()
         return stretch
 
     def _look_ahead(self, run: Epoch, options: ReadOptions) -> None:
@@ -259,15 +267,18 @@ class Loader:
         if job is not None and fixed and run is self._run and run.is_for(job, options):
             self._upcoming.prepare(lambda place: Epoch(self._plan(), place, job, options), run.finished)
 
-    def _elements(self, run: Epoch, options: ReadOptions) -> "contextlib.closing[Generator[list[Any], None, None]]":
-        handover, take = self._connector.settings.handover, functools.partial(self._take, run, options)
+    @contextlib.contextmanager
+    def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Callable[[Any, int], Any]]]:
+        """What gives the stretches, and what makes an element from a stretch's content and an index."""
+        handover, wait = self._connector.settings.handover, functools.partial(self._wait, run, options)
         handover.begin()
-        if handover.ahead and self._job is not None:
-            return contextlib.closing(elements_ahead(run, take, handover, self._meter))
-        elements = run.elements(handover, functools.partial(self._meter.waiting_for, take))
-        if handover.ahead:  # user code in a thread would share the loop's global generators
-            elements = ([handover.receive(sent.pop())] for sent in elements)
-        return contextlib.closing(elements)
+        if handover.ahead and self._job is not None:  # user code in a thread would share the loop's global generators
+            with taking_ahead(run, functools.partial(run.take, wait), handover, self._meter) as take:
+                yield take, operator.getitem
+        else:
+            make = handover.maker()
+            run.make_ahead = make if handover.suits_any_thread else None
+            yield functools.partial(run.take, functools.partial(self._meter.waiting_for, wait)), make
 
     def _warn_of_ranks(self, plan: Plan) -> None:
         if self._may_overlap and (world := current_world()).size > 1:

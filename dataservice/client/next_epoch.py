@@ -35,6 +35,11 @@ class NextEpoch:
                     run.close()
                     raise
 
+    @property
+    def is_opening(self) -> bool:
+        """Whether `prepare` has more to do."""
+        return (run := self._run) is not None and not run.is_under_way
+
     def claim(self, place: Place, job: Job | None, options: ReadOptions) -> Epoch | None:
         """As each epoch begins. Gives the one that was prepared, if it is this."""
         with self._lock:

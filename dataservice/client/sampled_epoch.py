@@ -16,6 +16,7 @@ from dataservice.dataset.ledger import Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place
 from dataservice.dataset.turns import Turns, spread
+from dataservice.reader.follow import Follower
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 _PART_INDICES = 1 << 16
@@ -52,7 +53,7 @@ class SampledEpoch(Epoch):
             while stop > start:
                 for piece in pieces:
                     start += piece.count if piece else 0
-                    if upcoming is None and self._job is not None and stop - start <= self._window(self._job):
+                    if upcoming is None and self._is_time_for_next_part(stop - start):
                         upcoming = self._next_part(stop, skips)
                     yield piece
                     del piece
@@ -62,9 +63,17 @@ class SampledEpoch(Epoch):
             if upcoming is not None:
                 upcoming[0].close()
 
-    def _window(self, job: Job) -> int:
-        executors = sum(link.task.executors for link in job.links.by_task.values())
-        return RUNS_PER_EXECUTOR * executors * self._share.consumers
+    def _is_time_for_next_part(self, left: int) -> bool:
+        """The sampler is the user's code, so only the loop may ask it."""
+        if self._job is None or self._waiter is None or self._waiter.followers.receipts is not None:
+            return False
+        executors = sum(link.task.executors for link in self._job.links.by_task.values())
+        return left <= RUNS_PER_EXECUTOR * executors * self._share.consumers
+
+    def _steady_follower(self) -> Follower | None:
+        """The end of a part leads to the sampler."""
+        follower = super()._steady_follower()
+        return None if follower is None or follower.sees_its_end else follower
 
     def _next_part(self, start: int, skips: SkipLog) -> tuple[Pieces, int]:
         size = len(self._first[0]) if self._first and isinstance(self._first[0], list) else 1

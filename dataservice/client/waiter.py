@@ -53,6 +53,7 @@ class Waiter:
             logger.warning("no element has come for %.0f s: %s", now - self._since, self._cause())
             self._report_at = now + REPORT_SECONDS[1]
         if block:
+            self.followers.flush()
             self.bell.wait(min(left, _RECHECK_SECONDS))
 
     def _hear_of_stuck(self, now: float) -> None:

@@ -1,6 +1,7 @@
 """What becomes of an element between its frame and the loop: its leaves' framework, and its device."""
 
 import importlib.util
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,17 @@ class Handover:
         self._convert = convert
 
     @property
-    def does_nothing(self) -> bool:
-        return type(self) is Handover and self._convert is None
+    def suits_any_thread(self) -> bool:
+        """Devices are chosen by each thread's own settings."""
+        return type(self) is Handover
+
+    def maker(self) -> Callable[[Any, int], Any]:
+        """What takes an element from a container, and both sends and receives it."""
+        if not self.suits_any_thread:
+            return lambda content, index: self.receive(self.send(content[index]))
+        if (convert := self._convert) is None:
+            return operator.getitem
+        return lambda content, index: nest.map_leaves(convert, content[index])
 
     def begin(self) -> None:
         """In the loop's thread, before each epoch."""

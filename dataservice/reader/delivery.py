@@ -1,12 +1,27 @@
 """What a worker has sent of one frame, and views of its elements."""
 
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from dataservice import pickling
 from dataservice._native.decode import FrameReader
+from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.dataset.inputs import Piece
+from dataservice.reader.links import RECEIVING_THREAD
 from dataservice.rpc.connection import Connection, Reply
-from dataservice.wire.messages import Part, elements_of, notes_of, piece_of
+from dataservice.wire.messages import Part, notes_of, piece_of
+
+
+def _loads(pickled: bytes) -> Any:
+    """Unpickling runs user code, and would wait for ever for a module whose import is running the loop."""
+    if threading.current_thread().name == RECEIVING_THREAD:
+        raise RuntimeError("a pickled leaf is left to the loop")
+    return pickling.loads(pickled)
+
+
+_load_type = functools.lru_cache(maxsize=256)(_loads)
 
 
 class Shifted:
@@ -22,20 +37,34 @@ class Shifted:
         return self._elements.origin((index + self._offset) // self._stride)
 
 
+class Receipt(NamedTuple):
+    """Tells a worker that a frame has left its budget."""
+
+    post: Callable[[bytes, bool], object]
+    message: bytes
+
+
 class Delivery:
     def __init__(self, connection: Connection, reply: Reply) -> None:
         self.connection, self.reply = connection, reply
         response, frame = reply
+        self.notes = frame is not None and frame.notes
         if frame is None or response.HasField("part"):
             sent = response.part
             self.part = Part(sent.first_split, sent.sizes, sent.first_element, sent.ends_frame)
         else:
             self.part = Part(frame.first_split, frame.sizes)
 
+    def receipt(self) -> Receipt:
+        response = self.reply.response
+        taken = GetElementRequest(task_id=response.task_id, opening=response.opening, taken_split=self.part.first)
+        return Receipt(self.connection.post, taken.SerializeToString())
+
     def piece(self, part: Part) -> Piece:
         """It counts all elements of these splits, also those that were sent to other consumers."""
         (response, frame), content = self.reply, None
         if frame is not None:
             offset, stride = part.first_element - response.part.first_picked, response.part.stride or 1
-            content = Shifted(elements_of(frame), offset, stride) if offset or stride > 1 else elements_of(frame)
-        return piece_of(part, content, notes_of(frame), pickling.loads)
+            elements = FrameReader(frame, _loads, _load_type)
+            content = Shifted(elements, offset, stride) if offset or stride > 1 else elements
+        return piece_of(part, content, notes_of(frame) if self.notes else None, pickling.loads)

@@ -151,7 +151,7 @@ class Fetcher:
 
     def return_slots(self) -> None:
         for connection in self._connections.values():
-            connection.return_slots()
+            connection.flush()
 
     def close(self) -> None:
         while self._connections:

@@ -17,9 +17,10 @@ from dataservice.dataset.drive import Pieces, SkipLog
 from dataservice.dataset.inputs import Piece
 from dataservice.dataset.ledger import Ledger, Mark, Recorder
 from dataservice.dataset.sampled import order_of
+from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.trace import ROW, counts_of
 from dataservice.errors import DataLoss, NotFound, Unavailable
-from dataservice.reader.delivery import Delivery
+from dataservice.reader.delivery import Delivery, Receipt
 from dataservice.reader.links import Bell, Inbox, Links
 from dataservice.reader.meter import Meter
 from dataservice.rpc.connection import Connection
@@ -43,6 +44,9 @@ class Followers:
         self.running: set[Follower] = set()
         self.early = False
         """Whether the loop is still in the epoch before."""
+        self.receipts: list[Receipt] | None = None
+        """While frames are taken ahead of the loop, their receipts are kept here until it comes to them."""
+        self.unflushed: set[Connection] = set()
 
     @property
     def all_open(self) -> bool:
@@ -56,6 +60,11 @@ class Followers:
         self.early = False
         for follower in self.running:
             follower.tell_all(GetElementRequest(begun=True))
+
+    def flush(self) -> None:
+        """Before a wait, since the workers may need the receipts to go on."""
+        while self.unflushed:
+            self.unflushed.pop().flush()
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,21 @@ class Follower:
 
     def _poll(self) -> Piece | None:
         """The next piece, if it is here."""
+        followers = self._reading.followers
+        ahead = followers.receipts is not None
+        if not ahead:
+            self.attend()
+        while not self._ready and self._take() and not ahead:
+            pass
+        if self._ready:
+            self._polled_at = 0.0
+            return self._ready.popleft()
+        if not (followers.early or ahead):
+            self._wait()
+        return None
+
+    def attend(self) -> None:
+        """Deals with all that has happened: replies, faults and changes among the workers."""
         version = self._links.version
         fault = self._read_inbox()
         if fault is None and version is not self._version and self._lost_task():
@@ -151,14 +175,34 @@ class Follower:
         self._tend()
         if version is not self._version and time.monotonic() >= self._reopen_at and self._follow():
             self._version = version
-        while not self._ready and self._take():
-            pass
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether `attend` has nothing to do but read frames."""
+        return self._links.version is self._version and (self._settle_at is None or time.monotonic() < self._settle_at)
+
+    def file_frames(self) -> bool:
+        """Reads the inbox as far as it has only frames. Returns whether it is empty."""
+        replies = self._inbox.replies
+        while replies:
+            connection, reply = replies[0]
+            if reply.frame is None and not reply.response.HasField("part"):
+                return False
+            if reply.frame is not None:
+                if reply.frame.address != self._address:
+                    return False
+                self._reading.meter.received(len(reply.frame.data), connection.transport)
+            delivery = Delivery(*replies.popleft())
+            self._arrived.setdefault(delivery.part.first, []).append(delivery)
+        return True
+
+    @property
+    def has_plain_piece(self) -> bool:
+        """Whether the next frame is here, and has no errors in its notes: opening those may run user code."""
         if self._ready:
-            self._polled_at = 0.0
-            return self._ready.popleft()
-        if not self._reading.followers.early:
-            self._wait()
-        return None
+            return True
+        first = self._next_first()
+        return first is not None and not self.ended and not self._arrived[first][0].notes
 
     def _tend(self) -> None:
         if self._settle_at is not None and not self._unverified and time.monotonic() > self._settle_at:
@@ -167,22 +211,16 @@ class Follower:
                 self._ledger.settle_at_split(self._needed)
 
     def _read_inbox(self) -> str | None:
-        while self._inbox.replies:
-            connection, reply = self._inbox.replies.popleft()
-            response, frame = reply
-            if frame is not None and frame.address != self._address:
-                return f"a worker sent a frame of {frame.address} for {self._address}"
+        while not self.file_frames():
+            response, frame = self._inbox.replies.popleft()[1]
             if frame is not None:
-                self._reading.meter.received(len(frame.data), connection.transport)
-            if frame is not None or response.HasField("part"):
-                delivery = Delivery(connection, reply)
-                self._arrived.setdefault(delivery.part.first, []).append(delivery)
-            elif response.HasField("error"):
+                return f"a worker sent a frame of {frame.address} for {self._address}"
+            if response.HasField("error"):
                 error = error_of(response.error)
                 if not isinstance(error, (Unavailable, NotFound, DataLoss)):
                     raise error
                 return str(error)
-            elif response.stuck:
+            if response.stuck:
                 self._reading.stuck[response.stuck] = response.in_setup
             else:
                 self._reading.skips.record(skips_of(response.skips))
@@ -192,18 +230,27 @@ class Follower:
 
     # Frames
 
+    def _next_first(self) -> int | None:
+        """Where a frame starts that may be taken now."""
+        if self._cursor in self._arrived:
+            return self._cursor
+        first = min(self._arrived, default=ENDLESS)
+        in_order = self._ordered or self._unverified or self._cursor < self._ordered_below
+        return None if first == ENDLESS or (first > self._cursor and in_order) else first
+
     def _take(self) -> bool:
         """Where two tasks have computed a split, the first frame wins."""
-        if not self._arrived:
-            return False
-        first = self._cursor if self._cursor in self._arrived else min(self._arrived)
-        if first > self._cursor and (self._ordered or self._unverified or self._cursor < self._ordered_below):
+        if (first := self._next_first()) is None:
             return False
         delivery = self._arrived[first].pop(0)
         if not self._arrived[first]:
             del self._arrived[first]
-        response, part = delivery.reply.response, delivery.part
-        delivery.connection.send(GetElementRequest(task_id=response.task_id, opening=self._opening, taken_split=first))
+        part, followers = delivery.part, self._reading.followers
+        followers.unflushed.add(delivery.connection)
+        if followers.receipts is not None:
+            followers.receipts.append(delivery.receipt())
+        else:
+            delivery.connection.post(delivery.receipt().message, True)
         if part.stop > self._cursor:
             self._delay, self._report_at = 0.0, None
             self._use(delivery)

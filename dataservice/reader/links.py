@@ -4,11 +4,14 @@ import collections
 import queue
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dataservice._protos.dispatcher_pb2 import TaskInfo
 from dataservice.errors import DataLoss, DataServiceError, Internal, Unauthenticated, Unavailable
 from dataservice.rpc.connection import Connection, Reply, connect
+
+RECEIVING_THREAD = "dataservice-receive"
 
 _RETRY_SECONDS = (0.05, 1.0)
 
@@ -18,8 +21,13 @@ class Bell:
 
     def __init__(self) -> None:
         self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.rung = False
+        """For a reader that is not waiting. It resets this itself."""
+        self.deputy: Callable[[], bool] | None = None
+        """Deals with replies in the thread that brought them, or returns False to have the reader told."""
 
     def ring(self) -> None:
+        self.rung = True
         if self._rings.empty():
             self._rings.put(None)
 
@@ -45,7 +53,7 @@ class TaskLink:
         self.trouble: tuple[float, DataServiceError] | None = None
         """Since when it has been without a connection, and why."""
         self._closed = threading.Event()
-        self.thread = threading.Thread(target=self._run, name="dataservice-receive", daemon=True)
+        self.thread = threading.Thread(target=self._run, name=RECEIVING_THREAD, daemon=True)
 
     def _run(self) -> None:
         delay, refused_at = _RETRY_SECONDS[0], None
@@ -124,7 +132,9 @@ class Links:
         inbox = self.inboxes.get(reply.response.opening)
         if inbox is not None:
             inbox.replies.append((connection, reply))
-            inbox.bell.ring()
+            deputy = inbox.bell.deputy
+            if deputy is None or not deputy():
+                inbox.bell.ring()
 
     def changed(self) -> None:
         self.version = object()
@@ -138,7 +148,6 @@ class Links:
     def tend(self) -> None:
         for link in self.by_task.values():
             if (connection := link.connection) is not None:
-                connection.return_slots()
                 connection.watch(self.timeout)
 
     def close(self, seconds: float) -> None:

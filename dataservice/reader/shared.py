@@ -53,6 +53,11 @@ class SharingFollower(Follower):
                 self._leave()
                 self._enter_opening(answer)
 
+    @property
+    def is_steady(self) -> bool:
+        merging = self._errand.under_way or (self._client.may_merge and time.monotonic() > self._merge_at)
+        return super().is_steady and self._joined is not None and not merging
+
     def _misses_a_worker(self, now: float) -> bool:
         waiting = self._polled_at and now - self._waiting_since > _UNREACHABLE_SECONDS
         troubles = (link.trouble for link in self._links.by_task.values()) if waiting and self._followed else ()

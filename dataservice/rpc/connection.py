@@ -32,11 +32,13 @@ COMPRESSIONS = ("auto", "lz4", None)
 
 _CONNECT_SECONDS = 4.0
 _SEND_SECONDS = 30
-_RETURNS_PER_MESSAGE = 20_000
+_KNOWN_RETURNS = 1024
 
 
 class _Link(Protocol):
     def send(self, head: bytes, /) -> None: ...
+    def post(self, part: bytes, is_action: bool = False, /) -> bool: ...
+    def flush(self) -> None: ...
     def receive(self, allocate: Callable[[int], Any], /) -> tuple[bytes, memoryview | None]: ...
     def receive_descriptor(self) -> int: ...
     @property
@@ -59,7 +61,8 @@ class Connection:
         self._link, self._pool, self._process = link, BufferPool(), os.getpid()
         self._files: dict[int, SlotMappings] = {}
         self._outbox: collections.deque[GetElementRequest] = collections.deque()
-        self._returned: collections.deque[tuple[int, int, Buffer | None]] = collections.deque()
+        self.post, self.flush = link.post, link.flush
+        """For parts of requests that may wait a moment. Protobuf reads joined parts as one message."""
         self._sending = threading.Lock()
         self._heard: tuple[int, float, int] = (-1, 0.0, 0)
         """The link's progress, since when it has been that, and how often it has been looked at since."""
@@ -87,20 +90,11 @@ class Connection:
         while self._outbox and self._sending.acquire(blocking=False):
             try:
                 while self._outbox:
-                    request = self._outbox.popleft()
-                    while self._returned and len(request.returned) < _RETURNS_PER_MESSAGE and not self.closed:
-                        task_id, slot, _ = self._returned.popleft()
-                        request.returned.add(task_id=task_id, slot=slot)
-                    self._link.send(request.SerializeToString())
+                    self._link.send(self._outbox.popleft().SerializeToString())
             except Unavailable:
                 self.close()
             finally:
                 self._sending.release()
-
-    def return_slots(self) -> None:
-        """Tells the worker of free slots now, rather than with the next request."""
-        if self._returned:
-            self.send(GetElementRequest())
 
     def receive(self) -> Reply:
         try:
@@ -132,28 +126,19 @@ class Connection:
         return Frame(memory)
 
     def _borrow(self, response: GetElementResponse) -> Frame:
-        file = self._files.get(response.task_id)
+        task_id, slot, owned = response.task_id, response.slot, not response.read_only
+        file = self._files.get(task_id)
         if file is None:
             raise DataLoss("a worker offered a slot before its shared file")
-        give_back = functools.partial(self._give_back, response.task_id, response.slot, not response.read_only)
-        memory = memoryview(file.borrow(response.slot, response.slot_bytes, give_back))
-        return Frame(memory.toreadonly() if response.read_only else memory)
+        give_back = functools.partial(self._give_back, task_id, _return_of(task_id, slot), owned)
+        memory = file.borrow(slot, response.slot_bytes, give_back)
+        return Frame(memory if owned else memoryview(memory).toreadonly())
 
-    def _give_back(self, task_id: int, slot: int, owned: bool, buffer: Buffer) -> None:
-        if os.getpid() == self._process:  # a forked child's copy of a batch is not the last one
-            self._returned.append((task_id, slot, buffer if owned else None))
-            if self.closed or task_id not in self._files:
-                self._discard_returned(task_id)
-
-    def _discard_returned(self, task_id: int | None) -> None:
+    def _give_back(self, task_id: int, part: bytes, owned: bool, buffer: Buffer) -> None:
         """A worker leaves alone the slots that it cannot get back, so their memory is ours to free."""
-        with contextlib.suppress(IndexError):
-            for _ in range(len(self._returned)):
-                entry = self._returned.popleft()
-                if not self.closed and entry[0] != task_id:
-                    self._returned.append(entry)
-                elif entry[2] is not None:
-                    discard(entry[2])
+        returned = task_id in self._files and self.post(part)
+        if not returned and owned and os.getpid() == self._process:  # a forked child's copy is not the last one
+            discard(buffer)
 
     def close(self) -> None:
         self.closed = True
@@ -162,9 +147,13 @@ class Connection:
     def finish(self) -> None:
         self.close()
         self._pool.close()
-        self._discard_returned(None)
         while self._files:
             self._files.popitem()[1].close()
+
+
+@functools.lru_cache(_KNOWN_RETURNS)
+def _return_of(task_id: int, slot: int) -> bytes:
+    return GetElementRequest(returned=[GetElementRequest.Slot(task_id=task_id, slot=slot)]).SerializeToString()
 
 
 def connect(endpoints: Endpoints, transport: str, compression: str | None, advertised: str | None = None) -> Connection:
@@ -230,7 +219,7 @@ def _open(transport: str, endpoints: Endpoints, advertised: str) -> _Link:
 def _link(connection: socket.socket) -> Link:
     """A frozen worker's socket fills up, and must not hold the sender for ever."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
-    return Link(connection)
+    return Link(connection, posts=True)
 
 
 def _greet(connection: Connection, compression: str | None) -> Connection:

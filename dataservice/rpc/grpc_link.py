@@ -78,6 +78,13 @@ class ClientLink:
     def send(self, head: bytes) -> None:
         self._requests.put(sealed(head))
 
+    def post(self, part: bytes, is_action: bool = False) -> bool:
+        self.send(part)
+        return True
+
+    def flush(self) -> None:
+        """gRPC's own thread does the sending."""
+
     def receive(self, allocate: Callable[[int], Any]) -> tuple[bytes, memoryview | None]:
         first = _parsed(self._next_chunk())
         _verified(first.response, first.checksum)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 
 from dataservice import linux
-from dataservice._native.memory import MAX_FRAME_BYTES, Buffer, Loan
+from dataservice._native.memory import MAX_FRAME_BYTES, Buffer, Loan, loan_count
 from dataservice.errors import DataLoss
 
 SLOT_STRIDE = MAX_FRAME_BYTES
@@ -20,8 +20,6 @@ _POOLED_FROM = 1 << 16
 _IDLE_BUFFERS = 8
 _CACHED_MAPPINGS = 512
 _MAX_LOANS = 16_384  # the kernel allows a process about 65,000 mappings
-
-_loans: set[object] = set()
 
 
 def rounded_up(size: int) -> int:
@@ -71,15 +69,8 @@ class SlotMappings:
 
     def borrow(self, slot: int, size: int, give_back: Callable[[Buffer], None]) -> Loan | Buffer:
         """The slot's frame. If the caller keeps very many, a copy, and the slot is given back at once."""
-        token, loans = object(), _loans  # a loan may outlive this module's globals
-
-        def end(buffer: Buffer) -> None:
-            loans.discard(token)
-            give_back(buffer)
-
-        loan = Loan(self.map(slot, size), size, end)
-        _loans.add(token)
-        if len(_loans) <= _MAX_LOANS:
+        loan = Loan(self.map(slot, size), size, give_back)
+        if loan_count() <= _MAX_LOANS:
             return loan
         copy = Buffer.allocate(size)
         memoryview(copy)[:] = memoryview(loan)
