@@ -27,6 +27,43 @@ cdef class Along:
         return element
 
 
+@cython.final
+cdef class Mapped:
+    """Gives `function(element, *extra)` for an element at each position.
+
+    One of type `failure` passes unchanged. For one of `errors`, it gives `fail(error, position)`.
+    """
+
+    cdef object function, elements, errors, fail
+    cdef tuple extra
+    cdef type failure
+    cdef const int64_t[:] positions
+    cdef Py_ssize_t at
+
+    def __init__(
+        self, function, tuple extra not None, const int64_t[:] positions not None, elements, type failure, errors, fail
+    ):
+        self.function, self.extra, self.positions, self.elements = function, extra, positions, iter(elements)
+        self.failure, self.errors, self.fail = failure, errors, fail
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at == self.positions.shape[0]:
+            raise StopIteration
+        element = next(self.elements, self)
+        if element is self:
+            raise ValueError("there are fewer elements than positions")
+        self.at += 1
+        if type(element) is self.failure:
+            return element
+        try:
+            return self.function(element, *self.extra) if self.extra else self.function(element)
+        except self.errors as error:
+            return self.fail(error, self.positions[self.at - 1])
+
+
 def pour(items, add, Py_ssize_t room, type stop_at):
     """Calls `add(element, origin)` for up to `room` pairs (origin, element). Returns (room left, origin, cause).
 

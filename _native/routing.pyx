@@ -19,6 +19,31 @@ cdef inline int64_t *items(cnp.ndarray integers) noexcept:
     return <int64_t *> cnp.PyArray_DATA(integers)
 
 
+def consecutive(int64_t start, int64_t stop):
+    """`numpy.arange`. NumPy's own functions take tens of microseconds once a large batch has emptied the caches."""
+    cdef cnp.ndarray positions = new_integers(max(stop - start, 0))
+    cdef int64_t at
+    for at in range(stop - start):
+        items(positions)[at] = start + at
+    return positions
+
+
+def members(positions, int64_t size, int64_t lead, int64_t most, int64_t length):
+    """For each position, the first `most` of the `size` positions from `position * size + lead` on, below `length`."""
+    cdef cnp.ndarray wanted = as_integers(positions)
+    cdef int64_t at, first, member, count = 0
+    for at in range(len(wanted)):
+        count += max(0, min(most, length - (items(wanted)[at] * size + lead)))
+    cdef cnp.ndarray found = new_integers(count)
+    cdef int64_t *target = items(found)
+    for at in range(len(wanted)):
+        first = items(wanted)[at] * size + lead
+        for member in range(min(most, length - first)):
+            target[0] = first + member
+            target += 1
+    return found
+
+
 def find(starts, positions):
     """For each position, the last of the ascending `starts` that is not above it, and how far past that it is.
 

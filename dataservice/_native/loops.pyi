@@ -1,11 +1,27 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 class Along(Iterator[Any]):
     def __init__(self, cell: memoryview, origins: Iterable[int], elements: Iterator[Any]) -> None: ...
     def __next__(self) -> Any: ...
     @property
     def taken(self) -> int: ...
+
+class Mapped(Iterator[Any]):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        extra: tuple[Any, ...],
+        positions: NDArray[np.int64],
+        elements: Iterator[Any],
+        failure: type,
+        errors: tuple[type[BaseException], ...],
+        fail: Callable[[BaseException, int], Any],
+    ) -> None: ...
+    def __next__(self) -> Any: ...
 
 def pour(
     items: Iterator[tuple[int, Any]], add: Callable[[Any, int], None], room: int, stop_at: type

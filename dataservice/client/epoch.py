@@ -25,7 +25,8 @@ from dataservice.reader.links import Bell
 MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
-_MADE_AHEAD = 256  # of each frame. A loop that takes more is quick enough to keep our code in its caches
+_READIED_BY_LOOP = 8
+_MADE_AHEAD = 64  # of each frame. A loop that takes more is quick enough to keep our code in its caches
 
 
 class Stretch(NamedTuple):
@@ -181,7 +182,10 @@ class Epoch:
             stretch = self._next_stretch()
         if self._anticipates and stretch is not None:
             self._bell.deputy = self._anticipate
-            self._bell.rung |= not all(follower.is_steady for follower in waiter.followers.running)
+            if (steady := self._steady_follower()) is None:
+                self._bell.rung = True
+            elif steady.has_plain_piece:  # such as those that came during the epoch before
+                self._make_ready(steady, _READIED_BY_LOOP)
         return stretch
 
     def wait_next_time(self) -> None:
@@ -215,26 +219,29 @@ class Epoch:
         if not self._pulling.acquire(blocking=False):
             return False
         try:
-            assert self._waiter is not None
-            followers = self._waiter.followers
             if not self.open or (follower := self._steady_follower()) is None:
                 return False
             all_frames = follower.file_frames()
-            while self._error is None:
-                if self._has_round():
-                    self._ready.append(self._made(self._cut(self._receipts)))
-                    self._receipts = []
-                elif follower.has_plain_piece:
-                    followers.receipts = self._receipts
-                    self._pull()
-                    followers.receipts = None
-                else:
-                    break
+            self._make_ready(follower, math.inf)
             return all_frames
         finally:
             self._pulling.release()
             if not self.open:
                 self.close()
+
+    def _make_ready(self, follower: Follower, most: float) -> None:
+        assert self._waiter is not None
+        followers = self._waiter.followers
+        while self._error is None and len(self._ready) < most:
+            if self._has_round():
+                self._ready.append(self._made(self._cut(self._receipts)))
+                self._receipts = []
+            elif follower.has_plain_piece:
+                followers.receipts = self._receipts
+                self._pull()
+                followers.receipts = None
+            else:
+                return
 
     def _made(self, stretch: Stretch) -> Stretch:
         """Only a piece's first stretch, since two threads cannot read one frame at once."""

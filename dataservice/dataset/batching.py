@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from dataservice._native import routing
 from dataservice._native.collate import Collator
 from dataservice.dataset import breadcrumb
 from dataservice.dataset.columns import Table
@@ -56,12 +55,10 @@ class Batch(Step):
         return length
 
     def locate(self, positions: Positions, scope: Scope) -> Positions:
-        length = self._input_length(scope)
-        members: Positions = ((positions * self.size + self._lead)[:, None] + np.arange(min(self.size, length))).ravel()
-        return members[members < length]
+        return routing.members(positions, self.size, self._lead, self.size, self._input_length(scope))
 
     def origins(self, positions: Positions, scope: Scope) -> Positions:
-        return self.input.origins(positions * self.size + self._lead, scope)
+        return self.input.origins(routing.members(positions, self.size, self._lead, 1, ENDLESS), scope)
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
         ready, ended = self.input.reach(self._lowest_needed(upto), scope)
@@ -119,7 +116,8 @@ class Batch(Step):
         except Exception as error:
             batch = self.fail(error, [members[collator.taken - 1]], scope)
         # The next batch starts after this one's members, whatever became of it.
-        collections.deque(itertools.islice(elements, len(members) - collator.taken), maxlen=0)
+        if collator.taken < len(members):
+            collections.deque(itertools.islice(elements, len(members) - collator.taken), maxlen=0)
         return batch
 
     def _call(self, collate: Callable[[list[Any]], Any], rows: list[Any], members: range, scope: Scope) -> Any:

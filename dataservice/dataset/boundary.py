@@ -50,3 +50,11 @@ class Boundary(Step):
 def positional(step: Step) -> Step:
     """The step itself, or a new stage after it if its count is lost."""
     return step if step.counted else Boundary(inputs=(step,))
+
+
+def own_steps(step: Step) -> Iterator[Step]:
+    """The steps of a stage, inputs first."""
+    if not isinstance(step, Boundary):
+        for source in step.inputs:
+            yield from own_steps(source)
+    yield step

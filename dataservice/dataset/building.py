@@ -12,12 +12,12 @@ import numpy as np
 
 from dataservice import arguments
 from dataservice._native.schedule import MAX_TOTAL
-from dataservice.dataset.boundary import positional
+from dataservice.dataset.boundary import own_steps, positional
 from dataservice.dataset.index import Reseed, Shuffle
 from dataservice.dataset.plan import Options
 from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.shards import Interleave
-from dataservice.dataset.stage import LONG_SPLIT_SIZE, own_steps
+from dataservice.dataset.stage import LONG_SPLIT_SIZE
 from dataservice.dataset.step import Step
 from dataservice.errors import InvalidArgument
 

@@ -33,7 +33,8 @@ class Range(Source):
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         if (self.start, self.stride) == (0, 1):
-            return iter(list(positions.tolist()))
+            numbers: list[int] = positions.tolist()
+            return iter(numbers)
         return (self.start + self.stride * position for position in positions.tolist())
 
 

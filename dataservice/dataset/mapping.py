@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataservice._native.keys import derive
+from dataservice._native.loops import Mapped
 from dataservice.dataset import breadcrumb, seeding
-from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.boundary import own_steps
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
 from dataservice.dataset.step import Items, Step
@@ -36,10 +37,6 @@ def _run_once(setup: Callable[[], Any]) -> Any:
         if not known:
             _prepared[setup] = setup()
         return _prepared[setup]
-
-
-def _draws(step: Step) -> bool:
-    return not isinstance(step, Boundary) and (step.may_draw or any(map(_draws, step.inputs)))
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -80,13 +77,20 @@ class Map(CallStep):
 
     @property
     def reads_ahead(self) -> bool:
-        return self.threads > 1 and _draws(self.input)
+        return self.threads > 1 and any(step.may_draw for step in own_steps(self.input))
 
     def prepare(self) -> None:
         if self._extra is None:
             self._extra = () if self.code[1] is None else (_run_once(self.code[1]),)
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+        if type(self).transform is Map.transform and self.threads == 1 and not self.random:
+            elements, extra = self.input.read(positions, scope), self._extra or ()
+
+            def fail(error: BaseException, position: int) -> Failure:
+                return self.fail(error, [position], scope)
+
+            return Mapped(self.code[0], extra, positions, elements, Failure, USER_ERRORS, fail)
         items = zip(positions.tolist(), self.input.read(positions, scope), strict=True)
         return map(operator.itemgetter(1), self.transform(items, scope))
 

@@ -59,7 +59,7 @@ def entered(address: Address) -> Iterator[None]:
         _current.reset(token)
 
 
-def seed_split(address: Address, split: int) -> None:
+def seed_split(address: tuple[int, ...], split: int) -> None:
     key = derive(SPLIT, *address, split)
     random.seed(key)
     np.random.seed(key >> 32)  # a longer seed takes seven times as long. torch uses the other half

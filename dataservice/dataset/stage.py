@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-
 from dataservice._native.loops import Along, pour
+from dataservice._native.routing import consecutive
 from dataservice.dataset import breadcrumb, seeding
-from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.boundary import Boundary, own_steps
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
 from dataservice.dataset.gpu import GpuMap
 from dataservice.dataset.index import divide_up
@@ -78,11 +77,11 @@ class Stage:
 
     def seed(self, address: Address, split: int) -> None:
         """From a `floor` on, splits may have numbers that earlier ones had, and must not have their seeds."""
-        seeding.seed_split(Address(self.seed_number, address.shard + self.floor, *address[2:]), split)
+        seeding.seed_split((self.seed_number, address.shard + self.floor, *address[2:]), split)
 
     def positions(self, splits: range, end: int) -> Positions:
         """The positions of these splits, given that `head` has none from `end` on."""
-        return np.arange(self.start_of(splits.start), min(splits.stop * self.split_length, end), dtype=np.int64)
+        return consecutive(self.start_of(splits.start), min(splits.stop * self.split_length, end))
 
     def prepare(self) -> Failure | None:
         for step in self.steps:
@@ -225,14 +224,6 @@ class OpenShard:
         if self._records is not None:
             self._records.close()
             self._records = None
-
-
-def own_steps(step: Step) -> Iterator[Step]:
-    """The steps of a stage, inputs first."""
-    if not isinstance(step, Boundary):
-        for source in step.inputs:
-            yield from own_steps(source)
-    yield step
 
 
 def _mark_writers(step: Step) -> None:

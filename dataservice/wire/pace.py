@@ -44,5 +44,7 @@ class Pace:
             return 0 if budget else 2 * executors
         if budget:
             return int(budget / self.bytes)
+        if self.bytes > RUN_BYTES:  # memory is dear, and one that waits to be read is enough for all executors
+            return 2 * executors + 1
         small = min(_AHEAD_BYTES / self.bytes, executors * _AHEAD_SECONDS / self.seconds)
         return max(RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), int(small))

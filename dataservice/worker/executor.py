@@ -101,7 +101,7 @@ class LoadedTask:
                 outcome = Outcome(1, setup_failure)
             else:
                 with self._stopwatches[stage.number].running(stage, run.splits):
-                    outcome = self._run_stage(stage, run, arena, writer, enough)
+                    outcome = self._run_stage(stage, address, run, arena, writer, enough)
             failure = outcome.failure
             if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
                 failure.place += f", {self._place_of(failure.error)}"
@@ -140,9 +140,15 @@ class LoadedTask:
         return stage
 
     def _run_stage(
-        self, stage: Stage, run: Command.Run, arena: Arena, writer: FrameWriter, enough: Callable[[], bool]
+        self,
+        stage: Stage,
+        address: Address,
+        run: Command.Run,
+        arena: Arena,
+        writer: FrameWriter,
+        enough: Callable[[], bool],
     ) -> Outcome:
-        address, splits = address_of(run.address), range(run.first_split, run.first_split + run.splits)
+        splits = range(run.first_split, run.first_split + run.splits)
         if stage.reads_shards:
             shard = self._shards.setdefault((run.opening, address), OpenShard(stage, address))
             outcome = shard.run(splits, writer, enough)

@@ -8,7 +8,7 @@ from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementResponse
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.errors import DataServiceError
-from dataservice.wire.messages import address_message, address_of
+from dataservice.wire.messages import address_of
 from dataservice.worker.slots import Slot
 from dataservice.worker.streams import Held, LeasedStream, Work
 
@@ -124,7 +124,7 @@ class Opening:
             job_id=self.task.definition.job_id,
             task_id=self.task.id,
             opening=max(self.number, 0),
-            address=address_message(self.root.address),
+            address=self.root.address_message,
             first_split=self.first_split,
             max_splits=wanted,
             budget_bytes=self.inputs_budget,
@@ -209,13 +209,12 @@ class Opening:
         return length if length <= self._room([stream]) else 1 if stream.awaited else 0
 
     def _early_room(self) -> int:
-        """What its clients are reading now comes first. A run for each executor bridges the edge."""
-        readers, root = set(self.audience()), self.root
+        """What its clients are reading now comes first, and it gets what that leaves of their budget."""
+        readers = set(self.audience())
         before = [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]
         if any(one.split_count is None or any(stream.queue for stream in one.busy_streams()) for one in before):
             return 0
-        bridge = self.task.executors * self._root_run_length() - root.held_splits - sum(root.running.values())
-        return min(bridge, self._room([root, *(one.root for one in before)]))
+        return self._room([self.root, *(one.root for one in before)])
 
     def _room(self, roots: list[LeasedStream]) -> int:
         """In splits, in the budget that these share."""
@@ -300,8 +299,7 @@ class Opening:
         self._report_end(closed=False)
 
     def _report_end(self, closed: bool) -> None:
-        address = address_message(self.root.address)
-        self.task.progress.ended.add(opening=max(self.number, 0), address=address, closed=closed)
+        self.task.progress.ended.add(opening=max(self.number, 0), address=self.root.address_message, closed=closed)
         self.task.unreported = True
 
     def _response(self, request_id: int = 0) -> GetElementResponse:

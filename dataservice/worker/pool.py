@@ -8,7 +8,6 @@ from typing import Protocol
 
 from dataservice._protos.executor_pb2 import Command
 from dataservice.dataset import breadcrumb
-from dataservice.wire.messages import address_message
 from dataservice.wire.pace import RUN_BYTES
 from dataservice.worker.opening import Opening
 from dataservice.worker.slots import Slot
@@ -102,10 +101,11 @@ class Pool:
             yield from ((opening, one) for one in opening.busy_streams() if one.queue and one.gpus == self.gpus)
 
     def dispatch(self) -> None:
-        for depth in (0, 1):
+        ready = [one for task in self.tasks for one in self._queued(task)]
+        for depth in 0, 1:
             for executor in self.executors:
-                if len(executor.runs) == depth and not self._start_next(executor) and not self._any_queued():
-                    return
+                if ready and len(executor.runs) == depth:
+                    self._start_next(executor, ready)
 
     def _any_queued(self) -> bool:
         return any(True for task in self.tasks for _ in self._queued(task))
@@ -119,22 +119,18 @@ class Pool:
         short = 2 * run.stream.pace.run_seconds
         return 0 < run.expected_seconds < short and self._clock() - executor.began_at <= 4 * short
 
-    def _start_next(self, executor: Executor) -> bool:
-        """From the task that has had the least time. Time that it did not ask for is not saved up."""
+    def _start_next(self, executor: Executor, ready: list[tuple[Opening, LeasedStream]]) -> None:
+        """Streams leave `ready` as they run out of splits or room, so a pass need not ask again for every executor."""
         behind_long = bool(executor.runs) and not self._ends_soon(executor)
-        for task in sorted(self.tasks, key=lambda task: task.seconds_used):
-            candidates = [
-                (opening, stream)
-                for opening, stream in self._queued(task)
-                if stream.executor == executor.number or (stream.executor is None and not behind_long)
-            ]
-            if len(candidates) > 1:
-                candidates.sort(key=_urgency)
-            for opening, stream in candidates:
-                if length := opening.run_length(stream):
+        for opening, stream in sorted(ready, key=_urgency) if len(ready) > 1 else ready[:]:
+            if stream.executor == executor.number or (stream.executor is None and not behind_long):
+                length = opening.run_length(stream)
+                if length:
                     self._start(executor, opening, stream, stream.start(length))
-                    return True
-        return False
+                if not (length and stream.queue):
+                    ready.remove((opening, stream))
+                if length:
+                    return
 
     def _start(self, executor: Executor, opening: Opening, stream: LeasedStream, work: Work) -> Run:
         task = opening.task
@@ -145,6 +141,7 @@ class Pool:
             task.slots.take(stream.address.stage, executor.number),
             len(work) * stream.pace.seconds,
         )
+        # Time that a task did not ask for is not saved up.
         self._virtual_time = max(self._virtual_time, task.seconds_used)
         task.seconds_used = self._virtual_time + max(run.expected_seconds, 1e-4)
         if stream.sequential:
@@ -161,7 +158,7 @@ class Pool:
         budget = opening.budget if stream is opening.root else opening.inputs_budget
         command = Command.Run(
             opening=max(opening.number, 0),
-            address=address_message(stream.address),
+            address=stream.address_message,
             first_split=work.first,
             splits=len(work),
             end=work.end,
@@ -231,7 +228,7 @@ class Pool:
         for stream in streams:
             for executor in self.executors if stream.executor is not None else ():
                 if executor.number == stream.executor:
-                    shard = Command.CloseShard(opening=max(opening.number, 0), address=address_message(stream.address))
+                    shard = Command.CloseShard(opening=max(opening.number, 0), address=stream.address_message)
                     executor.send(Command(task_id=opening.task.id, close_shard=shard))
 
     def remove(self, task: Task) -> None:
@@ -249,8 +246,9 @@ class Pool:
                 executor.process.stop()
 
 
-def _urgency(candidate: tuple[Opening, LeasedStream]) -> tuple[bool, bool, int]:
-    """First what a reader waits for, then the earlier stages, whose lead is bounded."""
+def _urgency(candidate: tuple[Opening, LeasedStream]) -> tuple[float, bool, bool, bool, int]:
+    """The task that has had the least time. In it, first what a reader waits for, then the earlier stages."""
     opening, stream = candidate
     is_root = stream is opening.root
-    return not (is_root and stream.awaited), is_root, stream.held_splits if is_root else stream.address.stage
+    rank = stream.held_splits if is_root else stream.address.stage
+    return opening.task.seconds_used, opening.early, not (is_root and stream.awaited), is_root, rank

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dataservice.dataset.scope import Address
+from dataservice.wire.messages import address_message
 from dataservice.wire.pace import Pace
 from dataservice.worker.slots import Slot
 
@@ -44,6 +45,7 @@ class Held(NamedTuple):
 class LeasedStream:
     def __init__(self, address: Address, pace: Pace, sequential: bool, gpus: int) -> None:
         self.address, self.pace, self.gpus = address, pace, gpus
+        self.address_message = address_message(address)
         self.sequential = sequential
         """A shard: its splits run one after another, on the executor that has it open."""
         self.executor: int | None = None
