@@ -280,7 +280,7 @@ cdef class Link:
         self.enter()
         with nogil:
             pthread_mutex_lock(&self.sending)
-            fault = self.send_posted(False, 0) or send_message(self.descriptor, head_data, head_size, data, size, 0)
+            fault = self.send_posted(True, 0) or send_message(self.descriptor, head_data, head_size, data, size, 0)
             pthread_mutex_unlock(&self.sending)
         self.leave()
         check(fault)
@@ -288,8 +288,8 @@ cdef class Link:
     def post(self, bytes part not None, bint is_action=False):
         """Leaves part of a head, to be sent soon together with others. Returns False if it never will be.
 
-        A message holds one action at most, and leaves when the next is posted at the latest. Without an action this
-        never waits, so it is safe in a finalizer.
+        A message holds one action at most, and leaves when the next is posted at the latest. `send` may overtake it.
+        Without an action this never waits, so it is safe in a finalizer.
         """
         if self.closed or self.born_after_forks != forks:
             return False

@@ -64,10 +64,10 @@ static inline long post_add(Postbox *box, const char *part, size_t size, int is_
     return earlier;
 }
 
-/* Takes the messages out, or all but the last. The caller frees them. NULL if there are none. */
+/* Takes the messages out, or all but a last one with an action. The caller frees them. NULL if there are none. */
 static inline char *post_take(Postbox *box, int keep_last, size_t *size) {
     pthread_mutex_lock(&box->lock);
-    *size = keep_last ? box->last : box->size;
+    *size = keep_last && box->last_has_action ? box->last : box->size;
     char *taken = *size ? malloc(*size) : NULL;
     if (taken) {
         memcpy(taken, box->data, *size);

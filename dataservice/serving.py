@@ -175,7 +175,8 @@ class Shell:
         logging.basicConfig(level=level, format="%(asctime)s %(name)s %(levelname)s %(message)s")
         self.terminated = False
         """Whether it was SIGTERM, which leaves time for an orderly end."""
-        for number in (signal.SIGTERM, signal.SIGINT):
+        self.has_signals = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGTERM, signal.SIGINT) if self.has_signals else ():
             signal.signal(number, self._on_signal)
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

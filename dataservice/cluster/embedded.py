@@ -5,7 +5,7 @@ import threading
 import weakref
 
 from dataservice import linux
-from dataservice.cluster.local import LocalCluster, revive
+from dataservice.cluster.local import EmbeddedCluster, LocalCluster, revive
 from dataservice.cluster.node import NodeCluster
 
 
@@ -26,7 +26,7 @@ def embedded_cluster(executors: int | None) -> LocalCluster:
     with state.lock, linux.unpinned():
         cluster = state.by_executors.get(count)
         if cluster is None:
-            cluster = state.by_executors[count] = LocalCluster(1, count)
+            cluster = state.by_executors[count] = EmbeddedCluster(count)
         revive(cluster)
         state.latest = cluster
         return cluster

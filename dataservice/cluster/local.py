@@ -24,6 +24,7 @@ REFUSAL = "refused: "
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 0.8
+_MOST_EXECUTORS_TOGETHER = 4
 
 _lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -40,25 +41,12 @@ os.register_at_fork(after_in_child=_close_lifelines)
 class _Server:
     """It sees its lifeline close however this program ends, also by `kill -9`."""
 
-    def __init__(self, role: str, token: tokens.Token, *flags: str) -> None:
+    process: "subprocess.Popen[bytes]"
+
+    def __init__(self, role: str, *flags: str) -> None:
         self.role, self.flags = role, flags
-        self.lifeline, theirs = socket.socketpair()
+        self.lifeline, self.theirs = socket.socketpair()
         _lifelines.add(self.lifeline)
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", f"dataservice.{role}", "--port=0", f"--lifeline={theirs.fileno()}", *flags],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                cwd="/",  # -m would let files in the working directory hide modules
-                env={
-                    **os.environ,
-                    "PYTHONPATH": path,
-                    "OPENBLAS_NUM_THREADS": "1",
-                    HANDED_TOKEN_VARIABLE: token.reveal(),
-                },
-                start_new_session=True,  # Ctrl-C is for the program alone
-            )
 
     def address(self) -> str:
         self.lifeline.settimeout(_START_SECONDS)
@@ -70,6 +58,26 @@ class _Server:
         if not line:
             raise Unavailable(f"the {self.role} did not start. Its own message is on standard error")
         return line
+
+
+def _launch(servers: list[_Server], token: tokens.Token) -> list[_Server]:
+    """In one process."""
+    command = [sys.executable, "-m", *["dataservice.together"] * (len(servers) > 1)]
+    for server in servers:
+        command += [f"dataservice.{server.role}", "--port=0", f"--lifeline={server.theirs.fileno()}", *server.flags]
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    with contextlib.ExitStack() as stack:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[stack.enter_context(server.theirs).fileno() for server in servers],
+            cwd="/",  # -m would let files in the working directory hide modules
+            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", HANDED_TOKEN_VARIABLE: token.reveal()},
+            start_new_session=True,  # Ctrl-C is for the program alone
+        )
+    for server in servers:
+        server.process = process
+    return servers
 
 
 def _work_dir_flags(work_dir: str | os.PathLike[str] | None) -> list[str]:
@@ -115,11 +123,13 @@ class LocalCluster:
         self._lock, self._token = threading.Lock(), tokens.for_local_cluster()
         self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
         try:
-            dispatcher = self._start("dispatcher", *_work_dir_flags(work_dir))
-            starting = [self._start_worker() for _ in range(count)]
+            dispatcher = _Server("dispatcher", *_work_dir_flags(work_dir))
+            self._start([dispatcher, *(self._worker() for _ in range(count))] if self._together else [dispatcher])
+            for _ in range(0 if self._together else count):
+                self._start([self._worker()])
             self._address = dispatcher.address()
             tokens.remember(self._address, self._token.reveal())
-            self._await(starting)
+            self._await(self._servers[1:])
         except BaseException:
             self.close()
             raise
@@ -131,7 +141,7 @@ class LocalCluster:
 
     def add_worker(self) -> str:
         """Starts one more worker, and returns its address once it has joined."""
-        return self._await([self._start_worker()])[0]
+        return self._await(self._start([self._worker()]))[0]
 
     def close(self) -> None:
         with self._lock:
@@ -143,20 +153,39 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, role: str, *flags: str) -> _Server:
+    @property
+    def _together(self) -> bool:
+        """Whether its first servers share a process."""
+        return False
+
+    def _start(self, servers: list[_Server]) -> list[_Server]:
         with self._lock:
             check_open(self)
-            self._servers.append(_Server(role, self._token, *flags))
-            return self._servers[-1]
+            self._servers += _launch(servers, self._token)
+            return servers
 
-    def _start_worker(self) -> _Server:
-        return self._start("worker", f"--executors={self._executors}")
+    def _worker(self) -> _Server:
+        return _Server("worker", f"--executors={self._executors}")
 
     def _await(self, workers: list[_Server]) -> list[str]:
         for worker in workers:
             with contextlib.suppress(OSError):
                 worker.lifeline.sendall(f"{self._address}\n".encode())
         return [worker.address() for worker in workers]
+
+
+class EmbeddedCluster(LocalCluster):
+    """With few executors, one process serves as dispatcher and worker. That saves its memory and start-up time.
+
+    With more, the two would compete for one GIL.
+    """
+
+    def __init__(self, executors: int | None) -> None:
+        super().__init__(1, executors)
+
+    @property
+    def _together(self) -> bool:
+        return self._executors <= _MOST_EXECUTORS_TOGETHER
 
 
 def check_open(cluster: LocalCluster) -> None:
@@ -174,14 +203,15 @@ def revive(cluster: LocalCluster) -> None:
     """Starts each server that has died again, the dispatcher on its old port."""
     with cluster._lock:
         check_open(cluster)
-        dead = [number for number, server in enumerate(cluster._servers) if server.process.poll() is not None]
-        for number in dead:
-            old = cluster._servers[number]
-            old.lifeline.close()
-            logger.warning("the %s ended with status %d. Starting it again", old.role, old.process.returncode)
-            port = [f"--port={split_address(cluster.address)[1]}"] if old.role == "dispatcher" else []
-            new = cluster._servers[number] = _Server(old.role, cluster._token, *old.flags, *port)
-            if port:
-                new.address()
-            else:
-                cluster._await([new])
+        servers = cluster._servers
+        for process in dict.fromkeys(server.process for server in servers if server.process.poll() is not None):
+            numbers = [number for number, server in enumerate(servers) if server.process is process]
+            roles = " with the ".join(servers[number].role for number in numbers)
+            logger.warning("the %s ended with status %d. Starting it again", roles, process.returncode)
+            port = f"--port={split_address(cluster.address)[1]}"
+            again = [_Server(servers[at].role, *servers[at].flags, *[port] * (at == 0)) for at in numbers]
+            for number, server in zip(numbers, _launch(again, cluster._token), strict=True):
+                servers[number].lifeline.close()
+                servers[number] = server
+            for server in again:
+                server.address() if server.role == "dispatcher" else cluster._await([server])

@@ -12,7 +12,7 @@ import threading
 import time
 
 from dataservice import linux
-from dataservice.cluster.local import LocalCluster, revive
+from dataservice.cluster.local import EmbeddedCluster, revive
 from dataservice.errors import Unavailable
 
 _START_SECONDS = 120.0
@@ -95,7 +95,7 @@ class NodeCluster:
 
 
 def _keep(listener: socket.socket, executors: int | None) -> None:
-    with LocalCluster(1, executors) as cluster, listener, selectors.DefaultSelector() as selector:
+    with EmbeddedCluster(executors) as cluster, listener, selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         while True:
             for key, _ in selector.select(_TEND_SECONDS):

@@ -9,7 +9,7 @@ from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.cluster.autoscaler import Autoscaler, Reading
-from dataservice.cluster.local import _Server, _stop
+from dataservice.cluster.local import _launch, _Server, _stop
 from dataservice.cluster.ray_resolver import import_ray
 from dataservice.cluster.resolver import DISPATCHER, WORKER
 from dataservice.errors import DataServiceError
@@ -37,7 +37,7 @@ class Settings:
 
 def _start(role: str, token: str, *flags: str) -> _Server:
     host = import_ray().util.get_node_ip_address()
-    return _Server(role, tokens.Token(token, "the RayCluster"), f"--host={host}", *flags)
+    return _launch([_Server(role, f"--host={host}", *flags)], tokens.Token(token, "the RayCluster"))[0]
 
 
 class WorkerActor:

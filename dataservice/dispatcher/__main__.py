@@ -31,7 +31,7 @@ def _directory(text: str) -> Path:
     return Path(text).absolute()
 
 
-def _parse() -> argparse.Namespace:
+def _parse(flags: list[str] | None) -> argparse.Namespace:
     parser = serving.parser(
         "dispatcher",
         "Runs a dispatcher, which keeps a cluster's datasets and jobs and shares their splits among workers. "
@@ -77,7 +77,7 @@ def _parse() -> argparse.Namespace:
         metavar="BYTES",
         help="for the arrays of all datasets, which it holds in memory (default: 3/4 of this machine's, %(default)s)",
     )
-    return parser.parse_args()
+    return parser.parse_args(flags)
 
 
 def _page_listener(shell: serving.Shell, options: argparse.Namespace) -> socket.socket:
@@ -101,7 +101,8 @@ async def _show_page(shell: serving.Shell, listener: socket.socket, server: Disp
 async def _serve(options: argparse.Namespace) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     shell = serving.Shell("dispatcher", options, lambda: loop.call_soon_threadsafe(stopped.set))
-    loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
+    if shell.has_signals:
+        loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
     try:
         work_dir = None if options.work_dir is None else WorkDir(options.work_dir)
     except DataServiceError as error:
@@ -133,8 +134,8 @@ async def _serve(options: argparse.Namespace) -> None:
         await asyncio.wait(calls, timeout=_LAST_CALLS_SECONDS)
 
 
-def main() -> None:
-    asyncio.run(_serve(_parse()))
+def main(flags: list[str] | None = None) -> None:
+    asyncio.run(_serve(_parse(flags)))
 
 
 if __name__ == "__main__":

@@ -337,6 +337,12 @@ class Follower:
             own.MergeFrom(request)
             connection.send(own)
 
+    def _say_last(self, request: GetElementRequest) -> None:
+        """A shared opening remembers how far each client has taken it, so the receipts must come first."""
+        for connection in self._followed:
+            connection.flush()
+        self.tell_all(request)
+
     def _connections(self) -> tuple[dict[Connection, int], int]:
         """To the tasks that are to be followed, and how many such there are."""
         links = list(self._links.by_task.values())
@@ -417,5 +423,5 @@ class Follower:
         self._inbox = Inbox(self._reading.bell)
         self._arrived.clear()
         self._unwalked.clear()
-        self.tell_all(GetElementRequest(close=True))
+        self._say_last(GetElementRequest(close=True))
         self._opening, self._followed = 0, {}

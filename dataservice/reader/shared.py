@@ -81,7 +81,7 @@ class SharingFollower(Follower):
             self._ledger.add(record)
 
     def _leave(self) -> None:
-        self.tell_all(GetElementRequest(step_out=True))
+        self._say_last(GetElementRequest(step_out=True))
         super()._leave()
 
     def _request(self) -> GetElementRequest.Follow | None:

@@ -40,7 +40,7 @@ def _resolve(text: str, stopped: "queue.SimpleQueue[None]") -> str:
     return resolve_dispatcher(text, lambda seconds: _is_told(stopped, seconds) and sys.exit())
 
 
-def _parse() -> argparse.Namespace:
+def _parse(flags: list[str] | None) -> argparse.Namespace:
     parser = serving.parser(
         "worker",
         "Runs a worker, which computes the splits of a dispatcher's jobs in a pool of executor processes and "
@@ -89,7 +89,7 @@ def _parse() -> argparse.Namespace:
         metavar="SECONDS",
         help="on SIGTERM, the longest wait for readers to use up what only this worker has (default: %(default)g)",
     )
-    return parser.parse_args()
+    return parser.parse_args(flags)
 
 
 def _exit_on_bug(crash: threading.ExceptHookArgs) -> None:
@@ -105,8 +105,8 @@ def _is_told(stopped: "queue.SimpleQueue[None]", seconds: float) -> bool:
     return False
 
 
-def main() -> None:
-    options = _parse()
+def main(flags: list[str] | None = None) -> None:
+    options = _parse(flags)
     stopped: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
     shell = serving.Shell("worker", options, lambda: stopped.put(None))
     if uses_tls(options.dispatcher) and not shell.uses_tls:

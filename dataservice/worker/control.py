@@ -30,6 +30,7 @@ _REPORT_SECONDS = (5.0, 60.0)  # first, and then every
 _RESTORE_SECONDS = 0.5
 _RESTORE_TRIES = 20
 _TICK_SECONDS = 0.1
+_RESTING_TICK_SECONDS = 1.0
 
 
 class Control:
@@ -53,6 +54,7 @@ class Control:
         self._blobs: weakref.WeakValueDictionary[str, BlobFile] = weakref.WeakValueDictionary()
         self._downloading = threading.Lock()
         self._calls, self._stopped = Outbox("lease-calls"), threading.Event()
+        self._stirred = threading.Event()
         self._threads: list[threading.Thread] = []
         self._timeout, self._incarnation, self._report_seconds = _CALL_SECONDS, 0, 1.0
         self.told_to_leave = False
@@ -80,6 +82,7 @@ class Control:
     def stop(self) -> None:
         """The dispatcher sees the heartbeat end, and drops the worker at once."""
         self._stopped.set()
+        self.stir()
         self._channel.close()
         with self._lock:
             self._tasks.clear()
@@ -234,14 +237,23 @@ class Control:
                 self._channel.begin("GetSplit", request, pb.GetSplitResponse, self._deadline, done)
 
         self._calls.put(call)
+        self.stir()
+
+    def stir(self) -> None:
+        """Ends a rest between ticks, since there is work again."""
+        if not self._stirred.is_set():
+            self._stirred.set()
 
     def _tick_forever(self) -> None:
-        report_at = 0.0
-        while not self._stopped.wait(_TICK_SECONDS):
+        report_at, resting = 0.0, False
+        while not self._stopped.is_set():
+            self._stirred.wait(_RESTING_TICK_SECONDS) if resting else self._stopped.wait(_TICK_SECONDS)
             with self._lock:
                 if self._stopped.is_set():
                     return
                 self._supervisor.tick()
+                resting = not self._stirred.is_set() and self._supervisor.is_at_rest
+                self._stirred.clear()
                 tasks = self._supervisor.tasks.values()
                 if time.monotonic() < report_at and not any(task.progress.ended for task in tasks):
                     continue

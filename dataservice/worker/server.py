@@ -132,6 +132,7 @@ class WorkerServer:
         def ran(count: Count) -> None:
             with self._lock:
                 self._supervisor.ran(executor, count)
+                self._control.stir()
 
         def ended(cause: str) -> None:
             with self._lock:

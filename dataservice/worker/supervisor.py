@@ -310,6 +310,12 @@ class Supervisor:
 
     # Time
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether nothing is running or waiting to be reported, so that a tick may come late."""
+        running = any(executor.runs for pool in self._pools for executor in pool.executors)
+        return not (running or self._draining or any(task.unreported for task in self.tasks.values()))
+
     def tick(self) -> None:
         now = self._clock()
         for task in self.tasks.values():
