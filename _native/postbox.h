@@ -7,7 +7,8 @@
 #include <string.h>
 #include <time.h>
 
-#define POST_RIPE_SECONDS 0.002 /* by then the loop has let go of the batch before, which goes in the same message */
+/* A receipt waits this long for the loop to let go of the batch before, whose slot the worker should use next. */
+#define POST_PATIENCE 0.05
 #define POST_SHORTEST_NAP 0.004
 #define POST_LONGEST_NAP 0.25
 #define POST_JOINED_BYTES (1 << 16)
@@ -16,7 +17,7 @@ typedef struct {
     pthread_mutex_t lock; /* never held across a system call that waits */
     char *data;           /* messages, each after its uint32 size */
     size_t size, capacity, last;
-    int last_has_action;
+    int last_has_action, ends_in_action;
     double acted_at, interval;
 } Postbox;
 
@@ -53,6 +54,7 @@ static inline long post_add(Postbox *box, const char *part, size_t size, int is_
         joined = box->size - box->last - sizeof joined;
         memcpy(data + box->last, &joined, sizeof joined);
         earlier = box->last;
+        box->ends_in_action = is_action;
     }
     if (data && is_action) {
         double now = post_clock();
@@ -83,8 +85,9 @@ static inline char *post_take(Postbox *box, int keep_last, size_t *size) {
 static inline int post_nap_milliseconds(Postbox *box, int *is_due) {
     pthread_mutex_lock(&box->lock);
     double age = post_clock() - box->acted_at, nap = (age > box->interval ? age : box->interval) / 4;
-    *is_due = box->size && age >= POST_RIPE_SECONDS;
-    if (nap < POST_SHORTEST_NAP || (box->size && !*is_due)) nap = POST_SHORTEST_NAP;
+    *is_due = box->size && (!box->ends_in_action || age >= POST_PATIENCE);
+    if (box->size && !*is_due && nap > POST_PATIENCE) nap = POST_PATIENCE;
+    if (nap < POST_SHORTEST_NAP) nap = POST_SHORTEST_NAP;
     pthread_mutex_unlock(&box->lock);
     return 1000 * (nap < POST_LONGEST_NAP ? nap : POST_LONGEST_NAP);
 }

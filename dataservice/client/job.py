@@ -30,6 +30,7 @@ REPORT_SECONDS = (5.0, 60.0)
 
 _FIRST_TRY_SECONDS = 2.0
 _POLL_SECONDS = 1.0
+_PAUSED_POLL_SECONDS = 3.0
 _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 0.3
@@ -61,6 +62,8 @@ class Job:
         """Since when a dispatcher that once had the job has not known it."""
         self.plan, self.links, self._tend = plan, links, site.tend
         self._version = 0
+        self._progress: tuple[int, float] | None = None
+        """What was last reported. A loop that neither takes nor waits has paused."""
         self._unreachable: tuple[float, str] | None = None
         self._staffed_at = time.monotonic()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -191,7 +194,12 @@ class Job:
 
     def _poll(self) -> None:
         deadline = min(_CALL_SECONDS, max(self.links.timeout, 2 * _POLL_SECONDS))
-        self._channel.begin("GetTasks", self._request(_POLL_SECONDS), pb.GetTasksResponse, deadline, self._events.put)
+        request = self._request(_POLL_SECONDS)
+        progress = request.usage.elements, request.usage.waited_seconds
+        if progress == self._progress and not (self.ranks or self.client.member or self.trouble):
+            request.wait_seconds = _PAUSED_POLL_SECONDS
+        self._progress = progress
+        self._channel.begin("GetTasks", request, pb.GetTasksResponse, deadline, self._events.put)
         answer = self._events.get()
         if self.links.by_task:
             self._staffed_at = time.monotonic()

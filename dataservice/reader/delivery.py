@@ -55,10 +55,10 @@ class Delivery:
         else:
             self.part = Part(frame.first_split, frame.sizes)
 
-    def receipt(self) -> Receipt:
+    def receipt(self, urgent: bool) -> Receipt:
         response = self.reply.response
         taken = GetElementRequest(task_id=response.task_id, opening=response.opening, taken_split=self.part.first)
-        return Receipt(self.connection.post, taken.SerializeToString())
+        return Receipt(self.connection.post_at_once if urgent else self.connection.post, taken.SerializeToString())
 
     def piece(self, part: Part) -> Piece:
         """It counts all elements of these splits, also those that were sent to other consumers."""

@@ -247,10 +247,11 @@ class Follower:
             del self._arrived[first]
         part, followers = delivery.part, self._reading.followers
         followers.unflushed.add(delivery.connection)
+        receipt = delivery.receipt(urgent=bool(self._reading.budget))  # it may be the only room that the worker has
         if followers.receipts is not None:
-            followers.receipts.append(delivery.receipt())
+            followers.receipts.append(receipt)
         else:
-            delivery.connection.post(delivery.receipt().message, True)
+            receipt.post(receipt.message, True)
         if part.stop > self._cursor:
             self._delay, self._report_at = 0.0, None
             self._use(delivery)

@@ -96,6 +96,10 @@ class Connection:
             finally:
                 self._sending.release()
 
+    def post_at_once(self, part: bytes, is_action: bool) -> None:
+        self.post(part, is_action)
+        self.flush()
+
     def receive(self) -> Reply:
         try:
             head, payload = self._link.receive(self._pool.allocate)
