@@ -84,7 +84,7 @@ cdef class FrameWriter:
         self.arena, self.dumps = arena, dumps
         cdef Header *header = &self.header
         header.stage, header.shard, header.epoch, header.seed, header.copy, header.pass_key = address
-        self.header.first_split = first_split
+        header.first_split, header.flags = first_split, FLAG_PLAIN
         self.tags, self.types, self.blocks, self.entries, self.ends = Bytes(), Bytes(), Bytes(), Bytes(), Bytes()
         self.type_codes, self.listed = {}, []
         self.blocks.extend(FIRST_LEAF_BLOCK * sizeof(Block))
@@ -282,6 +282,7 @@ cdef class FrameWriter:
         return code
 
     cdef bytes pickle(self, value):
+        self.header.flags &= ~FLAG_PLAIN
         try:
             return self.dumps(value)
         except Exception as error:

@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 from crc32c cimport crc32c_extend, crc32c_prepare
 from dataservice._native.memory cimport copy_bytes
 from layout cimport (
-    DATA_START, NOTES_BLOCK, FIRST_LEAF_BLOCK, FRAME_LIMIT, FRAME_MAGIC, FRAME_VERSION, TAGS_BLOCK,
+    DATA_START, FLAG_PLAIN, NOTES_BLOCK, FIRST_LEAF_BLOCK, FRAME_LIMIT, FRAME_MAGIC, FRAME_VERSION, TAGS_BLOCK,
     TYPES_BLOCK, Block, Entry, Header, aligned, index_size,
 )
 
@@ -132,6 +132,11 @@ cdef class Frame:
     def notes(self):
         """The errors that were raised or skipped, encoded. Empty if there were none."""
         return bytes(self.block(NOTES_BLOCK))
+
+    @property
+    def is_plain(self):
+        """Whether its writer has said that its elements hold no pickles."""
+        return bool(self.header.flags & FLAG_PLAIN)
 
     @property
     def compressed(self):

@@ -21,9 +21,11 @@ typedef struct {
     uint32_t checksum; /* CRC32C of the rest of the header and of the index */
     uint32_t stage;
     uint64_t shard, epoch, seed, copy, pass_key, first_split;
-    uint32_t split_count, element_count, block_count, unused;
+    uint32_t split_count, element_count, block_count, flags;
     uint64_t index_offset, size;
 } Header;
+
+enum { FLAG_PLAIN = 1 }; /* a hint: nothing in its elements is pickled. Readers ignore flags that they do not know */
 
 /* The index follows the blocks: Block[block_count], Entry[element_count], uint64 split_ends[split_count]. */
 typedef struct {

@@ -60,6 +60,7 @@ cdef extern from "postbox.h" nogil:
     ctypedef struct Postbox:
         pthread_mutex_t lock
         char *data
+        double patience
     size_t post_size_at(const char *message)
     long post_add(Postbox *box, const char *part, size_t size, bint is_action)
     char *post_take(Postbox *box, bint keep_last, size_t *size)
@@ -215,8 +216,8 @@ cdef int check(int fault) except -1:
 cdef class Link:
     """Owns a connected socket. One thread may send while another receives, and any may close it.
 
-    A message is a short head and an optional payload. With `posts`, a thread that waits in `receive` sends what has
-    been posted.
+    A message is a short head and an optional payload. With a `patience`, a thread that waits in `receive` sends what
+    has been posted, and an action once a part has followed it or those seconds have passed.
     """
 
     cdef int descriptor, calls, born_after_forks
@@ -233,9 +234,10 @@ cdef class Link:
         pthread_mutex_init(&self.sending, NULL)
         pthread_mutex_init(&self.postbox.lock, NULL)
 
-    def __init__(self, connection, bint posts=False):
+    def __init__(self, connection, patience=None):
         connection.setblocking(True)
-        self.descriptor, self.posts = connection.detach(), posts
+        self.descriptor, self.posts = connection.detach(), patience is not None
+        self.postbox.patience = patience or 0
 
     def __dealloc__(self):
         free(self.head)

@@ -7,8 +7,6 @@
 #include <string.h>
 #include <time.h>
 
-/* A receipt waits this long for the loop to let go of the batch before, whose slot the worker should use next. */
-#define POST_PATIENCE 0.05
 #define POST_SHORTEST_NAP 0.004
 #define POST_LONGEST_NAP 0.25
 #define POST_JOINED_BYTES (1 << 16)
@@ -19,6 +17,7 @@ typedef struct {
     size_t size, capacity, last;
     int last_has_action, ends_in_action;
     double acted_at, interval;
+    double patience; /* for which an action waits for a part to follow it */
 } Postbox;
 
 static inline double post_clock(void) {
@@ -85,8 +84,8 @@ static inline char *post_take(Postbox *box, int keep_last, size_t *size) {
 static inline int post_nap_milliseconds(Postbox *box, int *is_due) {
     pthread_mutex_lock(&box->lock);
     double age = post_clock() - box->acted_at, nap = (age > box->interval ? age : box->interval) / 4;
-    *is_due = box->size && (!box->ends_in_action || age >= POST_PATIENCE);
-    if (box->size && !*is_due && nap > POST_PATIENCE) nap = POST_PATIENCE;
+    *is_due = box->size && (!box->ends_in_action || age >= box->patience);
+    if (box->size && !*is_due && nap > box->patience) nap = box->patience;
     if (nap < POST_SHORTEST_NAP) nap = POST_SHORTEST_NAP;
     pthread_mutex_unlock(&box->lock);
     return 1000 * (nap < POST_LONGEST_NAP ? nap : POST_LONGEST_NAP);

@@ -14,8 +14,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture
-def compare(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
+def compare():
     return lambda module: importlib.import_module(f"benchmarks.compare.{module}")
 
 

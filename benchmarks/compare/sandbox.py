@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compare.entrants import ENTRANTS
+from benchmarks.offline import offline_environment
 
 _ROOT = Path(__file__).resolve().parents[2]
 _INSIDE = 'ip link set lo up && hostname localhost && mount -t tmpfs tmpfs /dev/shm && "$@"; exit $?'
@@ -21,17 +22,11 @@ _NAMESPACES = [
     *("--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child", "sh", "-c", _INSIDE, "sh"),
 ]
 _SETTINGS = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "HF_DATASETS_OFFLINE": "1",
-    "HF_HUB_OFFLINE": "1",
-    "JAX_PLATFORMS": "cpu",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray probes for its own address
     "RAY_TMPDIR": "/dev/shm",  # short enough for its sockets, and private to the run
-    "RAY_USAGE_STATS_ENABLED": "0",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "TOKENIZERS_PARALLELISM": "false",  # every loader already has a process on each core
 }
-_DROPPED = ("AWS_", "DATASERVICE_", "HF_", "PYTHONDONTWRITEBYTECODE", "RAY_", "XDG_")
+_DROPPED = ("DATASERVICE_", "PYTHONDONTWRITEBYTECODE", "XDG_")
 _START_SECONDS = 90
 
 
@@ -44,11 +39,8 @@ def can_isolate() -> bool:
 
 
 def _environment(home: str) -> dict[str, str]:
-    # Where this file exists, Ray's head does not ask the clouds' metadata addresses where it is.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-    kept = {k: v for k, v in os.environ.items() if not (k.startswith(_DROPPED) or k.lower().endswith("_proxy"))}
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
-    return kept | _SETTINGS | {"HOME": home, "PYTHONPATH": path}
+    return offline_environment(home, _DROPPED) | _SETTINGS | {"PYTHONPATH": path}
 
 
 def run_trial(workload: str, loader: str, folder: str, seconds: float, step_seconds: float | None) -> dict[str, Any]:

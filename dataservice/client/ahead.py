@@ -3,16 +3,14 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
-from dataservice.client.epoch import Epoch, Stretch
+from dataservice.client.epoch import Epoch, Stretch, Take
 from dataservice.integrations.handover import Handover
 from dataservice.reader.meter import Meter
 
 _DEPTH = 2
-
-Take: TypeAlias = Callable[[], Stretch | None]
 
 
 class _Sent:

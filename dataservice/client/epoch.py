@@ -5,8 +5,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from dataservice.client.job import Job
 from dataservice.client.pieces import ReadOptions, remote_pieces
@@ -18,15 +18,10 @@ from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_at, verify
 from dataservice.errors import Cancelled, FailedPrecondition
-from dataservice.reader.delivery import Receipt
-from dataservice.reader.follow import Follower
-from dataservice.reader.links import Bell
 
 MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
-_READIED_BY_LOOP = 8
-_MADE_AHEAD = 64  # of each frame. A loop that takes more is quick enough to keep our code in its caches
 
 
 class Stretch(NamedTuple):
@@ -36,20 +31,20 @@ class Stretch(NamedTuple):
     indices: range
     made: list[Any]
     """The first of them, if they were made ahead of the loop, in reverse."""
-    receipts: Sequence[Receipt] = ()
-    """For the frames that were taken ahead of the loop. Until it comes here, they count against the budget."""
+
+
+Take: TypeAlias = Callable[[], Stretch | None]
+"""Gives the next stretch, or None at the end."""
+Make: TypeAlias = Callable[[Any, int], Any]
+"""Gives the loop's element from a stretch's content and an index."""
 
 
 class Epoch:
-    """From `origin` on. Without a job, it runs in this process.
-
-    While the loop is busy, the threads that receive frames put them in order, so that it finds its stretches ready.
-    Faults, waits and whatever may run user code are left to the loop.
-    """
+    """From `origin` on. Without a job, it runs in this process."""
 
     def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions) -> None:
         self._plan, self.origin, self._job, self._options, self._share = plan, origin, job, options, options.share
-        self._waiter = Waiter(job, options.timeout) if job else None
+        self.waiter = Waiter(job, options.timeout) if job else None
         self._ledger = Ledger(plan.variant(origin.changes), plan.address(origin.epoch), origin.position, origin.cursor)
         self.skips = SkipLog()
         self._pieces = self._open(self._ledger, origin.position, options, self.skips)
@@ -58,16 +53,8 @@ class Epoch:
         self._taken = origin.position
         """Of the next round to take, which may be ahead of the loop."""
         self._held: collections.deque[tuple[int, Piece]] = collections.deque()
-        self._ready: collections.deque[Stretch] = collections.deque()
-        self._receipts: list[Receipt] = []
-        """For frames that are in no stretch yet."""
-        self._bell = self._waiter.bell if self._waiter else Bell()
-        self._pulling = threading.Lock()
-        self._anticipates = job is not None and not (
-            options.claiming or options.parallel or options.ends_in_client(plan)
-        )
-        self.make_ahead: Callable[[Any, int], Any] | None = None
-        """Gives the loop's element from a stretch's content and index, if any thread may do that."""
+        self.turn = threading.Lock()
+        """Where several threads pull its pieces, each holds this meanwhile, and then calls `end_turn`."""
         self.open, self.finished = True, False
         self._ended = False
         """Whether the last piece has come."""
@@ -79,9 +66,9 @@ class Epoch:
         """The epoch before it, if that was read to its end."""
 
     def _open(self, ledger: Ledger, position: int, options: ReadOptions, skips: SkipLog) -> Pieces:
-        if self._job is None or self._waiter is None:
+        if self._job is None or self.waiter is None:
             return inline_pieces(ledger.plan, ledger.address, ledger, skips)
-        return remote_pieces(self._job, options, ledger, position, skips, self._waiter)
+        return remote_pieces(self._job, options, ledger, position, skips, self.waiter)
 
     def is_for(self, job: Job | None, options: ReadOptions) -> bool:
         return (job, options) == (self._job, self._options)
@@ -89,16 +76,16 @@ class Epoch:
     @property
     def nears_end(self) -> bool:
         """Whether the workers have all of its work."""
-        return self._waiter is not None and (self._ended or self._waiter.followers.see_their_ends)
+        return self.waiter is not None and (self._ended or self.waiter.followers.see_their_ends)
 
     @property
     def is_under_way(self) -> bool:
-        return self._waiter is None or bool(self._waiter.followers.all_open or self._held or self._ended or self._error)
+        return self.waiter is None or bool(self.waiter.followers.all_open or self._held or self._ended or self._error)
 
     def open_early(self, seconds: float) -> None:
         """Has the workers compute its start before the loop comes to it, or gets as far as it can in this time."""
-        assert self._waiter is not None
-        followers, deadline = self._waiter.followers, time.monotonic() + seconds
+        assert self.waiter is not None
+        followers, deadline = self.waiter.followers, time.monotonic() + seconds
         followers.early = True
         while not self.is_under_way:
             try:
@@ -108,12 +95,12 @@ class Epoch:
             if (left := deadline - time.monotonic()) <= 0:
                 return
             if not followers.all_open:
-                self._waiter.bell.wait(left if followers.running else 0)
+                self.waiter.bell.wait(left if followers.running else 0)
 
     def begin(self) -> None:
         """After `open_early`."""
-        assert self._waiter is not None
-        self._waiter.followers.begin()
+        assert self.waiter is not None
+        self.waiter.followers.begin()
 
     @property
     def reshuffles(self) -> bool:
@@ -142,9 +129,7 @@ class Epoch:
     def count_round(self) -> None:
         """Waits until the next round is counted, or the epoch has ended. An error is kept until the loop is there."""
         while not self._has_round() and not self._ended and self._error is None:
-            piece = self._pull()
-            if self._waiter is not None and piece is not False:
-                self._waiter.reset() if piece else self._waiter.wait(block=piece is None)
+            self._pull()
 
     def _has_round(self) -> bool:
         """A round is released only when all of it is counted, so that every rank takes as many steps."""
@@ -153,46 +138,7 @@ class Epoch:
             self._held.popleft()  # before any wait, or its memory would stay lent
         return self.counted >= self._taken + self._share.consumers
 
-    def take(self, otherwise: Callable[[], Stretch | None]) -> Stretch | None:
-        """The next stretch, or None at the end. `otherwise` must lead to `wait`."""
-        stretch = self._ready.popleft() if self._ready and not self._bell.rung else otherwise()
-        for post, message in stretch.receipts if stretch else ():
-            post(message, True)
-        return stretch
-
-    def wait(self) -> Stretch | None:
-        try:
-            with self._pulling:
-                self._bell.rung = False
-                return self._next_stretch() if self._waiter is None else self._next_from(self._waiter)
-        finally:
-            if not self.open:
-                self.close()
-
-    def _next_from(self, waiter: Waiter) -> Stretch | None:
-        stretch: Stretch | None
-        if self._ready:
-            for follower in waiter.followers.running:
-                follower.attend()
-            stretch = self._ready.popleft()
-        else:
-            while self._receipts:
-                post, message = self._receipts.pop(0)
-                post(message, True)
-            stretch = self._next_stretch()
-        if self._anticipates and stretch is not None:
-            self._bell.deputy = self._anticipate
-            if (steady := self._steady_follower()) is None:
-                self._bell.rung = True
-            elif steady.has_plain_piece:  # such as those that came during the epoch before
-                self._make_ready(steady, _READIED_BY_LOOP)
-        return stretch
-
-    def wait_next_time(self) -> None:
-        """Has `take` call `otherwise`, even for a stretch that is ready."""
-        self._bell.rung = True
-
-    def _next_stretch(self) -> Stretch | None:
+    def next_stretch(self) -> Stretch | None:
         self.count_round()
         if self._error is not None:
             raise self._error
@@ -202,73 +148,50 @@ class Epoch:
         ):
             return None
         if mine < self.counted:
-            return self._cut(())
+            return self._cut()
         self._taken += self._share.consumers
         return Stretch([self._element(mine % self.counted)], range(1), [])
 
-    def _cut(self, receipts: Sequence[Receipt]) -> Stretch:
+    def _cut(self) -> Stretch:
         consumers, index = self._share.consumers, self._share.index
         mine, (start, piece) = self._taken + index, self._held[0]
         stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
         indices = range(mine - start, stop - start, consumers)
         self._taken += len(indices) * consumers
-        return Stretch(piece.content, indices, [], receipts)
+        return Stretch(piece.content, indices, [])
 
-    def _anticipate(self) -> bool:
-        """In a thread that has received something. Returns whether the loop need not hear of it."""
-        if not self._pulling.acquire(blocking=False):
+    def counted_stretch(self) -> Stretch | None:
+        """The next one, if the pieces so far hold it."""
+        return self._cut() if self._error is None and self._has_round() else None
+
+    @property
+    def may_pull_ahead(self) -> bool:
+        return self.open
+
+    def pull_ahead(self) -> bool:
+        """Returns whether it got anywhere. The end is left for the loop to find, or a state would depend on timing."""
+        if self._error is not None or self._ended:
             return False
         try:
-            if not self.open or (follower := self._steady_follower()) is None:
-                return False
-            all_frames = follower.file_frames()
-            self._make_ready(follower, math.inf)
-            return all_frames
-        finally:
-            self._pulling.release()
-            if not self.open:
-                self.close()
+            if (piece := next(self._pieces, None)) is not None:
+                self._admit(piece)
+        except Exception as error:
+            self._error = error
+            return False
+        return piece is not None
 
-    def _make_ready(self, follower: Follower, most: float) -> None:
-        assert self._waiter is not None
-        followers = self._waiter.followers
-        while self._error is None and len(self._ready) < most:
-            if self._has_round():
-                self._ready.append(self._made(self._cut(self._receipts)))
-                self._receipts = []
-            elif follower.has_plain_piece:
-                followers.receipts = self._receipts
-                self._pull()
-                followers.receipts = None
-            else:
-                return
-
-    def _made(self, stretch: Stretch) -> Stretch:
-        """Only a piece's first stretch, since two threads cannot read one frame at once."""
-        content, indices, _, receipts = stretch
-        if (make := self.make_ahead) is None or indices.start >= self._share.consumers:
-            return stretch
-        try:
-            made = [make(content, index) for index in indices[_MADE_AHEAD - 1 :: -1]]
-        except Exception:  # the loop makes them, and gets any error at its place
-            self.make_ahead = None
-            return stretch
-        return Stretch(content if len(indices) > _MADE_AHEAD else None, indices, made, receipts)
-
-    def _steady_follower(self) -> Follower | None:
-        assert self._waiter is not None
-        if len(running := self._waiter.followers.running) != 1:
-            return None
-        (follower,) = running
-        return follower if follower.is_steady else None
+    def end_turn(self) -> None:
+        if not self.open:
+            self.close()
 
     def abandon(self) -> None:
         """Ends another thread's wait in `take`."""
         self._error = Cancelled("the epoch was left")
-        self._bell.ring()
+        if self.waiter is not None:
+            self.waiter.bell.ring()
 
-    def _pull(self) -> int | bool | None:
-        """Takes a piece, and returns its count. None if none is there yet, and False if none will come."""
+    def _pull(self) -> None:
+        """Takes a piece, or waits a moment for one."""
         try:
             piece = next(self._pieces, False)
             self._admit(piece)
@@ -276,8 +199,13 @@ class Epoch:
             self._error = error
             if not isinstance(error, Exception):
                 raise
-            return False
-        return piece.count if isinstance(piece, Piece) else piece
+            return
+        if self.waiter is None or piece is False:
+            return
+        if isinstance(piece, Piece) and piece.count:
+            self.waiter.reset()
+        else:
+            self.waiter.wait(block=piece is None)
 
     def _admit(self, piece: Piece | bool | None) -> None:
         counted = self.counted + (piece.count if isinstance(piece, Piece) else 0)
@@ -302,8 +230,8 @@ class Epoch:
                 if piece is not None and position < start + piece.count:
                     return piece.content[position - start]
                 start += piece.count if piece else 0
-                if self._waiter is not None and piece is None:
-                    self._waiter.wait()
+                if self.waiter is not None and piece is None:
+                    self.waiter.wait()
         raise FailedPrecondition(
             f"the epoch was shorter when its start was read again for padding. {NOT_DETERMINISTIC}"
         )
@@ -317,15 +245,14 @@ class Epoch:
 
     def close(self) -> None:
         """Safe in a finalizer. If a thread is pulling pieces, that one closes them when it is done."""
-        self.open, self._bell.deputy = False, None
-        if not self._pulling.acquire(blocking=False):
+        self.open = False
+        if not self.turn.acquire(blocking=False):
             return
         try:
             self._error = None
             self._pieces.close()
             self._held.clear()
-            self._ready.clear()
-            if self._waiter is not None:
-                self._waiter.close()
+            if self.waiter is not None:
+                self.waiter.close()
         finally:
-            self._pulling.release()
+            self.turn.release()

@@ -2,19 +2,20 @@
 
 import atexit
 import contextlib
-import functools
 import logging
 import operator
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from dataservice import arguments
-from dataservice.client.ahead import Take, taking_ahead
+from dataservice.client.ahead import taking_ahead
+from dataservice.client.anticipation import Anticipation
 from dataservice.client.connector import Connector
-from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Stretch
+from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Make, Stretch, Take
 from dataservice.client.job import Job
 from dataservice.client.next_epoch import NextEpoch
 from dataservice.client.pieces import ReadOptions
@@ -235,7 +236,7 @@ class Loader:
         came_late = member is not None and member.came_late and self._epoch is None
         with self._begin(place, options) as run, self._meter.following(run), self._taking(run, options) as (take, make):
             while (stretch := take()) is not None:
-                content, indices, made, _ = stretch
+                content, indices, made = stretch
                 for index in indices:
                     # In a list, so that this generator does not keep it alive while it is suspended.
                     made = made or [make(content, index)]
@@ -254,12 +255,12 @@ class Loader:
         else:
             self._report(plan, run, options)
 
-    def _wait(self, run: Epoch, options: ReadOptions) -> Stretch | None:
-        stretch = run.wait()
+    def _wait(self, run: Epoch, options: ReadOptions, ahead: Anticipation | None = None) -> Stretch | None:
+        stretch = run.next_stretch() if ahead is None else ahead.wait()
         if run.nears_end:
             self._look_ahead(run, options)
-            if self._upcoming.is_opening:
-                run.wait_next_time()
+            if ahead is not None and self._upcoming.is_opening:
+                ahead.wait_next_time()
         return stretch
 
     def _look_ahead(self, run: Epoch, options: ReadOptions) -> None:
@@ -268,17 +269,19 @@ class Loader:
             self._upcoming.prepare(lambda place: Epoch(self._plan(), place, job, options), run.finished)
 
     @contextlib.contextmanager
-    def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Callable[[Any, int], Any]]]:
-        """What gives the stretches, and what makes an element from a stretch's content and an index."""
-        handover, wait = self._connector.settings.handover, functools.partial(self._wait, run, options)
+    def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Make]]:
+        handover, waiting_for = self._connector.settings.handover, self._meter.waiting_for
         handover.begin()
-        if handover.ahead and self._job is not None:  # user code in a thread would share the loop's global generators
-            with taking_ahead(run, functools.partial(run.take, wait), handover, self._meter) as take:
+        make, in_client = handover.maker(), options.ends_in_client(self._plan())
+        if run.waiter is not None and handover.ahead:  # inline, user code would share the loop's global generators
+            with taking_ahead(run, partial(self._wait, run, options), handover, self._meter) as take:
                 yield take, operator.getitem
+        elif run.waiter is None or options.claiming or options.parallel or (in_client and options.prefetch_bytes):
+            yield partial(waiting_for, partial(self._wait, run, options)), make
         else:
-            make = handover.maker()
-            run.make_ahead = make if handover.suits_any_thread else None
-            yield functools.partial(run.take, functools.partial(self._meter.waiting_for, wait)), make
+            ahead = Anticipation(run, run.waiter, make if handover.suits_any_thread else None, in_client)
+            with contextlib.closing(ahead):
+                yield partial(ahead.take, partial(waiting_for, partial(self._wait, run, options, ahead))), make
 
     def _warn_of_ranks(self, plan: Plan) -> None:
         if self._may_overlap and (world := current_world()).size > 1:

@@ -16,7 +16,6 @@ from dataservice.dataset.ledger import Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place
 from dataservice.dataset.turns import Turns, spread
-from dataservice.reader.follow import Follower
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 _PART_INDICES = 1 << 16
@@ -65,15 +64,16 @@ class SampledEpoch(Epoch):
 
     def _is_time_for_next_part(self, left: int) -> bool:
         """The sampler is the user's code, so only the loop may ask it."""
-        if self._job is None or self._waiter is None or self._waiter.followers.receipts is not None:
+        if self._job is None or self.waiter is None or self.waiter.followers.receipts is not None:
             return False
         executors = sum(link.task.executors for link in self._job.links.by_task.values())
         return left <= RUNS_PER_EXECUTOR * executors * self._share.consumers
 
-    def _steady_follower(self) -> Follower | None:
+    @property
+    def may_pull_ahead(self) -> bool:
         """The end of a part leads to the sampler."""
-        follower = super()._steady_follower()
-        return None if follower is None or follower.sees_its_end else follower
+        running = self.waiter.followers.running if self.waiter else ()
+        return self.open and len(running) == 1 and not self.nears_end
 
     def _next_part(self, start: int, skips: SkipLog) -> tuple[Pieces, int]:
         size = len(self._first[0]) if self._first and isinstance(self._first[0], list) else 1

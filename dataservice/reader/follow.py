@@ -47,6 +47,8 @@ class Followers:
         self.receipts: list[Receipt] | None = None
         """While frames are taken ahead of the loop, their receipts are kept here until it comes to them."""
         self.unflushed: set[Connection] = set()
+        self.saw_pickles = False
+        """Whether reading an element of any frame so far may run user code."""
 
     @property
     def all_open(self) -> bool:
@@ -55,6 +57,17 @@ class Followers:
     @property
     def see_their_ends(self) -> bool:
         return bool(self.running) and all(follower.sees_its_end for follower in self.running)
+
+    @property
+    def are_steady(self) -> bool:
+        return all(follower.is_steady for follower in self.running)
+
+    @property
+    def have_plain_piece(self) -> bool:
+        return any(follower.has_plain_piece for follower in self.running)
+
+    def file_frames(self) -> bool:
+        return all(follower.file_frames() for follower in self.running)
 
     def begin(self) -> None:
         self.early = False
@@ -155,7 +168,7 @@ class Follower:
         ahead = followers.receipts is not None
         if not ahead:
             self.attend()
-        while not self._ready and self._take() and not ahead:
+        while not self._ready and (not ahead or self.has_plain_piece) and self._take():
             pass
         if self._ready:
             self._polled_at = 0.0
@@ -191,6 +204,7 @@ class Follower:
             if reply.frame is not None:
                 if reply.frame.address != self._address:
                     return False
+                self._reading.followers.saw_pickles |= not reply.frame.is_plain
                 self._reading.meter.received(len(reply.frame.data), connection.transport)
             delivery = Delivery(*replies.popleft())
             self._arrived.setdefault(delivery.part.first, []).append(delivery)
@@ -202,7 +216,7 @@ class Follower:
         if self._ready:
             return True
         first = self._next_first()
-        return first is not None and not self.ended and not self._arrived[first][0].notes
+        return first is not None and not self._arrived[first][0].notes
 
     def _tend(self) -> None:
         if self._settle_at is not None and not self._unverified and time.monotonic() > self._settle_at:

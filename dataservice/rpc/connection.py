@@ -32,6 +32,7 @@ COMPRESSIONS = ("auto", "lz4", None)
 
 _CONNECT_SECONDS = 4.0
 _SEND_SECONDS = 30
+_RETURN_SECONDS = 0.05  # a receipt waits for the slot of the batch before, or the worker would take a fresh one
 _KNOWN_RETURNS = 1024
 
 
@@ -223,7 +224,7 @@ def _open(transport: str, endpoints: Endpoints, advertised: str) -> _Link:
 def _link(connection: socket.socket) -> Link:
     """A frozen worker's socket fills up, and must not hold the sender for ever."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
-    return Link(connection, posts=True)
+    return Link(connection, _RETURN_SECONDS if connection.family == socket.AF_UNIX else 0)
 
 
 def _greet(connection: Connection, compression: str | None) -> Connection:

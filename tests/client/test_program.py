@@ -108,7 +108,7 @@ def test_however_the_program_ends_no_process_is_left(tmp_path, ending):
         assert program.stdout.readline() == "ready\n"
         family = psutil.Process(program.pid).children(recursive=True)
         servers = [process for process in family if "-m" in process.cmdline()]
-        assert len(servers) >= 3
+        assert len(servers) >= 2
         os.close(reading), os.close(writing)
         if ending != "exit":
             program.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
@@ -172,22 +172,23 @@ def test_an_inline_program_loads_neither_grpc_nor_torch():
     assert run_python("-c", program).stdout == "set()\n"
 
 
-def test_embedded_servers_that_die_are_started_again(tmp_path):
-    script = """
+@pytest.mark.parametrize(("executors", "processes", "first"), [(2, 1, "dispatcher with the worker"), (5, 2, "worker")])
+def test_embedded_servers_that_die_are_started_again(tmp_path, executors, processes, first):
+    script = f"""
         import psutil
         import dataservice as ds
 
         total = 0
-        for value in ds.Dataset.range(3000).distribute(prefetch_bytes=1, timeout=60):
+        for value in ds.Dataset.range(3000).distribute(executors={executors}, prefetch_bytes=1, timeout=60):
             total += value
-            role = {1000: "dataservice.worker", 2000: "dataservice.dispatcher"}.get(value)
+            role = {{1000: "dataservice.worker", 2000: "dataservice.dispatcher"}}.get(value)
             if role:
                 next(child for child in psutil.Process().children() if role in child.cmdline()).kill()
-        print(total)
+        print(total, len(psutil.Process().children()))
     """
     done = run_python(write_script(tmp_path, script))
-    assert done.stdout == f"{sum(range(3000))}\n"
-    assert "the worker ended with status -9. Starting it again" in done.stderr
+    assert done.stdout == f"{sum(range(3000))} {processes}\n"
+    assert f"the {first} ended with status -9. Starting it again" in done.stderr
 
 
 def test_a_program_may_fork_while_it_reads_and_the_child_may_have_loaders_of_its_own(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataservice._native import routing, rows
-from dataservice._native.loops import Along
+from dataservice._native.loops import Along, Mapped
 
 NUMBERS = st.lists(st.integers(0, 20), max_size=30)
 
@@ -61,3 +61,25 @@ def test_an_origin_is_left_before_its_element_is_made():
 def test_what_lies_outside_is_refused(call):
     with pytest.raises((IndexError, ValueError)):
         call()
+
+
+@given(st.integers(-5, 30), st.integers(-5, 30))
+def test_consecutive_positions_are_a_range(start, stop):
+    assert routing.consecutive(start, stop).tolist() == list(range(start, stop))
+
+
+@given(NUMBERS, st.integers(1, 9), st.integers(0, 9), st.integers(1, 9), st.integers(0, 200))
+def test_the_members_of_batches_stop_at_the_length(positions, size, lead, most, length):
+    expected = [one for at in positions for one in range(at * size + lead, at * size + lead + most) if one < length]
+    assert routing.members(integers(positions)[::-1][::-1], size, lead, most, length).tolist() == expected
+
+
+def test_a_map_passes_failures_on_and_turns_errors_into_them():
+    def mapped(function, extra, elements):
+        positions = integers([7, 8, 9])
+        return Mapped(function, extra, positions, iter(elements), str, (Exception,), lambda error, at: f"at {at}")
+
+    assert list(mapped(pow, (-1,), [2, "failed", 0, "unread"])) == [0.5, "failed", "at 9"]
+    assert list(mapped(next, (), [iter([1]), iter([]), iter([3])])) == [1, "at 8", 3]
+    with pytest.raises(ValueError, match="fewer elements"):
+        list(mapped(abs, (), [1, 2]))

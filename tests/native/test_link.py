@@ -1,3 +1,5 @@
+import contextlib
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,3 +144,75 @@ def test_closing_ends_a_receive_in_another_thread():
         call = thread.submit(link.receive)
         link.close()
         assert isinstance(call.exception(10), errors.Unavailable)
+
+
+def posting_pair(patience=60):
+    near, far = socket.socketpair()
+    return Link(near, patience), Link(far)
+
+
+def heads_until_closed(link):
+    heads = []
+    with contextlib.suppress(errors.Unavailable):
+        while True:
+            heads.append(link.receive()[0])
+    return heads
+
+
+@given(st.lists(st.sampled_from(["part", "action", "send", "flush"]), max_size=60))
+def test_what_is_posted_arrives_once_and_in_order_with_one_action_to_a_message(moves):
+    near, far = posting_pair()
+    posted = b""
+    for number, move in enumerate(moves):
+        if move in ("part", "action"):
+            posted += (part := f"{move}{number} ".encode())
+            assert near.post(part, move == "action")
+        else:
+            near.send(b"sent") if move == "send" else near.flush()
+    near.close()
+    heads = heads_until_closed(far)
+    assert b"".join(head for head in heads if head != b"sent") == posted
+    assert heads.count(b"sent") == moves.count("send")
+    assert all(head.count(b"action") <= 1 for head in heads)
+    assert not near.post(b"late")
+
+
+def test_an_action_leaves_when_the_next_is_posted_with_the_parts_around_it():
+    near, far = posting_pair()
+    for part, is_action in (b"a", False), (b"B", True), (b"c", False), (b"D", True):
+        near.post(part, is_action)
+    assert far.receive()[0] == b"aBc"
+
+
+@pytest.mark.parametrize(("patience", "parts"), [(0, [b"A"]), (60, [b"A", b"b"])])
+def test_a_thread_that_waits_to_receive_sends_what_is_posted(patience, parts):
+    near, far = posting_pair(patience)
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(near.receive)
+        for part in parts:
+            near.post(part, part.isupper())
+        far.send(far.receive()[0])
+        assert answer.result()[0] == b"".join(parts)
+
+
+def test_many_parts_are_cut_into_messages_of_a_bounded_size():
+    near, far = posting_pair()
+    with ThreadPoolExecutor(1) as thread:
+        heads = thread.submit(heads_until_closed, far)
+        for _ in range(50_000):
+            near.post(bytes(20))
+        near.flush()
+        near.close()
+        sizes = list(map(len, heads.result()))
+    assert (sum(sizes), max(sizes) < 70_000) == (1_000_000, True)
+
+
+def test_a_forked_child_neither_posts_nor_sends_what_its_parent_has_posted():
+    near, far = posting_pair()
+    near.post(b"once")
+    if not (child := os.fork()):
+        near.flush()
+        os._exit(near.post(b"never"))
+    assert os.waitpid(child, 0)[1] == 0
+    near.close()
+    assert heads_until_closed(far) == [b"once"]

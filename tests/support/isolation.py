@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.offline import offline_environment
 from support.processes import write_script
 
 _PREFIX = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -18,15 +19,6 @@ _SEALED_PREFIX = [
     *("sh", "-c", 'ip link set lo up && mount -t tmpfs tmpfs /run && hostname localhost && "$@"; exit $?', "sh"),
 ]
 _SEALED_SECONDS = 540
-_OFFLINE = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "JAX_PLATFORMS": "cpu",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray probes for its own address
-    "RAY_USAGE_STATS_ENABLED": "0",
-}
-_FOREIGN = ("AWS_", "HF_", "KUBE", "RAY_", "SLURM_")
 
 
 def _skip_unless_allowed(prefix):
@@ -34,17 +26,12 @@ def _skip_unless_allowed(prefix):
         pytest.skip("making a network namespace needs root and iproute2")
 
 
-def _environment(home):
-    # Without this file, Ray's head asks the metadata addresses of the clouds which one it is on.
-    (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")
-    kept = {k: v for k, v in os.environ.items() if not (k.startswith(_FOREIGN) or k.lower().endswith("_proxy"))}
-    return {**kept, **_OFFLINE, "HOME": str(home)}
-
-
 def run_offline(folder, source):
     _skip_unless_allowed(_PREFIX)
     command = [*_PREFIX, sys.executable, write_script(folder, source)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=170, cwd=folder, env=_environment(folder))
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=170, cwd=folder, env=offline_environment(folder)
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -52,7 +39,7 @@ def run_sealed(folder, tests):
     """Runs a file of tests in namespaces of their own, so that they share one scheduler and leave nothing behind."""
     _skip_unless_allowed(_SEALED_PREFIX)
     options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder / 'inside'}"]
-    environment = {k: v for k, v in _environment(folder).items() if not k.startswith(("PYTEST_", "DATASERVICE_TOKEN"))}
+    environment = offline_environment(folder, ("PYTEST_", "DATASERVICE_TOKEN"))
     environment |= {"SEALED": "1", "RAY_TMPDIR": "/run", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [*_SEALED_PREFIX, sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, tests]
     done = subprocess.run(

@@ -54,6 +54,13 @@ def test_buffers_are_recycled_and_a_kept_label_does_not_pin_its_images(service):
     assert np.concatenate(labels).tolist() == list(range(2000))
 
 
+def test_large_batches_take_two_slots_for_each_executor_and_three_more_at_most(service):
+    with images(1800).batch(9).with_options(split_size=9).distribute(service.address) as loader:
+        for _ in range(2):
+            for _ in loader:
+                assert shared_bytes(service.worker.pid) < 8 * 9 * MEGABYTE
+
+
 def test_the_pool_grows_while_batches_are_kept_and_shrinks_afterwards(service):
     with images(200).batch(2).with_options(split_size=2).distribute(service.address) as loader:
         kept = list(loader)

@@ -1,5 +1,6 @@
 """Workers in another network namespace, where shared memory is out of reach."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -8,6 +9,8 @@ import sys
 
 import pytest
 from support.processes import write_script
+
+from benchmarks.namespaces import joined_hosts
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() or not shutil.which("ip"), reason="making namespaces needs root and iproute2"
@@ -42,24 +45,12 @@ TRAINER = """
 @pytest.fixture
 def hosts():
     """Two new namespaces, joined to each other and to nothing else. Gives the command prefix of each."""
-    names = {end: f"dataservice-{os.getpid()}-{end}" for end in ("near", "far")}
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True)
-
-    try:
-        for name in names.values():
-            if subprocess.run(["ip", "netns", "add", name]).returncode:
-                pytest.skip("network namespaces are not allowed here")
-        ip("-n", names["near"], "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", names["far"])
-        for number, (end, name) in enumerate(names.items(), 1):
-            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", end)
-            ip("-n", name, "link", "set", end, "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield [["ip", "netns", "exec", name] for name in names.values()]
-    finally:
-        for name in names.values():
-            subprocess.run(["ip", "netns", "delete", name])
+    with contextlib.ExitStack() as stack:
+        try:
+            prefixes = stack.enter_context(joined_hosts())
+        except subprocess.CalledProcessError:
+            pytest.skip("network namespaces are not allowed here")
+        yield prefixes
 
 
 def test_elements_cross_a_network_and_shrink_on_it(hosts, servers, tmp_path, monkeypatch):

@@ -1,0 +1,125 @@
+"""Makes an epoch's next elements in the threads that receive frames, so that a busy loop finds them ready.
+
+Faults, waits and whatever may run user code are left to the loop.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+
+from dataservice.client.epoch import Epoch, Make, Stretch, Take
+from dataservice.client.waiter import Waiter
+from dataservice.reader.delivery import Receipt
+
+_MADE_AHEAD = 64  # of a frame. A loop that takes more is quick enough to keep our code in its caches
+_READIED_BY_LOOP = 8
+# A stage that runs in the client copies its frames, so it stays only this far ahead.
+_COPIED_STRETCHES = (2, 64)
+_COPIED_FRAMES = 3
+
+
+class Anticipation:
+    """A frame's receipt goes when the loop comes to its elements, so until then they count against the budget.
+
+    `make` is None if only the loop may make elements.
+    """
+
+    def __init__(self, run: Epoch, waiter: Waiter, make: Make | None, in_client: bool) -> None:
+        self._run, self._bell, self._followers = run, waiter.bell, waiter.followers
+        self._make, self._in_client = make, in_client
+        self._ready: collections.deque[tuple[Stretch, Sequence[Receipt]]] = collections.deque()
+        self._receipts: list[Receipt] = []
+        """For frames that are in no stretch yet."""
+        self._loop_waits = False
+
+    def take(self, otherwise: Take) -> Stretch | None:
+        """`otherwise` must lead to `wait`."""
+        if self._bell.rung or not self._ready:
+            return otherwise()
+        stretch, receipts = self._ready.popleft()
+        for post, message in receipts:
+            post(message, True)
+        return stretch
+
+    def wait(self) -> Stretch | None:
+        self._loop_waits = True
+        try:
+            with self._run.turn:
+                self._loop_waits = self._bell.rung = False
+                stretch = self._next_stretch()
+                if stretch is not None:
+                    self._bell.deputy = self._deputize
+                    if not self._followers.are_steady:
+                        self._bell.rung = True
+                    elif not self._in_client and self._run.may_pull_ahead:  # such as what came in the epoch before
+                        self._make_ready(_READIED_BY_LOOP)
+                return stretch
+        finally:
+            self._run.end_turn()
+
+    def wait_next_time(self) -> None:
+        """Has `take` call `otherwise`, even for a stretch that is ready."""
+        self._bell.rung = True
+
+    def _next_stretch(self) -> Stretch | None:
+        stretch, receipts = self._ready.popleft() if self._ready else (None, self._receipts)
+        for post, message in receipts:
+            post(message, True)
+        if stretch is None:
+            self._receipts = []
+            return self._run.next_stretch()
+        for follower in self._followers.running:
+            follower.attend()
+        return stretch
+
+    def _deputize(self) -> bool:
+        """In a thread that has received something. Returns whether the loop need not hear of it."""
+        if not self._run.turn.acquire(blocking=False):
+            return False
+        try:
+            if not (self._run.may_pull_ahead and self._followers.are_steady):
+                return False
+            only_frames = self._followers.file_frames()
+            self._make_ready(math.inf)
+            return only_frames
+        finally:
+            self._run.turn.release()
+            self._run.end_turn()
+
+    def _make_ready(self, most: float) -> None:
+        run, followers = self._run, self._followers
+        while len(self._ready) < most and not self._loop_waits:
+            if (stretch := run.counted_stretch()) is not None:
+                self._ready.append((self._made(stretch), self._receipts))
+                self._receipts = []
+                continue
+            if not (self._may_copy() if self._in_client else followers.have_plain_piece):
+                return
+            followers.receipts = self._receipts
+            pulled = run.pull_ahead()
+            followers.receipts = None
+            if not pulled:
+                return
+
+    def _may_copy(self) -> bool:
+        fewest, most = _COPIED_STRETCHES
+        ready = list(self._ready)
+        frames = sum(len(receipts) for _, receipts in ready)
+        has_room = len(ready) < fewest or (len(ready) < most and frames < _COPIED_FRAMES)
+        return has_room and not self._followers.saw_pickles
+
+    def _made(self, stretch: Stretch) -> Stretch:
+        """Only a piece's first stretch, since two threads cannot read one frame at once."""
+        content, indices, _ = stretch
+        if (make := self._make) is None or indices.start >= indices.step:
+            return stretch
+        try:
+            made = [make(content, index) for index in indices[_MADE_AHEAD - 1 :: -1]]
+        except Exception:  # the loop makes them, and gets any error at its place
+            self._make = None
+            return stretch
+        return Stretch(content if len(indices) > _MADE_AHEAD else None, indices, made)
+
+    def close(self) -> None:
+        self._bell.deputy, self._loop_waits = None, True
+        self._ready.clear()
