@@ -26,7 +26,8 @@ cdef enum:
     HOLDS_REFERENCES = 1  # NPY_ITEM_REFCOUNT
 
 cdef tuple NUMPY_SCALARS = (np.number, np.bool_, np.datetime64)
-cdef dict COMMON_CODES = {id(np.dtype(chr(letter))): code for code, letter in enumerate(<bytes> COMMON_DTYPES)}
+cdef tuple COMMON = tuple([np.dtype(chr(letter)) for letter in <bytes> COMMON_DTYPES])
+cdef dict COMMON_CODES = {type(dtype): code for code, dtype in enumerate(COMMON)}
 
 
 @cython.final
@@ -259,8 +260,8 @@ cdef class FrameWriter:
         return 0
 
     cdef Py_ssize_t dtype_code(self, dtype) except -1:
-        code = COMMON_CODES.get(<size_t> <void *> dtype)
-        if code is not None:
+        code = COMMON_CODES.get(type(dtype))
+        if code is not None and (dtype is COMMON[code] or is_ordinary(dtype)):
             return code
         # Equal dtypes are often distinct objects, but equality overlooks metadata and alignment.
         plain = dtype.names is None and dtype.metadata is None
@@ -292,3 +293,8 @@ cdef class FrameWriter:
 cdef inline bint is_raw(cnp.dtype dtype):
     """Whether an array's bytes are all there is to it: no pointers, and items of some width."""
     return not dtype.flags & HOLDS_REFERENCES and dtype.itemsize > 0
+
+
+cdef bint is_ordinary(dtype) except -1:
+    """Unpickling makes copies of NumPy's own dtypes."""
+    return dtype.isnative and dtype.names is None and dtype.metadata is None

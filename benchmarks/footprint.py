@@ -7,6 +7,7 @@ that process and all its descendants. Needs psutil.
 import argparse
 import collections
 import contextlib
+import importlib.util
 import itertools
 import json
 import os
@@ -88,11 +89,12 @@ def warm_cluster(executors: int | None = None) -> None:
         exhaust(loader)
 
 
-def samples(kind: str, batches: int) -> ds.Dataset:
+def samples(kind: str, batches: int, filtered: bool = False) -> ds.Dataset:
     shape, size = {"rows": ((28, 28), 256), "bulk": ((3, 224, 224), 32)}[kind]
     ready = np.random.default_rng(0).random((8, *shape), np.float32)
     indices = ds.Dataset.range(batches * size).shuffle()
-    return indices.map(lambda index: {"id": index, "x": ready[index % 8]}).batch(size)
+    loaded = indices.map(lambda index: {"id": index, "x": ready[index % 8]})
+    return (loaded.filter(lambda sample: sample["id"] % 10) if filtered else loaded).batch(size)
 
 
 def imports() -> None:
@@ -228,26 +230,31 @@ def gather() -> None:
         show(f"{rows:,} rows of {width} bytes", ", ".join(figures))
 
 
-def probe_next(kind: str, transport: str) -> list[float]:
-    pause, count = {"rows": (0.003, 500), "bulk": (0.015, 120)}[kind]
+def probe_next(kind: str, filtered: bool, options: dict[str, str]) -> list[list[float]]:
+    pause, count = {"rows": (0.005, 300), "bulk": (0.025, 80)}[kind]
     waits = []
-    with samples(kind, 10_000).distribute(transport=transport) as loader:
+    with samples(kind, 10_000, filtered).distribute(**options) as loader:
         batch = next(batches := iter(loader))
         time.sleep(0.3)
         for _ in range(count):
             time.sleep(pause)
             began = time.perf_counter()
-            batch = next(batches)  # as in a for loop, this also lets go of the batch before
-            waits.append(time.perf_counter() - began)
+            following = next(batches)
+            taken = time.perf_counter()
+            batch = following
+            waits.append([taken - began, time.perf_counter() - taken])
         del batch
     return waits
 
 
 def ready() -> None:
-    """next() in a loop that sleeps for longer than a batch takes to make."""
-    for kind, transport in ("rows", "auto"), ("bulk", "auto"), ("rows", "tcp"):
-        median, tail = np.percentile(fresh(probe_next, kind, transport), [50, 99]) * 1e6
-        show(f"{kind}, transport={transport}", f"median {median:,.0f} µs, p99 {tail:,.0f} µs")
+    """next() in a loop that sleeps for longer than a batch takes to make, and then letting go of the batch before."""
+    cases = [(False, {}), (False, {"framework": "torch"}), (False, {"transport": "tcp"}), (True, {})]
+    for kind, (filtered, options) in itertools.product(["rows", "bulk"], cases):
+        if "framework" not in options or importlib.util.find_spec(options["framework"]):
+            (median, release), (tail, _) = np.percentile(fresh(probe_next, kind, filtered, options), [50, 99], 0) * 1e6
+            label = ", ".join([kind, *["after a filter"] * filtered, *(f"{k}={v}" for k, v in options.items())])
+            show(label, f"median {median:,.0f} µs, p99 {tail:,.0f} µs, and {release:,.0f} µs to let go")
 
 
 def count_to(number: int) -> None:
@@ -324,15 +331,15 @@ def busy_share(seconds: float) -> float:
 def probe_idle() -> list[float]:
     with samples("rows", 1000).distribute() as loader:
         exhaust(itertools.islice(batches := iter(loader), 100))
-        time.sleep(1)
-        paused = busy_share(3)
+        time.sleep(3)
+        paused = busy_share(6)
         del batches
     time.sleep(1)
-    return [paused, busy_share(3)]
+    return [paused, busy_share(6)]
 
 
 def idle() -> None:
-    """The share of one core that the program and its cluster use, over 3 s."""
+    """The share of one core that the program and its cluster use, over 6 s."""
     paused, closed = fresh(probe_idle)
     show("paused in an epoch", f"{paused:.2%}")
     show("with no loader open", f"{closed:.2%}")

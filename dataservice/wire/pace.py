@@ -46,5 +46,8 @@ class Pace:
             return int(budget / self.bytes)
         if self.bytes > RUN_BYTES:  # memory is dear, and one that waits to be read is enough for all executors
             return 2 * executors + 1
-        small = min(_AHEAD_BYTES / self.bytes, executors * _AHEAD_SECONDS / self.seconds)
-        return max(RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), int(small))
+        return max(RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), self.cheap_lead(executors))
+
+    def cheap_lead(self, executors: int) -> int:
+        """How many splits take so little time and memory that they are worth computing ahead in any case."""
+        return int(min(_AHEAD_BYTES / self.bytes, executors * _AHEAD_SECONDS / self.seconds)) if self.bytes else 0

@@ -209,12 +209,17 @@ class Opening:
         return length if length <= self._room([stream]) else 1 if stream.awaited else 0
 
     def _early_room(self) -> int:
-        """What its clients are reading now comes first, and it gets what that leaves of their budget."""
-        readers = set(self.audience())
+        """What its clients are reading now comes first. A run for each executor bridges the edge.
+
+        Small splits get more, or the executors would catch up in a burst, and take the loop's core from it.
+        """
+        readers, root, executors = set(self.audience()), self.root, self.task.executors
         before = [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]
         if any(one.split_count is None or any(stream.queue for stream in one.busy_streams()) for one in before):
             return 0
-        return self._room([self.root, *(one.root for one in before)])
+        bridge = max(executors * self._root_run_length(), root.pace.cheap_lead(executors))
+        begun = root.held_splits + sum(root.running.values())
+        return min(bridge - begun, self._room([root, *(one.root for one in before)]))
 
     def _room(self, roots: list[LeasedStream]) -> int:
         """In splits, in the budget that these share."""

@@ -164,3 +164,22 @@ def test_forged_lengths_are_refused_and_never_followed():
             decode(frame.select(0, list(range(len(frame))), b"", bytearray))
             refused -= 1
     assert 5000 < refused < 20_000
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (SAMPLE, True),
+        (pickle.loads(pickle.dumps(np.zeros(3, np.float32))), True),
+        (np.zeros(3, ">f4"), False),
+        (np.zeros(3, np.dtype("f4", metadata={"unit": "m"})), False),
+        (np.zeros(3, np.dtype(("i4", [("low", "i2"), ("high", "i2")]))), False),
+        ([1, {2}], False),
+    ],
+)
+def test_a_frame_says_whether_its_elements_hold_pickles(value, plain):
+    frame = encode([0, value])
+    assert frame.is_plain == frame.select(7, [1], b"", bytearray).is_plain == plain
+    if isinstance(value, np.ndarray):
+        dtype = decode(frame)[1].dtype
+        assert (dtype, dtype.names, dtype.metadata) == (value.dtype, value.dtype.names, value.dtype.metadata)
