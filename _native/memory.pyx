@@ -12,6 +12,8 @@ from posix.stdlib cimport posix_memalign
 
 from layout cimport ALIGNMENT, DATA_START, FRAME_LIMIT, aligned
 
+import sys
+
 from dataservice.errors import ResourceExhausted
 
 cnp.import_array()
@@ -66,6 +68,7 @@ cdef class Buffer:
 
 
 cdef Py_ssize_t loans = 0
+cdef object is_finalizing = sys.is_finalizing
 
 
 def loan_count():
@@ -94,7 +97,7 @@ cdef class Loan:
     def __dealloc__(self):
         global loans
         loans -= self.buffer is not None
-        if self.give_back is not None:
+        if self.give_back is not None and not is_finalizing():  # by then, modules may have lost their globals
             self.give_back(self.buffer)
 
 

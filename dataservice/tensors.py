@@ -1,5 +1,6 @@
 """Views torch tensors as NumPy arrays and back, and imports torch only to make a tensor."""
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -38,9 +39,15 @@ def as_array(tensor: Any) -> tuple[NDArray[Any], str]:
     return tensor.numpy(), name
 
 
+@functools.cache
+def _torch() -> Any:
+    """`sys.modules` would also give one that another thread has only begun to import."""
+    return importlib.import_module("torch")
+
+
 def from_array(array: NDArray[Any], name: str) -> Any:
     """The inverse of `as_array`."""
-    torch = sys.modules.get("torch") or importlib.import_module("torch")
+    torch = _torch()
     tensor = torch.from_numpy(array)
     return tensor if name in _SAME_IN_NUMPY else tensor.view(getattr(torch, name))
 

@@ -48,7 +48,8 @@ class Anticipation:
                 self._loop_waits = self._bell.rung = False
                 stretch = self._next_stretch()
                 if stretch is not None:
-                    self._bell.deputy = self._deputize
+                    if self._bell.deputy is None:  # making the first may import torch, which takes long
+                        stretch, self._bell.deputy = self._made(stretch), self._deputize
                     if not self._followers.are_steady:
                         self._bell.rung = True
                     elif not self._in_client and self._run.may_pull_ahead:  # such as what came in the epoch before
