@@ -6,6 +6,7 @@ from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
+from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.uio cimport iovec
 from posix.unistd cimport close
 
@@ -250,8 +251,9 @@ cdef class Link:
         if not self.closed:
             self.enter()
             self.closed, self.spare = True, None
-            if self.born_after_forks == forks:
-                self.try_posted(False, MSG_DONTWAIT)
+            if self.posts and self.born_after_forks == forks:
+                fcntl(self.descriptor, F_SETFL, O_NONBLOCK)  # a frozen peer must not hold up the end
+                self.try_posted(False)
             shutdown(self.descriptor, SHUT_RDWR)
             self.leave()
 
@@ -282,7 +284,7 @@ cdef class Link:
         self.enter()
         with nogil:
             pthread_mutex_lock(&self.sending)
-            fault = self.send_posted(True, 0) or send_message(self.descriptor, head_data, head_size, data, size, 0)
+            fault = self.send_posted(True) or send_message(self.descriptor, head_data, head_size, data, size, 0)
             pthread_mutex_unlock(&self.sending)
         self.leave()
         check(fault)
@@ -307,22 +309,22 @@ cdef class Link:
         if not self.closed and self.born_after_forks == forks:
             self.enter()
             with nogil:
-                self.try_posted(keep_last, 0)
+                self.try_posted(keep_last)
             self.leave()
 
-    cdef void try_posted(self, bint keep_last, int flags) noexcept nogil:
+    cdef void try_posted(self, bint keep_last) noexcept nogil:
         if not pthread_mutex_trylock(&self.sending):
-            if self.send_posted(keep_last, flags):
+            if self.send_posted(keep_last):
                 shutdown(self.descriptor, SHUT_RDWR)
             pthread_mutex_unlock(&self.sending)
 
-    cdef int send_posted(self, bint keep_last, int flags) noexcept nogil:
+    cdef int send_posted(self, bint keep_last) noexcept nogil:
         cdef size_t total, size, at = 0
         cdef char *messages = post_take(&self.postbox, keep_last, &total)
         cdef int fault = 0
         while messages != NULL and at < total and not fault:
             size = post_size_at(messages + at)
-            fault = send_message(self.descriptor, messages + at + 4, size, NULL, 0, flags)
+            fault = send_message(self.descriptor, messages + at + 4, size, NULL, 0, 0)
             at += 4 + size
         free(messages)
         return fault
@@ -333,7 +335,7 @@ cdef class Link:
         while not events or (events < 0 and errno == EINTR):
             nap = post_nap_milliseconds(&self.postbox, &is_due)
             if is_due:
-                self.try_posted(False, 0)
+                self.try_posted(False)
             events = poll(&watched, 1, nap)
 
     def send_at_once(self, bytes head not None):

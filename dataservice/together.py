@@ -3,9 +3,12 @@
 python -m dataservice.together dataservice.dispatcher FLAGS... dataservice.worker FLAGS...
 """
 
+import functools
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 
 from dataservice.dispatcher import __main__ as dispatcher
 from dataservice.worker import __main__ as worker
@@ -14,18 +17,22 @@ from dataservice.worker import __main__ as worker
 def main() -> None:
     arguments = sys.argv[1:]
     middle = arguments.index("dataservice.worker")
-    threading.Thread(target=_dispatch, args=(arguments[1:middle],), name="dispatcher", daemon=True).start()
-    worker.main(arguments[middle + 1 :])
-    sys.stderr.flush()
+    serve = functools.partial(_run, dispatcher.main, arguments[1:middle])
+    threading.Thread(target=serve, name="dispatcher", daemon=True).start()
+    _run(worker.main, arguments[middle + 1 :])
     os._exit(0)  # the dispatcher keeps nothing, and the interpreter's own exit would race with its threads
 
 
-def _dispatch(flags: list[str]) -> None:
-    """The program starts both again if this process ends, so it must not go on without its dispatcher."""
+def _run(server: Callable[[list[str]], None], flags: list[str]) -> None:
+    """The program starts both again if this process ends, so neither may go on after the other has failed."""
     try:
-        dispatcher.main(flags)
+        server(flags)
     except SystemExit as refusal:
-        print(refusal, file=sys.stderr, flush=True)
+        if refusal.code:
+            print(refusal.code, file=sys.stderr, flush=True)
+        os._exit(1)
+    except BaseException:
+        traceback.print_exc()
         os._exit(1)
 
 

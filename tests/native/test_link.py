@@ -216,3 +216,11 @@ def test_a_forked_child_neither_posts_nor_sends_what_its_parent_has_posted():
     assert os.waitpid(child, 0)[1] == 0
     near.close()
     assert heads_until_closed(far) == [b"once"]
+
+
+def test_closing_does_not_wait_for_a_peer_that_reads_nothing():
+    near, far = posting_pair()
+    for _ in range(100):
+        near.post(bytes(100_000))
+    near.close()
+    assert 0 < len(heads_until_closed(far)) < 100
