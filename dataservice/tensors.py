@@ -30,6 +30,11 @@ def is_plain_tensor(value: Any) -> bool:
     )
 
 
+def is_in_inference_mode() -> bool:
+    """Whether the tensors that this thread makes now are unfit for training."""
+    return bool(getattr(sys.modules.get("torch"), "is_inference_mode_enabled", bool)())
+
+
 def as_array(tensor: Any) -> tuple[NDArray[Any], str]:
     """The tensor's memory and its dtype's name. A dtype that NumPy lacks is viewed as integers."""
     name = str(tensor.dtype).removeprefix("torch.")

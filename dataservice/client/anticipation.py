@@ -7,15 +7,17 @@ import collections
 import math
 from collections.abc import Sequence
 
+from dataservice import tensors
 from dataservice.client.epoch import Epoch, Make, Stretch, Take
 from dataservice.client.waiter import Waiter
 from dataservice.reader.delivery import Receipt
 
 _MADE_AHEAD = 64  # of a frame. A loop that takes more is quick enough to keep our code in its caches
 _READIED_BY_LOOP = 8
-# A stage that runs in the client copies its frames, so it stays only this far ahead.
-_COPIED_STRETCHES = (2, 64)
-_COPIED_FRAMES = 3
+# A stage that runs in the client copies its frames, so it goes ahead by two elements, or further within these.
+_COPIED_ELEMENTS = 2
+_COPIED_BYTES = 24 << 20
+_COPIED_STRETCHES = 64
 
 
 class Anticipation:
@@ -49,11 +51,12 @@ class Anticipation:
                 stretch = self._next_stretch()
                 if stretch is not None:
                     if self._bell.deputy is None:  # making the first may import torch, which takes long
-                        stretch, self._bell.deputy = self._made(stretch), self._deputize
+                        stretch, self._bell.deputy = self._made(stretch, 1), self._deputize
                     if not self._followers.are_steady:
                         self._bell.rung = True
                     elif not self._in_client and self._run.may_pull_ahead:  # such as what came in the epoch before
-                        self._make_ready(_READIED_BY_LOOP)
+                        is_neutral = not (self._followers.saw_pickles or tensors.is_in_inference_mode())
+                        self._make_ready(_READIED_BY_LOOP, _MADE_AHEAD if is_neutral else 0)
                 return stretch
         finally:
             self._run.end_turn()
@@ -81,17 +84,17 @@ class Anticipation:
             if not (self._run.may_pull_ahead and self._followers.are_steady):
                 return False
             only_frames = self._followers.file_frames()
-            self._make_ready(math.inf)
+            self._make_ready(math.inf, _MADE_AHEAD)
             return only_frames
         finally:
             self._run.turn.release()
             self._run.end_turn()
 
-    def _make_ready(self, most: float) -> None:
+    def _make_ready(self, most: float, made: int) -> None:
         run, followers = self._run, self._followers
         while len(self._ready) < most and not self._loop_waits:
             if (stretch := run.counted_stretch()) is not None:
-                self._ready.append((self._made(stretch), self._receipts))
+                self._ready.append((self._made(stretch, made), self._receipts))
                 self._receipts = []
                 continue
             if not (self._may_copy() if self._in_client else followers.have_plain_piece):
@@ -103,23 +106,23 @@ class Anticipation:
                 return
 
     def _may_copy(self) -> bool:
-        fewest, most = _COPIED_STRETCHES
-        ready = list(self._ready)
-        frames = sum(len(receipts) for _, receipts in ready)
-        has_room = len(ready) < fewest or (len(ready) < most and frames < _COPIED_FRAMES)
+        run, ready = self._run, list(self._ready)
+        elements = sum(len(stretch.indices) for stretch, _ in ready)
+        size = elements * self._followers.bytes / max(1, run.counted - run.origin.position)  # too high, if anything
+        has_room = elements < _COPIED_ELEMENTS or (size < _COPIED_BYTES and len(ready) < _COPIED_STRETCHES)
         return has_room and not self._followers.saw_pickles
 
-    def _made(self, stretch: Stretch) -> Stretch:
+    def _made(self, stretch: Stretch, most: int) -> Stretch:
         """Only a piece's first stretch, since two threads cannot read one frame at once."""
         content, indices, _ = stretch
-        if (make := self._make) is None or indices.start >= indices.step:
+        if (make := self._make) is None or not most or indices.start >= indices.step:
             return stretch
         try:
-            made = [make(content, index) for index in indices[_MADE_AHEAD - 1 :: -1]]
+            made = [make(content, index) for index in indices[most - 1 :: -1]]
         except Exception:  # the loop makes them, and gets any error at its place
             self._make = None
             return stretch
-        return Stretch(content if len(indices) > _MADE_AHEAD else None, indices, made)
+        return Stretch(content if len(indices) > most else None, indices, made)
 
     def close(self) -> None:
         self._bell.deputy, self._loop_waits = None, True

@@ -176,7 +176,12 @@ class Recorder:
     def cut_in(self, split: int) -> None:
         """Which later splits shared a piece with that one depends on timing."""
         sizes = self._latest.sizes[: (split + 1 - self._latest.first_split) * ROW]
-        self._enter(self._latest._replace(sizes=sizes, failed=True))
+        self._latest = self._latest._replace(sizes=sizes, failed=True)
+        self._enter(self._latest)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._latest.failed
 
     def end(self) -> None:
         if not self._latest.failed:

@@ -49,6 +49,7 @@ class Followers:
         self.unflushed: set[Connection] = set()
         self.saw_pickles = False
         """Whether reading an element of any frame so far may run user code."""
+        self.bytes = 0
 
     @property
     def all_open(self) -> bool:
@@ -56,7 +57,8 @@ class Followers:
 
     @property
     def see_their_ends(self) -> bool:
-        return bool(self.running) and all(follower.sees_its_end for follower in self.running)
+        running = tuple(self.running)  # a receiving thread may be changing it
+        return bool(running) and all(follower.sees_its_end for follower in running)
 
     @property
     def are_steady(self) -> bool:
@@ -179,12 +181,16 @@ class Follower:
 
     def attend(self) -> None:
         """Deals with all that has happened: replies, faults and changes among the workers."""
+        if self._recorder.has_failed:  # nothing after a failure is read, and no cursor lies there
+            return
         version = self._links.version
         fault = self._read_inbox()
         if fault is None and version is not self._version and self._lost_task():
             fault = self._links.last_loss or "a worker left"
         if fault is not None:
             self._break(fault)
+            if self._recorder.has_failed:
+                return
         self._tend()
         if version is not self._version and time.monotonic() >= self._reopen_at and self._follow():
             self._version = version
@@ -204,8 +210,10 @@ class Follower:
             if reply.frame is not None:
                 if reply.frame.address != self._address:
                     return False
-                self._reading.followers.saw_pickles |= not reply.frame.is_plain
-                self._reading.meter.received(len(reply.frame.data), connection.transport)
+                followers, size = self._reading.followers, len(reply.frame.data)
+                followers.saw_pickles |= not reply.frame.is_plain
+                followers.bytes += size
+                self._reading.meter.received(size, connection.transport)
             delivery = Delivery(*replies.popleft())
             self._arrived.setdefault(delivery.part.first, []).append(delivery)
         return True
@@ -408,6 +416,8 @@ class Follower:
         if not self._ready:  # what has come so far covers the time that a new opening takes
             while self._take():
                 pass
+        if self._recorder.has_failed:
+            return
         self._leave()
         now = time.monotonic()
         self._reopen_at = now + self._delay

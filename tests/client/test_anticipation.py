@@ -1,6 +1,7 @@
 """While the loop is busy, the receiving threads make its next batches. Nothing that it sees may show that."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -82,6 +83,45 @@ def test_an_error_comes_after_the_batches_that_were_ready(cluster):
             seen += 1
             step(cluster)
     assert seen == 333 // 8
+
+
+@pytest.mark.parametrize("at", range(0, 18, 3))
+def test_a_lost_connection_does_not_hide_an_error_that_lies_ahead(cluster, at):
+    kept = Dataset.range(150).map(lambda index: np.full(2000, index)).filter(lambda row: row[0] % 3)
+    data, seen = kept.map(lambda row: row + 1 // int(row[0] - 115)).batch(4).with_options(split_size=2), 0
+    with data.distribute(cluster, timeout=60) as loader, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        for _ in loader:
+            step(cluster)
+            if seen == at:
+                (link,) = loader._job.links.by_task.values()
+                (connection := link.connection).close()
+                wait_until(lambda link=link, connection=connection: link.connection not in (None, connection))
+            seen += 1
+    assert seen == 19
+
+
+def test_a_stage_in_the_client_copies_little_ahead_of_a_window_that_has_all_come(cluster):
+    data = Dataset.range(400).map(lambda index: np.full(500_000, index, np.uint16)).filter(len).shuffle(300).batch(10)
+    tracemalloc.start()
+    try:
+        with data.distribute(cluster, transport="shm") as loader:
+            for _ in loader:
+                for _ in range(3):
+                    step(cluster)
+        assert tracemalloc.get_traced_memory()[1] < 120e6  # of 400
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_batch_taken_in_inference_mode_leaves_the_later_ones_fit_for_training(cluster):
+    torch = pytest.importorskip("torch")
+    data = Dataset.range(400).map(lambda index: np.full(512, index)).batch(4)
+    with data.distribute(cluster, framework="torch") as loader:
+        list(loader)
+        wait_until(lambda: any(task.buffered_bytes for task in statuses(cluster)[0].tasks))
+        with torch.inference_mode():
+            next(batches := iter(loader))
+        assert not any(batch.is_inference() for batch in batches)
 
 
 def test_a_worker_may_die_while_batches_are_ready(servers, makers):
