@@ -300,14 +300,12 @@ def probe_loop(kind: str | None, transport: str | None) -> dict[str, float]:
             batches = endless(stack.enter_context(samples(kind, 10_000).distribute(transport=transport)))
             train(batches, work, int(0.5 / step))
         stretches = [train(batches, work, round(0.3 / step)) for _ in range(15)]
+    # The median, since a virtual machine's own stalls count as blocked.
     return sorted(stretches, key=lambda shares: shares["ours"])[len(stretches) // 2]
 
 
 def loop() -> None:
-    """The slowdown of a pure-Python loop with steps of 10 ms (30 ms on bulk), against those steps' own CPU time.
-
-    It is the median of 15 stretches of 0.3 s, since a virtual machine's own stalls count as blocked.
-    """
+    """The slowdown of a pure-Python loop with steps of 10 ms (30 ms on bulk), against those steps' own CPU time."""
     layout = (
         "{ours:.1%} = {next:.1%} in next() + {blocked:.1%} blocked; "
         "apart from that, {queued:.1%} waiting for a core; other threads ran {threads:.1%}"
