@@ -22,10 +22,14 @@ logger = logging.getLogger("dataservice")
 
 def _loader(connector: Connector) -> Loader:
     connector.check_named()
-    loader = Loader(connector)
-    if not connector.settings.finds_rank:  # else the job waits for the first epoch, when the ranks are known
-        connector.connect()
-    return loader
+    try:
+        if not connector.settings.finds_rank:  # else the job waits for the first epoch, when the ranks are known
+            connector.connect()
+    except BaseException:
+        connector.close()
+        raise
+    # Not in a variable: connecting leaves this frame in a cycle, which would keep the job until a collection.
+    return Loader(connector)
 
 
 def distribute(plan: Plan, service: Service | None, executors: int | None, **options: Any) -> Loader:

@@ -270,3 +270,9 @@ def test_modules_that_are_imported_only_on_the_worker_are_the_ones_that_python_w
     """
     printed = run_python(write_script(tmp_path, script), cwd=tmp_path).stdout
     assert printed == "dup/__init__.py dup/plain/inner.py GENERATED.py\n"
+
+
+def test_a_programs_first_loader_ends_when_it_is_dropped_without_a_collection():
+    program = "import gc, weakref, dataservice as ds; gc.disable()\n"
+    program += "loader = ds.Dataset.range(9).distribute(); list(loader); left = weakref.ref(loader); del loader\n"
+    assert run_python("-c", program + "print(left())").stdout == "None\n"

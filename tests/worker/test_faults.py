@@ -253,7 +253,8 @@ def test_a_sample_that_never_returns_is_logged_with_its_stack_and_raises_at_the_
 
     dataset = Dataset.range(99).shuffle().map(load, threads=threads).filter(bool).batch(99, collate=len)
     with ds.LocalCluster(executors=1) as cluster, ThreadPoolExecutor(1) as thread:
-        assert list(Dataset.range(1).map(lambda _: hang.__name__).distribute(cluster))  # so that it has started
+        with Dataset.range(1).map(lambda _: hang.__name__).distribute(cluster) as first:  # so that it has started
+            assert list(first)
         with dataset.distribute(cluster, timeout=4) as loader:
             error = thread.submit(list, loader).exception()
         assert type(error) is errors.DeadlineExceeded
