@@ -124,9 +124,12 @@ class LocalCluster:
         self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
         try:
             dispatcher = _Server("dispatcher", *_work_dir_flags(work_dir))
-            self._start([dispatcher, *(self._worker() for _ in range(count))] if self._together else [dispatcher])
-            for _ in range(0 if self._together else count):
-                self._start([self._worker()])
+            if self._together:
+                self._start([dispatcher, self._worker()])
+            else:
+                self._start([dispatcher])
+                for _ in range(count):
+                    self._start([self._worker()])
             self._address = dispatcher.address()
             tokens.remember(self._address, self._token.reveal())
             self._await(self._servers[1:])
@@ -155,7 +158,7 @@ class LocalCluster:
 
     @property
     def _together(self) -> bool:
-        """Whether its first servers share a process."""
+        """Whether it has one worker, in its dispatcher's process."""
         return False
 
     def _start(self, servers: list[_Server]) -> list[_Server]:
@@ -175,7 +178,7 @@ class LocalCluster:
 
 
 class EmbeddedCluster(LocalCluster):
-    """With few executors, one process serves as dispatcher and worker. That saves its memory and start-up time.
+    """With few executors, one process serves as dispatcher and worker. That saves a process's memory.
 
     With more, the two would compete for one GIL.
     """

@@ -124,13 +124,12 @@ class Pool:
         behind_long = bool(executor.runs) and not self._ends_soon(executor)
         for opening, stream in sorted(ready, key=_urgency) if len(ready) > 1 else ready[:]:
             if stream.executor == executor.number or (stream.executor is None and not behind_long):
-                length = opening.run_length(stream)
-                if length:
+                if length := opening.run_length(stream):
                     self._start(executor, opening, stream, stream.start(length))
-                if not (length and stream.queue):
-                    ready.remove((opening, stream))
-                if length:
+                    if not stream.queue:
+                        ready.remove((opening, stream))
                     return
+                ready.remove((opening, stream))
 
     def _start(self, executor: Executor, opening: Opening, stream: LeasedStream, work: Work) -> Run:
         task = opening.task
