@@ -86,19 +86,21 @@ def warn_of_short_splits(step: Step, name: str) -> None:
         )
 
 
-def joined(branches: Sequence[tuple[Step, Options]]) -> tuple[tuple[Step, ...], Options]:
-    """The inputs and options of a step that reads several datasets. Each keeps the seed that it had."""
+def merged_options(all_options: Sequence[Options]) -> Options:
+    """The options of a step that reads several datasets."""
     merged = {}
     for name in ("seed", "epoch", "split_size"):
-        values = [value for _, options in branches if (value := getattr(options, name)) is not None]
+        values = [value for options in all_options if (value := getattr(options, name)) is not None]
         if name != "seed" and len(set(values)) > 1:
             raise InvalidArgument(f"the datasets differ in their {name} option: {values}. Set it after joining them")
         merged[name] = values[0] if values else None
-    inputs = []
-    for step, options in branches:
-        difference = (options.seed or 0) ^ (merged["seed"] or 0)
-        inputs.append(Reseed(inputs=(positional(step),), difference=difference) if difference else positional(step))
-    return tuple(inputs), Options(**merged)
+    return Options(**merged)
+
+
+def branch(step: Step, own: Options, merged: Options) -> Step:
+    """One input of a step that reads several datasets. It keeps the seed that it had."""
+    difference = (own.seed or 0) ^ (merged.seed or 0)
+    return Reseed(inputs=(positional(step),), difference=difference) if difference else positional(step)
 
 
 def integer_weights(names: list[str], weights: list[Any]) -> list[int]:

@@ -161,7 +161,7 @@ class Walk:
         return cursors[0] if len(cursors) == 1 else cursors if any(cursors) else None
 
     def _merge(self, step: Merge, span: Span, scope: Scope, member: str) -> Any:
-        segments = [Segment(*segment) for segment in step.segments(scope)]
+        segments = [Segment(*segment) for segment in step.segments_around(span.low - 1, span.high, scope)]
         # Those of the last positions before each end. Whether a later one is known yet depends on timing.
         starts = [segment.start for segment in segments]
         first, last = (max(0, bisect.bisect_left(starts, position) - 1) for position in span[:2])

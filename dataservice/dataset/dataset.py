@@ -12,14 +12,15 @@ from dataservice import arguments
 from dataservice.dataset import building, inline
 from dataservice.dataset.batching import Batch, PaddedBatch, Unbatch
 from dataservice.dataset.boundary import Boundary, positional
+from dataservice.dataset.chain import Chain
 from dataservice.dataset.columns import Table
 from dataservice.dataset.failure import MAX_SHARDS
-from dataservice.dataset.file_sources import FileSources
+from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.gpu import MAX_GPUS, gpu_stage
 from dataservice.dataset.index import DeclareLength, Enumerate, Stride, Take, Zip
 from dataservice.dataset.indexed import FromArrays, FromSequence, Range
 from dataservice.dataset.mapping import Filter, FlatMap, IgnoreErrors, Map
-from dataservice.dataset.merge import Concatenate, Repeat
+from dataservice.dataset.merge import Repeat
 from dataservice.dataset.mix import Mix
 from dataservice.dataset.packing import Pack
 from dataservice.dataset.plan import Options, Plan
@@ -47,8 +48,15 @@ _range = range
 class Dataset(FileSources):
     """A sequence of elements. Start from a source such as `Dataset.range`; each method returns a new Dataset."""
 
-    def __init__(self, step: Step, options: Options) -> None:
-        self._step, self._options = step, options
+    def __init__(self, last: Step | Chain, options: Options) -> None:
+        self._last = last
+        self._options = options
+
+    @property
+    def _step(self) -> Step:
+        if isinstance(self._last, Chain):
+            self._last = self._last.build()
+        return self._last
 
     # Sources
 
@@ -307,12 +315,16 @@ class Dataset(FileSources):
 
     def concatenate(self, *others: "Dataset") -> "Dataset":
         """This dataset's elements, and then the others'."""
-        inputs, options = _joined([self, *others])
-        if any(step.length == ENDLESS for step in inputs[:-1]):
-            raise InvalidArgument("nothing can follow an endless dataset. Put it last, or bound it with take(n)")
-        # Flat, so that concatenating in a loop stays within the limit on depth.
-        flat = [part for step in inputs for part in (step.inputs if isinstance(step, Concatenate) else [step])]
-        return Dataset(Concatenate(inputs=tuple(flat)), options)
+        datasets = [self, *map(_checked, others)]
+        options = building.merged_options([dataset._options for dataset in datasets])
+        parts: list[Step | Chain] = []
+        for dataset in datasets:
+            keeps_seed = (dataset._options.seed or 0) == (options.seed or 0)
+            if isinstance(dataset._last, Chain) and keeps_seed:
+                parts.append(dataset._last)
+            else:
+                parts.append(building.branch(dataset._step, dataset._options, options))
+        return Dataset(Chain(parts), options)
 
     def resplit(self, size: int) -> "Dataset":
         """Starts a new stage, whose splits hold `size` elements each, to spread the steps that follow."""
@@ -413,9 +425,7 @@ class Dataset(FileSources):
     @property
     def classes(self) -> list[str]:
         """The class of each label, for a dataset that is made from one image folder."""
-        source = FileSources()
-        source._step = without_snapshots(self._step)
-        return source.classes
+        return classes_of(without_snapshots(self._step))
 
     def explain(self) -> str:
         """The stages, with where each runs and how it is cut into splits."""
@@ -425,10 +435,10 @@ class Dataset(FileSources):
         return inline.iterate(self._plan, self._options.epoch or 0)
 
     def __len__(self) -> int:
-        return known_length(self._step.length)
+        return known_length(self._last.length)
 
     def __bool__(self) -> bool:
-        return self._step.length != 0
+        return self._last.length != 0
 
     def __getitem__(self, index: int) -> Any:
         position, length = (arguments.integer("a dataset's index", index, -ENDLESS, ENDLESS - 1), self._step.length)
@@ -471,7 +481,8 @@ def _restore(outline: str, code: list[Any]) -> Dataset:
 
 
 def _joined(datasets: list[Dataset]) -> tuple[tuple[Step, ...], Options]:
-    return building.joined([(dataset._step, dataset._options) for dataset in map(_checked, datasets)])
+    options = building.merged_options([_checked(dataset)._options for dataset in datasets])
+    return tuple(building.branch(dataset._step, dataset._options, options) for dataset in datasets), options
 
 
 def _checked_name(argument: str, function: Any) -> str:

@@ -18,8 +18,6 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 class FileSources:
     """`paths` is a file, a directory, a glob, a brace pattern, a URL or a list of those. See docs/sources.md."""
 
-    _step: Step
-
     @staticmethod
     def from_tfrecord(paths: Paths, *, parse: bool = True, storage_options: StorageOptions = None) -> "Dataset":
         """Each Example or SequenceExample as a dict, or with `parse=False` each record's bytes."""
@@ -111,15 +109,13 @@ class FileSources:
 
         return _dataset(huggingface.source(dataset))
 
-    @property
-    def classes(self) -> list[str]:
-        """The class of each label, for a dataset that is made from one image folder."""
-        step = self._step
-        while len(step.inputs) == 1:
-            step = step.input
-        if not (isinstance(step, ReadIndexedFiles) and hasattr(step.code, "classes")):
-            raise AttributeError("only a dataset that is made from one from_image_folder() has classes")
-        return list(step.code.classes)
+
+def classes_of(step: Step) -> list[str]:
+    while len(step.inputs) == 1:
+        step = step.input
+    if not (isinstance(step, ReadIndexedFiles) and hasattr(step.code, "classes")):
+        raise AttributeError("only a dataset that is made from one from_image_folder() has classes")
+    return list(step.code.classes)
 
 
 def _dataset(step: Step) -> "Dataset":

@@ -45,8 +45,9 @@ class RoundRobin(NamedTuple):
     def counts(self, position: int) -> list[int]:
         return [divide_up(position - slot, self.lanes) for slot in range(self.lanes)]
 
-    def position_of(self, slot: int, rank: int) -> int:
-        return rank * self.lanes + slot
+    def first_shortage(self, available: list[int]) -> tuple[int, int]:
+        slot = available.index(min(available))
+        return available[slot] * self.lanes + slot, slot
 
 
 class Merge(IndexStep):
@@ -79,6 +80,10 @@ class Merge(IndexStep):
         lengths = [step.length for step in self.inputs if step.length is not None]
         if len(lengths) < len(self.inputs):
             return None
+        return self._length_of(lengths)
+
+    def _length_of(self, lengths: list[int]) -> int:
+        """Its length, given those of all its inputs."""
         self._known = [self._first(Address())]
         ready, ended = self._advance(self._known, ENDLESS, Address(), lambda n, upto: static_reach(lengths[n], upto))
         return ready if ended or ENDLESS in lengths else finite(ready)
@@ -92,6 +97,10 @@ class Merge(IndexStep):
             scope.inputs.note(self, scope, segments)
         return segments
 
+    def segments_around(self, low: int, high: int, scope: Scope) -> list[Segment]:
+        """Consecutive segments, at least from the one that holds position `low` to the one that holds `high`."""
+        return self.segments(scope)
+
     def _advance(
         self, segments: list[Segment], upto: int, address: Address, reach: Callable[[int, int], Reach]
     ) -> Reach:
@@ -102,15 +111,23 @@ class Merge(IndexStep):
                 return static_reach(start, upto)
             if upto < start or (upto == start and not any(offsets)):
                 return Reach(upto, False)
-            pattern, goal, gaps = self._pattern(start, lanes), min(upto, self._next_change(start)), []
-            for slot, count in enumerate(pattern.counts(goal - start)):
+            pattern = self._pattern(start, lanes)
+            goal = min(upto, self._next_change(start))
+            wanted = pattern.counts(goal - start)
+            available = []
+            gaps = []
+            for slot, count in enumerate(wanted):
                 ready, ended = found = lengths.get(lanes[slot]) or reach(lanes[slot], offsets[slot] + count)
                 if ended:
                     lengths[lanes[slot]] = found
                 if ready < offsets[slot]:  # after a resume, it has yet to come back to where it was
                     gaps.append((0 if ended else -start, slot, ended))
-                elif ready < offsets[slot] + count:
-                    gaps.append((pattern.position_of(slot, ready - offsets[slot]), slot, ended))
+                    available.append(count)
+                else:
+                    available.append(min(count, ready - offsets[slot]))
+            if available != wanted:
+                taken, slot = pattern.first_shortage(available)
+                gaps.append((taken, slot, lanes[slot] in lengths))
             if not gaps and goal == upto:
                 return Reach(upto, False)
             if not gaps:
@@ -156,8 +173,10 @@ class Merge(IndexStep):
 
     def _route(self, positions: Positions, scope: Scope) -> tuple[Positions, Positions]:
         """Each position's lane, and its position there."""
-        segments = self.segments(scope)
         chosen, inner = np.empty_like(positions), np.empty_like(positions)
+        if not len(positions):
+            return chosen, inner
+        segments = self.segments_around(int(positions.min()), int(positions.max()), scope)
         which, passed, _ = routing.find([segment[0] for segment in segments], positions)
         for number, places in routing.groups(which):
             start, lanes, offsets, _ = segments[number]
@@ -249,6 +268,11 @@ class Concatenate(Succession):
     @property
     def _lanes(self) -> int:
         return len(self.inputs)
+
+    def segments_around(self, low: int, high: int, scope: Scope) -> list[Segment]:
+        segments = self.segments(scope)
+        first, last = (bisect.bisect_right(segments, at, key=lambda segment: segment[0]) for at in (low, high))
+        return segments[max(0, first - 1) : last]
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

@@ -13,11 +13,10 @@ from dataservice.dataset.mix import Mix
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.dataset.shards import Interleave
 from dataservice.dataset.stage import Stage
-from dataservice.dataset.step import KINDS, Step
+from dataservice.dataset.step import KINDS, MAX_STEPS, Step
 from dataservice.errors import FailedPrecondition, InvalidArgument
 
 SEQUENCE_VERSION = 1
-MAX_STEPS = 100_000
 
 _KEPT_VARIANTS = 3
 
@@ -84,8 +83,6 @@ class Plan:
 
         def describe(step: Step) -> int:
             inputs = [describe(source) for source in step.inputs]
-            if len(description) == MAX_STEPS:
-                raise InvalidArgument(f"a pipeline may have at most {MAX_STEPS:,} steps")
             description.append({"kind": type(step).__name__, "inputs": inputs, "arguments": step.arguments})
             code.append(step.code)
             return len(description) - 1

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dataservice.dataset.stage import Stage
 
 MAX_DEPTH = 200
+MAX_STEPS = 100_000
 
 Items: TypeAlias = Iterator[tuple[int, Any]]
 """Elements, each with the position (in the last counted step) that it came from."""
@@ -63,8 +64,9 @@ class Step:
 
     def __post_init__(self) -> None:
         self.depth: int = 1 + max((step.depth for step in self.inputs), default=0)
-        if self.depth > MAX_DEPTH:
-            raise InvalidArgument(f"a pipeline may be at most {MAX_DEPTH} steps deep")
+        self.step_count: int = 1 + sum(step.step_count for step in self.inputs)
+        """Of the pipeline that ends here. A step that is used in two places counts twice."""
+        check_size(self.depth, self.step_count)
         self.counted: bool = self.keeps_count and all(step.counted for step in self.inputs)
         self.indexed: bool = self.counted and all(step.indexed for step in self.inputs)
         """Whether every position can be read at once, with no earlier stage to wait for."""
@@ -226,6 +228,16 @@ class Step:
     def fail(self, error: BaseException, positions: list[int], scope: Scope) -> Failure:
         samples = self.samples_behind(positions, scope)
         return Failure(error, f"in {self.label}, at {name_samples(samples)}" if samples else f"in {self.label}")
+
+
+def check_size(depth: int, step_count: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InvalidArgument(f"a pipeline may be at most {MAX_DEPTH} steps deep")
+    if step_count > MAX_STEPS:
+        raise InvalidArgument(
+            f"a pipeline may have at most {MAX_STEPS:,} steps. Give many files to one source, or many parts to "
+            "Dataset.from_shards, rather than build a dataset for each"
+        )
 
 
 def static_reach(length: int, upto: int) -> Reach:
