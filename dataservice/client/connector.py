@@ -98,6 +98,16 @@ class Connector:
         self._version += former is not None and packed.definition != former.definition
         self._dataset = packed
 
+    def beside(self, plan: Plan) -> "Connector":
+        """For reading all of another plan on the same workers."""
+        options: dict[str, Any] = {
+            "transport": self.settings.transport,
+            "timeout": self.settings.read_options().timeout,
+        }
+        other = Connector(Settings(num_consumers=1, **options), self._service, self.executors)
+        other.use(plan)
+        return other
+
     def _takes_turns(self, plan: Plan) -> bool:
         return self.settings.in_rounds and self._by_machine and plan.indexed and not self._is_sampled
 

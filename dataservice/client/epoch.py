@@ -45,7 +45,9 @@ class Epoch:
     def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions) -> None:
         self._plan, self.origin, self._job, self._options, self._share = plan, origin, job, options, options.share
         self.waiter = Waiter(job, options.timeout) if job else None
-        self._ledger = Ledger(plan.variant(origin.changes), plan.address(origin.epoch), origin.position, origin.cursor)
+        self.plan = plan.variant(origin.changes)
+        """As it runs in this epoch."""
+        self._ledger = Ledger(self.plan, self.plan.address(origin.epoch), origin.position, origin.cursor)
         self.skips = SkipLog()
         self._pieces = self._open(self._ledger, origin.position, options, self.skips)
         self.position, self.counted = origin.position, self._ledger.first_position
@@ -60,8 +62,8 @@ class Epoch:
         """Whether the last piece has come."""
         self._error: BaseException | None = None
         self._unverified = origin.position > 0
-        in_order = job is None or not options.unordered_by or options.ends_in_client(plan)
-        self._settle_at = 0.0 if in_order and not plan.indexed else math.inf
+        in_order = job is None or not options.unordered_by or options.ends_in_client(self.plan)
+        self._settle_at = 0.0 if in_order and not self.plan.indexed else math.inf
         self.before: Epoch | None = None
         """The epoch before it, if that was read to its end."""
 
@@ -150,7 +152,7 @@ class Epoch:
         if mine < self.counted:
             return self._cut()
         self._taken += self._share.consumers
-        return Stretch([self._element(mine % self.counted)], range(1), [])
+        return Stretch([self._padding(mine - self.counted)], range(1), [])
 
     def _cut(self) -> Stretch:
         consumers, index = self._share.consumers, self._share.index
@@ -219,22 +221,31 @@ class Epoch:
             self._settle_at, position = time.monotonic() + _SETTLE_SECONDS, min(self.position, self.counted)
             self._ledger.settle(position, position - MAX_UNCONSUMED * self._share.consumers)
 
-    def _element(self, position: int) -> Any:
-        """For padding, from a reading of its own."""
-        plan, alone = self._plan, self._options.alone()
-        split = position // plan.last.split_length if plan.indexed else 0
+    def _padding(self, position: int) -> Any:
+        """An element from the start of the epoch, from a reading of its own. A short epoch is used again and again.
+
+        After a resume with a change, it comes from the start of the changed pipeline, so it has the new shape.
+        """
+        plan = self._plan.in_sequence(self.plan.sequence)
+        if not self.origin.changes:
+            position %= self.counted
+        elif plan.indexed and plan.length:
+            position %= plan.length
+        split = position // plan.last.split_length if plan.indexed and plan.length else 0
         start = plan.last.start_of(split)
         ledger = Ledger(plan, self._ledger.address, start, [split, start, [], None] if split else None)
-        with contextlib.closing(self._open(ledger, start, alone, SkipLog(quiet=True))) as pieces:
+        with contextlib.closing(self._open(ledger, start, self._options.alone(), SkipLog(quiet=True))) as pieces:
             for piece in pieces:
                 if piece is not None and position < start + piece.count:
                     return piece.content[position - start]
                 start += piece.count if piece else 0
                 if self.waiter is not None and piece is None:
                     self.waiter.wait()
-        raise FailedPrecondition(
-            f"the epoch was shorter when its start was read again for padding. {NOT_DETERMINISTIC}"
-        )
+        if not (start and self.origin.changes):
+            raise FailedPrecondition(
+                f"the epoch was shorter when its start was read again for padding. {NOT_DETERMINISTIC}"
+            )
+        return self._padding(position % start)
 
     def place(self, unconsumed: int = 0) -> Place:
         """`unconsumed` is at most `rounds`. It never waits, and another thread or a signal handler may call it."""

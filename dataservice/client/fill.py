@@ -8,15 +8,14 @@ from typing import NamedTuple
 from dataservice.client.distribute import distribute
 from dataservice.cluster.local import LocalCluster
 from dataservice.dataset.dataset import Dataset, plan_of
-from dataservice.dataset.plan import Options, Plan
+from dataservice.dataset.plan import Plan
 from dataservice.dataset.snapshot.building import snapshots_in
+from dataservice.dataset.snapshot.by_shard import filling_plan
 from dataservice.dataset.snapshot.finished import split_counts
 from dataservice.dataset.snapshot.indexed import Snapshot
 from dataservice.dataset.snapshot.staged import StagedSnapshot
 from dataservice.dataset.snapshot.store import MANIFEST, Store, read_sealed
 from dataservice.errors import FailedPrecondition, InvalidArgument
-
-_COUNTED_AT_ONCE = 32
 
 
 class Progress(NamedTuple):
@@ -44,7 +43,9 @@ def fill_snapshots(
         store: Store = snapshot.store if isinstance(snapshot, Snapshot) else snapshot.code
         progress(latest := Progress(store.folder, 0, snapshot.length))
         indexed = isinstance(snapshot, Snapshot)
-        with distribute(_filler(snapshot), service, executors, ordered=not indexed, timeout=timeout) as loader:
+        with distribute(
+            _filler(snapshot), service, executors, ordered=not indexed, timeout=timeout, num_consumers=1
+        ) as loader:
             for stored in loader:
                 progress(latest := latest._replace(stored=latest.stored + (stored if indexed else len(stored))))
         _finish(store)
@@ -56,7 +57,7 @@ def fill_snapshots(
 def _filler(snapshot: Snapshot | StagedSnapshot) -> Plan:
     """Its elements say how many more are stored: as a number, or as that many times None."""
     if isinstance(snapshot, StagedSnapshot):
-        return plan_of(Dataset(dataclasses.replace(snapshot, only_fills=True), Options()).batch(_COUNTED_AT_ONCE))
+        return filling_plan(snapshot)
     splits = Dataset.range(-(-snapshot.size // snapshot.split_length))
     return plan_of(splits.map(dataclasses.replace(snapshot).fill).with_options(split_size=1))
 

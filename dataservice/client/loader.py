@@ -26,6 +26,7 @@ from dataservice.dataset.index import Stride
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_of, state_of
 from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.snapshot.by_shard import SnapshotShards
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.integrations.world import current_world
 from dataservice.reader.errands import COPY_BITS
@@ -84,7 +85,19 @@ class Loader:
         return self._connector.connect()
 
     def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
+        self._fill_snapshots()
         return Epoch(self._plan(), place, self._job, options)
+
+    def _fill_snapshots(self) -> None:
+        """A snapshot that is read by shard is filled first. A job of its own spreads that over all executors."""
+
+        def run(plan: Plan) -> Generator[Any, None, None]:
+            with Loader(self._connector.beside(plan)) as loader:
+                yield from loader
+
+        for step in self._plan().steps:
+            if isinstance(step, SnapshotShards) and step.code is not None and self._job is not None:
+                step.fill(run)
 
     @property
     def _foresees_epochs(self) -> bool:
@@ -272,7 +285,7 @@ class Loader:
     def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Make]]:
         handover, waiting_for = self._connector.settings.handover, self._meter.waiting_for
         handover.begin()
-        make, in_client = handover.maker(), options.ends_in_client(self._plan())
+        make, in_client = handover.maker(), options.ends_in_client(run.plan)
         if run.waiter is not None and handover.ahead:  # inline, user code would share the loop's global generators
             with taking_ahead(run, partial(self._wait, run, options), handover, self._meter) as take:
                 yield take, operator.getitem
@@ -321,9 +334,9 @@ class Loader:
         epoch = run.origin.epoch
         if options.claiming and not run.rounds and plan.length != 0:
             logger.warning("the job's other clients had claimed all of epoch %d, so this one got none of it", epoch)
-        if plan.length not in (None, run.counted, ENDLESS) and not (
-            options.parallel or options.claiming or run.origin.changes
-        ):
+        is_whole = not (options.parallel or options.claiming or run.origin.changes)
+        if is_whole and plan.length not in (None, run.counted, ENDLESS):
+            plan.check_count(run.counted)
             logger.warning("epoch %d had %d elements, but len() says %d", epoch, run.counted, plan.length)
         if options.share.remainder == "drop" and run.counted > run.position and not run.reshuffles:
             warnings.warn(

@@ -1,9 +1,7 @@
 """The rules for building a step that reach beyond its own arguments."""
 
-import dataclasses
 import math
 import warnings
-import weakref
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,10 +11,8 @@ import numpy as np
 from dataservice import arguments
 from dataservice._native.schedule import MAX_TOTAL
 from dataservice.dataset.boundary import own_steps, positional
-from dataservice.dataset.index import Reseed, Shuffle
+from dataservice.dataset.index import Reseed
 from dataservice.dataset.plan import Options
-from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.shards import Interleave
 from dataservice.dataset.stage import LONG_SPLIT_SIZE
 from dataservice.dataset.step import Step
 from dataservice.errors import InvalidArgument
@@ -24,55 +20,6 @@ from dataservice.errors import InvalidArgument
 MIN_SHARE = 1e-6
 
 _SHORT_SPLIT = 256
-
-_unconfirmed: "weakref.WeakSet[Step]" = weakref.WeakSet()
-"""The shuffles that draw anew each epoch only because that is the default."""
-_cuts: "weakref.WeakKeyDictionary[Step, set[str]]" = weakref.WeakKeyDictionary()
-
-
-def shuffled(step: Step, window: int | None, seed: int | None, reshuffle: bool | None) -> Step:
-    order: dict[str, Any] = {"seed": seed, "reshuffle": reshuffle is None or bool(reshuffle)}
-    stream = _with_shuffled_shards(step, order)
-    if window is None and stream is not None:
-        message = "shuffle() without a buffer_size mixes a stream's shards, but not the records within them"
-        warnings.warn(message, stacklevel=3)
-        return stream
-    if window is None and step.length == ENDLESS:
-        raise InvalidArgument(
-            "an endless dataset cannot be shuffled as a whole. Write shuffle().repeat(), or give a buffer_size"
-        )
-    if window is None and not step.indexed:
-        raise InvalidArgument(
-            f"shuffle() without a buffer_size needs every element by its index, which is lost by the time of "
-            f"{step.label}. Shuffle first, as in shuffle().filter(f), or give a buffer_size"
-        )
-    result = Shuffle(inputs=(positional(stream or step),), window=window, **order)
-    if reshuffle is None:
-        _unconfirmed.add(result)
-        _cuts[result] = _cuts.setdefault(step, set())
-    return result
-
-
-def _with_shuffled_shards(step: Step, order: dict[str, Any]) -> Step | None:
-    """The same steps over shuffled shards, if they read a stream and would give the same elements."""
-    if isinstance(step, Interleave):
-        return dataclasses.replace(step, shuffled=True, **order)
-    source = _with_shuffled_shards(step.input, order) if step.elementwise else None
-    return None if source is None else dataclasses.replace(step, inputs=(source,))
-
-
-def note_cut(step: Step, cut: str) -> None:
-    """Warns when one shuffle is divided by both `take` and `skip`."""
-    while step.elementwise:
-        step = step.input
-    if step in _unconfirmed and cut not in _cuts[step]:
-        _cuts[step].add(cut)
-        if len(_cuts[step]) == 2:
-            warnings.warn(
-                "take() and skip() divide a shuffle that is new in each epoch, so each part leaks into the "
-                "other. Use shuffle(reshuffle=False) to divide it, or reshuffle=True if that is meant",
-                stacklevel=3,
-            )
 
 
 def warn_of_short_splits(step: Step, name: str) -> None:

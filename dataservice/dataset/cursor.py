@@ -201,9 +201,11 @@ def starts_of(plan: Plan, address: Address, cursor: Any) -> Starts:
 
 
 def _start_stream(plan: Plan, address: Address, cursor: Any, starts: Starts) -> None:
-    if cursor is None:
-        return
     stage = plan.stages[address.stage]
+    if cursor is None:
+        if stage.floor:  # the first split starts where the epoch was resumed
+            starts[address] = Start(0, stage.floor)
+        return
     if stage.reads_shards:
         starts[address] = Start(_count(cursor), stage.start_of(cursor), cursor=cursor)
         return

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
-from dataservice.dataset import building, inline
+from dataservice.dataset import building, inline, shuffling
 from dataservice.dataset.batching import Batch, PaddedBatch, Unbatch
 from dataservice.dataset.boundary import Boundary, positional
 from dataservice.dataset.chain import Chain
@@ -279,11 +279,23 @@ class Dataset(FileSources):
     ) -> "Dataset":
         """Permutes all elements, or each `buffer_size` consecutive ones.
 
-        The order is new in each epoch and each pass of `repeat`, unless `reshuffle` is False.
+        Example:
+            >>> sorted(Dataset.range(5).shuffle())
+            [0, 1, 2, 3, 4]
+
+        Args:
+            buffer_size: How many consecutive elements are permuted together. If the source is a stream or files of
+                records, their order is shuffled too, and 16 are read in turn. None permutes all elements.
+            seed: Replaces the pipeline's seed for this step.
+            reshuffle: False keeps one order in all epochs and passes of `repeat`. By default each has a new one.
+                It must be given if `take` and `skip` both divide the result.
+
+        Raises:
+            InvalidArgument: There is no `buffer_size`, and the elements cannot be read by index.
         """
         window = arguments.optional_integer("buffer_size", buffer_size, 1)
         seed = arguments.optional_integer("seed", seed, 0, _MAX_SEED)
-        return Dataset(building.shuffled(self._step, window, seed, reshuffle), self._options)
+        return Dataset(shuffling.shuffled(self._step, window, seed, reshuffle), self._options)
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes over the dataset, or passes without end."""
@@ -291,13 +303,17 @@ class Dataset(FileSources):
 
     def take(self, n: int) -> "Dataset":
         """The first `n` elements."""
-        building.note_cut(self._step, "take")
-        return self._index(Take, count=arguments.integer("n", n))
+        count = arguments.integer("n", n)
+        taken = self._index(Take, count=count)
+        shuffling.check_cut(taken._step, "take", count)
+        return taken
 
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements."""
-        building.note_cut(self._step, "skip")
-        return self._index(Stride, start=arguments.integer("n", n))
+        count = arguments.integer("n", n)
+        rest = self._index(Stride, start=count)
+        shuffling.check_cut(rest._step, "skip", count)
+        return rest
 
     def shard(self, count: int, index: int) -> "Dataset":
         """Every `count`-th element, starting at `index`."""

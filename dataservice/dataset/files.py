@@ -21,6 +21,10 @@ class IndexedReader(Protocol):
 
     size: int
 
+    @property
+    def edges(self) -> Positions | None:
+        """Each file's first position, and the end of the last. None where a file is one record."""
+
     def read(self, positions: Positions) -> Iterator[Any]: ...
     def path_of(self, position: int) -> str: ...
 

@@ -122,10 +122,13 @@ def checked(pieces: Pieces, recorder: Recorder, skips: SkipLog) -> Pieces:
 
 
 def iterate(plan: Plan, epoch: int) -> Generator[Any, None, None]:
+    count = 0
     with contextlib.closing(inline_pieces(plan, plan.address(epoch), None, SkipLog())) as pieces:
         for piece in pieces:
             assert piece is not None
+            count += piece.count
             yield from piece.content[: piece.count]
+    plan.check_count(count)
 
 
 def element_at(plan: Plan, epoch: int, position: int) -> Any:

@@ -7,18 +7,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.file_order import InterleaveIndexedFiles
 from dataservice.dataset.index import DeclareLength, Shuffle
 from dataservice.dataset.merge import Repeat
 from dataservice.dataset.mix import Mix
+from dataservice.dataset.revised import Revised
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.dataset.shards import Interleave
 from dataservice.dataset.stage import Stage
 from dataservice.dataset.step import KINDS, MAX_STEPS, Step
 from dataservice.errors import FailedPrecondition, InvalidArgument
 
-SEQUENCE_VERSION = 1
+SEQUENCE_VERSION = 2
 
 _KEPT_VARIANTS = 3
+_NEW_IN_VERSION_2 = (InterleaveIndexedFiles, Revised)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +40,11 @@ class Plan:
         options: Options,
         code: Sequence[Any] | None,
         carried: Mapping[int, Any] = {},
+        sequence: int = SEQUENCE_VERSION,
     ) -> None:
         self._description, self.options = description, options
+        self.sequence = sequence
+        """The sequence version. An earlier one comes only from stored data."""
         self.changes = ""
         self._variants: dict[str, Plan] = {}
         self.steps: list[Step] = []
@@ -77,7 +83,7 @@ class Plan:
         return stage.number
 
     @classmethod
-    def of(cls, last: Step, options: Options) -> "Plan":
+    def of(cls, last: Step, options: Options, sequence: int = SEQUENCE_VERSION) -> "Plan":
         description: list[dict[str, Any]] = []
         code: list[Any] = []
 
@@ -88,25 +94,27 @@ class Plan:
             return len(description) - 1
 
         describe(last)
-        return cls(description, options, code)
+        return cls(description, options, code, sequence=sequence)
 
     @property
     def outline(self) -> str:
         """JSON that holds the steps, their plain arguments and their functions' names."""
         options = dataclasses.asdict(self.options)
-        return json.dumps({"version": SEQUENCE_VERSION, "options": options, "steps": self._description})
+        return json.dumps({"version": self.sequence, "options": options, "steps": self._description})
 
     @classmethod
     def from_outline(cls, outline: str, code: Sequence[Any] | None = None) -> "Plan":
         """Without `code`, the plan can do arithmetic on positions, and run a stage that has no code."""
         try:
             parts = json.loads(outline)
-            if parts["version"] != SEQUENCE_VERSION or not {step["kind"] for step in parts["steps"]} <= KINDS.keys():
+            sequence = parts["version"]
+            kinds = {step["kind"] for step in parts["steps"]}
+            if sequence not in range(1, SEQUENCE_VERSION + 1) or not kinds <= KINDS.keys():
                 raise FailedPrecondition("the dataset was built by another release of dataservice than this process's")
             sources = [source for step in parts["steps"] for source in step["inputs"]]
             if len(parts["steps"]) > MAX_STEPS or sorted(sources) != list(range(len(parts["steps"]) - 1)):
                 raise ValueError("its steps do not form a tree")
-            return cls(parts["steps"], Options(**parts["options"]), code)
+            return cls(parts["steps"], Options(**parts["options"]), code, sequence=sequence)
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise InvalidArgument(f"the dataset's outline is damaged: {error!r}") from error
 
@@ -140,9 +148,19 @@ class Plan:
             self._variants = {**dict(list(self._variants.items())[-_KEPT_VARIANTS:]), changes: varied}
         return self._variants[changes]
 
-    def _vary(self, floor: int, carried: dict[str, Any], draws: dict[str, int]) -> "Plan":
+    def in_sequence(self, sequence: int) -> "Plan":
+        """The variant that gives the order of that sequence version. The plan itself if its order is the same."""
+        if sequence >= self.sequence or not any(isinstance(step, _NEW_IN_VERSION_2) for step in self.steps):
+            return self
+        return self.variant(json.dumps({"floor": 0, "carried": {}, "draws": {}, "sequence": sequence}))
+
+    def _vary(
+        self, floor: int, carried: dict[str, Any], draws: dict[str, int], sequence: int = SEQUENCE_VERSION
+    ) -> "Plan":
+        if sequence < self.sequence:
+            return Plan.of(in_version_1(self.steps[-1]), self.options, sequence)._vary(floor, carried, draws)
         own = {number: carried[path] for number, path in self.paths.items() if path in carried}
-        plan = Plan(self._description, self.options, [step.code for step in self.steps], own)
+        plan = Plan(self._description, self.options, [step.code for step in self.steps], own, self.sequence)
         plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.seed_number)
         for step in plan.steps:
             if isinstance(step, Boundary):
@@ -168,6 +186,18 @@ class Plan:
                 found[self.paths[step.number]] = step.rank
         return found
 
+    @property
+    def has_declared_length(self) -> bool:
+        return any(isinstance(step, DeclareLength) for step in self.steps)
+
+    def check_count(self, count: int) -> None:
+        """At the end of a whole epoch. `len()` takes an endless repeat to be endless, which it is not if empty."""
+        if self.length not in (None, ENDLESS, count) and not self.has_declared_length:
+            raise FailedPrecondition(
+                f"the dataset ended after {count:,} elements, but its len() is {self.length:,}. The steps before a "
+                "repeat() gave no element: look for a filter that drops everything, or for empty files"
+            )
+
     def address(self, epoch: int, copy: int = 0) -> Address:
         """The stream that holds the dataset's elements."""
         return Address(self.last.number, 0, epoch, self.options.seed or 0, copy)
@@ -175,7 +205,7 @@ class Plan:
     def explain(self) -> str:
         size = "an unknown number of" if self.length is None else f"{self.length:,}"
         size = "endless" if self.length == ENDLESS else f"{size} elements"
-        lines = [f"{size}, seed {self.options.seed or 0}, sequence version {SEQUENCE_VERSION}"]
+        lines = [f"{size}, seed {self.options.seed or 0}, sequence version {self.sequence}"]
         for stage in self.stages:
             lines.append(f"stage {stage.number}, {self._placement(stage)}")
             lines.append(f"  {chain_of(stage.last)}")
@@ -196,7 +226,25 @@ class _Text(str):
         return str(self)
 
 
+def revised(step: Step, former: Step) -> Step:
+    """`step`, for a pipeline that ended in `former` under sequence version 1."""
+    plan = Plan.of(former, Options(), sequence=1)
+    return Revised(inputs=(step,), former=plan.outline, code=[one.code for one in plan.steps])
+
+
+def in_version_1(step: Step) -> Step:
+    """The steps that the same calls built under sequence version 1. The step itself if they are the same."""
+    if isinstance(step, Revised):
+        return Plan.from_outline(step.former, step.code).steps[-1]
+    inputs = tuple(map(in_version_1, step.inputs))
+    if isinstance(step, InterleaveIndexedFiles):
+        return inputs[0]
+    return step if inputs == step.inputs else dataclasses.replace(step, inputs=inputs)
+
+
 def chain_of(step: Step) -> str:
+    if isinstance(step, Revised):
+        return chain_of(step.input)
     if isinstance(step, Boundary) or not step.inputs:
         return step.explanation
     if len(step.inputs) == 1:

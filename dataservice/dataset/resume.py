@@ -1,19 +1,24 @@
 """Turns a position into a saved state, and a saved state into a position of the same or a changed pipeline."""
 
 import json
+import logging
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dataservice.dataset.cursor import starts_of
 from dataservice.dataset.ledger import Ledger
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.migration import is_of_refused_form
+from dataservice.dataset.plan import SEQUENCE_VERSION, Plan
 from dataservice.dataset.remix import Remix
 from dataservice.dataset.signature import Signature, difference, final_batch, signature_of
 from dataservice.errors import FailedPrecondition, InvalidArgument
 
-STATE_VERSION = 1
+logger = logging.getLogger("dataservice")
+
+STATE_VERSION = SEQUENCE_VERSION
+"""All versions have the same keys. A state's version is that of the sequence in which its position lies."""
 
 _FIELDS = {"version": int, "epoch": int, "position": int, "after_end": int, "pipeline": str, "cursor": str, "crc": int}
 
@@ -66,8 +71,9 @@ def _crc(state: Mapping[str, Any]) -> int:
 def state_of(plan: Plan, place: Place) -> dict[str, Any]:
     """Its keys are fixed and its values flat, which is what distributed checkpoints need."""
     parts = {name: getattr(place, name) for name in ("cursor", "checks", "changes", "dormant", "change_from")}
+    plan = plan.in_sequence(plan.variant(place.changes).sequence)
     state = {
-        "version": STATE_VERSION,
+        "version": plan.sequence,
         "epoch": place.epoch,
         "position": place.position,
         "after_end": int(place.after_end),
@@ -103,16 +109,39 @@ def _checked(state: Any) -> dict[str, Any]:
 def place_of(state: Any, plan: Plan) -> Place:
     state = _checked(state)
     theirs = Signature(*json.loads(state["pipeline"]))
-    if (differs := difference(theirs, plan, strict=False)) is not None:
+    place = Place(state["epoch"], state["position"], bool(state["after_end"]), **json.loads(state["cursor"]))
+    own = plan.in_sequence(state["version"])
+    if (differs := difference(theirs, own, strict=False)) is not None:
+        if state["version"] == 1 and is_of_refused_form(theirs, own):
+            return _next_epoch(place, "its shuffle() gave an order that is now refused")
         raise FailedPrecondition(
             f"the state was saved by another pipeline: {differs}. Only the size of the final batch, and the weights "
             "and members of a mix of named datasets, may change. To start an epoch afresh, use set_epoch"
         )
-    place = Place(state["epoch"], state["position"], bool(state["after_end"]), **json.loads(state["cursor"]))
-    if place.position and difference(theirs, plan, strict=True) is not None:
-        place = _changed(place, theirs, plan)
-    starts_of(plan.variant(place.changes), plan.address(place.epoch), place.cursor)
+    if not place.position:
+        return place
+    if not {stage.gpus for stage in own.stages} <= {stage.gpus for stage in plan.stages}:
+        return _next_epoch(place, "its order needs a step on GPUs, which now runs only to fill its snapshot")
+    if difference(theirs, own, strict=True) is not None:
+        place = _changed(place, theirs, own)
+    if own is not plan:
+        changes = json.loads(place.changes or own.changes) | {"sequence": own.sequence}
+        place = replace(place, changes=_text(changes))
+    starts_of(plan.variant(place.changes), plan.variant(place.changes).address(place.epoch), place.cursor)
     return place
+
+
+def _next_epoch(place: Place, reason: str) -> Place:
+    """For a state whose epoch cannot be finished with the batches that it began with."""
+    if not place.position:
+        return Place(place.epoch, after_end=place.after_end)
+    logger.warning(
+        "the state was saved in epoch %d by an earlier release, and %s. The loader goes on with epoch %d",
+        place.epoch,
+        reason,
+        place.epoch + 1,
+    )
+    return Place(place.epoch + 1, after_end=True)
 
 
 def _changed(place: Place, theirs: Signature, plan: Plan) -> Place:

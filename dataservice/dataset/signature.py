@@ -74,6 +74,10 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
     return Signature(steps, batch.size if batch else None, mixes)
 
 
+def digest_of(plan: Plan) -> str:
+    return hashlib.sha256(json.dumps([signature_of(plan)]).encode()).hexdigest()[:24]
+
+
 def _entry(kind: str, arguments: dict[str, Any]) -> str:
     words = [kind]
     for name, value in sorted(arguments.items()):

@@ -212,7 +212,8 @@ class OpenShard:
             self._records, self._taken = self._source.records(self._address.shard), 0
         with seeding.entered(self._address):
             for earlier in range(self._taken // length, split):
-                self._stage.seed(self._address, earlier)
+                if self._stage.seeded:
+                    self._stage.seed(self._address, earlier)
                 breadcrumb.leave(record_origin(self._address.shard, self._taken))
                 self._taken += sum(1 for _ in itertools.islice(self._records, length))
                 if self._taken < (earlier + 1) * length:

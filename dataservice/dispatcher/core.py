@@ -237,7 +237,8 @@ class Dispatcher:
         plan = running.force.plan
         address = address_of(request.address) if request.HasField("address") else plan.address(request.epoch)
         key = request.opening or request.job_id, address
-        running.check_readable(address)
+        if key not in running.openings:
+            running.check_readable(address, request.start.changes)
         if request.start.incarnation not in (0, self._incarnation):
             raise Unavailable("the dispatcher has restarted")
         if running.begin(key, request) and not request.opening:

@@ -91,8 +91,8 @@ class Running:
         more_to_come = job.request.job_key.of_dataset and self.force.clock() < self._gather_until
         return max(len(job.clients) + more_to_come, job.request.num_consumers) + len(opening.visitors - job.clients)
 
-    def check_readable(self, address: Address) -> None:
-        stages = self.force.plan.stages
+    def check_readable(self, address: Address, changes: str) -> None:
+        stages = self.force.plan.variant(changes).stages
         if address.stage >= len(stages) or stages[address.stage].reads_shards:
             raise InvalidArgument(f"stage {address.stage} of this dataset cannot be read")
 
@@ -114,7 +114,7 @@ class Running:
 
     def join(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
         address = address_of(request.address)
-        self.check_readable(address)
+        self.check_readable(address, request.start.changes)
         response = self.sharing.join(request, is_claimed(self._job.request))
         if response.opening in self.sharing.openings:
             self.openings[response.opening, address] = self.sharing.openings[response.opening]

@@ -161,7 +161,7 @@ class Sharing:
         self._delivered[key] = self._delivered.pop(key, _Delivered())
         if len(self._delivered) > _COMPARED_STREAMS:
             del self._delivered[next(iter(self._delivered))]
-        staged = self.force.plan.stages[address.stage].boundaries
+        staged = self.force.plan.variant(request.start.changes).stages[address.stage].boundaries
         first = 0 if staged else request.split  # a cursor, if there is one, says otherwise
         self.openings[number] = SharedOpening(self.force, address, first, request, self._delivered[key], self.in_rounds)
         return number

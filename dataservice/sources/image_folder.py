@@ -57,6 +57,8 @@ def _images(match: paths.Match, storage_options: StorageOptions) -> list[tuple[F
 
 
 class Images:
+    edges: Positions | None = None
+
     def __init__(self, files: Files, classes: list[str], labels: list[int], decode: bool) -> None:
         self._files, self._labels, self._decode = files, np.array(labels, np.int64), decode
         self.classes, self.size = classes, len(files)

@@ -9,6 +9,7 @@ from dataservice._protos.worker_pb2 import GetElementResponse
 from dataservice.dataset.scope import ENDLESS, Address
 from dataservice.errors import DataServiceError
 from dataservice.wire.messages import address_of
+from dataservice.wire.pace import Pace
 from dataservice.worker.slots import Slot
 from dataservice.worker.streams import Held, LeasedStream, Work
 
@@ -46,6 +47,7 @@ class Opening:
         self, task: "Task", number: int, address: Address, first_split: int = 0, start: types_pb2.Start | None = None
     ) -> None:
         self.task, self.number, self.first_split, self.start = task, number, first_split, start
+        self.plan = task.plan.variant(start.changes if start else "")
         self.order = list(start.order) if start else []
         if start is not None:
             start.ClearField("order")
@@ -59,7 +61,7 @@ class Opening:
         self.split_count: int | None = None
         """Known once every split has been leased."""
         self.closed_at: float | None = None
-        self._staged = bool(task.plan.stages[address.stage].boundaries)
+        self._staged = bool(self.plan.stages[address.stage].boundaries)
         self.awaited: types_pb2.Awaited | None = None
         self.overtaken = self.placed = self.floor_is_news = False
         self.passed = self.floor = 0
@@ -76,7 +78,8 @@ class Opening:
 
     def _stream(self, address: Address) -> LeasedStream:
         if address not in self.streams:
-            stage, pace = self.task.plan.stages[address.stage], self.task.paces[address.stage]
+            stage = self.plan.stages[address.stage]
+            pace = self.task.paces.setdefault(address.stage, Pace(stage.overlaps))
             self.streams[address] = LeasedStream(address, pace, stage.reads_shards, stage.gpus)
         return self.streams[address]
 

@@ -217,7 +217,7 @@ class Pool:
         # The next epoch would have to run `setup` again, so only if work is waiting, and not in mid-setup.
         patience = (
             _ABANDONED_SECONDS
-            if not task.plan.stages[stage].has_setup or (task.id, stage) in executor.prepared
+            if not first.opening.plan.stages[stage].has_setup or (task.id, stage) in executor.prepared
             else _ABANDONED_SETUP_SECONDS
         )
         waiting = self._any_queued() or any(not run.opening.closed for run in executor.runs)

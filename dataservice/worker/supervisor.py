@@ -98,7 +98,7 @@ class Supervisor:
     def _follow(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         follow, address = request.follow, address_of(request.follow.address)
         number = follow.shared_opening or request.opening
-        if not request.opening or address.stage >= len(task.plan.stages):
+        if not request.opening or address.stage >= len(task.plan.variant(follow.start.changes).stages):
             raise InvalidArgument("a stream is followed under an opening above 0, and must be a stage of the dataset")
         if number not in task.openings and follow.shared_opening:
             task.openings[number] = Shared(task, address, follow, self._cache)

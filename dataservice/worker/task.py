@@ -31,7 +31,8 @@ class Task:
         """By number. That of a pulled epoch is 0 on the wire, and the complement of the epoch here."""
         self.followers: dict[int, Follower] = {}
         """Of shared openings, by the number that each has chosen."""
-        self.paces = [Pace(stage.overlaps) for stage in self.plan.stages]
+        self.paces: dict[int, Pace] = {}
+        """By stage."""
         self.long_lease = 0
         """The size of a lease while no other worker shares the job."""
         self.seconds_used = 0.0

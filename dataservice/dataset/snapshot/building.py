@@ -12,9 +12,11 @@ from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.files import FromHuggingFace, ReadIndexedFiles, StreamFiles
 from dataservice.dataset.fingerprint import Fingerprints
 from dataservice.dataset.mapping import IgnoreErrors
-from dataservice.dataset.plan import SEQUENCE_VERSION, Options, Plan, chain_of
+from dataservice.dataset.plan import Options, Plan, chain_of, in_version_1, revised
+from dataservice.dataset.revised import Revised
 from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.signature import signature_of
+from dataservice.dataset.signature import digest_of
+from dataservice.dataset.snapshot.by_shard import InterleaveSnapshot, SnapshotShards, Ungroup
 from dataservice.dataset.snapshot.indexed import Snapshot, Stored
 from dataservice.dataset.snapshot.leaves import Leaves
 from dataservice.dataset.snapshot.split_file import FORMAT
@@ -24,7 +26,9 @@ from dataservice.dataset.step import Step
 from dataservice.errors import InvalidArgument
 
 _MAX_VERSION = 256
-_KNOWN_BY_ARGUMENTS = (ReadIndexedFiles, StreamFiles, FromHuggingFace, Stored, StoredBoundary)
+_KEY_VERSION = 1
+"""A pipeline whose order changes with the sequence version has other steps then, so this need not change too."""
+_KNOWN_BY_ARGUMENTS = (ReadIndexedFiles, StreamFiles, FromHuggingFace, Stored, StoredBoundary, SnapshotShards, Revised)
 """Their `listing` or `key` says what they read, and their code holds what differs from host to host."""
 
 
@@ -71,9 +75,16 @@ def snapshot_after(step: Step, options: Options, path: Any, version: Any) -> Ste
     folder, version = local_folder(path), checked_version(version)
     if step.length == ENDLESS:
         raise InvalidArgument("an endless dataset cannot be stored. Write snapshot(path).repeat(), or take(n) first")
-    plan, fingerprints = Plan.of(step, dataclasses.replace(options, epoch=None)), Fingerprints()
-    steps = _digest(signature_of(plan))
-    key = _digest(FORMAT, SEQUENCE_VERSION, steps, [_unsigned(one, fingerprints) for one in plan.steps], version)
+    snapshot = _snapshot(step, options, folder, version)
+    former = in_version_1(step)
+    return snapshot if former is step else revised(snapshot, _snapshot(former, options, folder, version))
+
+
+def _snapshot(step: Step, options: Options, folder: str, version: str | int | None) -> Step:
+    plan = Plan.of(step, dataclasses.replace(options, epoch=None))
+    fingerprints = Fingerprints()
+    steps = digest_of(plan)
+    key = _digest(FORMAT, _KEY_VERSION, steps, [_unsigned(one, fingerprints) for one in plan.steps], version)
     leaves = Leaves({name: kinds[0] for name, kinds in fingerprints.classes.items() if len(kinds) == 1}, True)
     about = {
         "key": key,
@@ -108,7 +119,7 @@ def snapshots_in(plan: Plan) -> list[Snapshot | StagedSnapshot]:
     """Each once, and after those that it reads."""
     found: list[Snapshot | StagedSnapshot] = []
     for step in plan.steps:
-        if isinstance(step, Snapshot):
+        if isinstance(step, (Snapshot, SnapshotShards)):
             found += snapshots_in(step.earlier())
         if isinstance(step, (Snapshot, StagedSnapshot)):
             found.append(step)
@@ -119,7 +130,11 @@ def without_snapshots(step: Step) -> Step:
     """The same functions on the same sources, with nothing stored or read back."""
     if isinstance(step, Snapshot):
         return without_snapshots(step.earlier().steps[-1])
+    if isinstance(step, InterleaveSnapshot):
+        return without_snapshots(step.source.earlier().steps[-1])
     inputs = tuple(map(without_snapshots, step.inputs))
     if isinstance(step, StoredBoundary):
         return Boundary(inputs=inputs, split_size=step.split_size)
-    return inputs[0] if isinstance(step, AsEpochZero) else dataclasses.replace(step, inputs=inputs)
+    if isinstance(step, (AsEpochZero, Ungroup, Revised)):
+        return inputs[0]
+    return dataclasses.replace(step, inputs=inputs)

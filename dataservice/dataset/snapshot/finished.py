@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dataservice.dataset.drive import SkipLog
 from dataservice.dataset.failure import Failure
-from dataservice.dataset.inline import checked
-from dataservice.dataset.inputs import BEGINNING, Inputs
-from dataservice.dataset.ledger import Recorder
+from dataservice.dataset.inputs import Inputs
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Positions, Scope
 from dataservice.dataset.snapshot.building import checked_version, local_folder
+from dataservice.dataset.snapshot.by_shard import Unfinished, counted_pieces
 from dataservice.dataset.snapshot.indexed import Stored, by_split
 from dataservice.dataset.snapshot.leaves import Leaves, refusal
 from dataservice.dataset.snapshot.staged import StagedSnapshot, StoredBoundary
@@ -96,13 +94,10 @@ def _staged_splits(store: Store, outline: str) -> int:
     assert isinstance(snapshot, StagedSnapshot)
     stage, address = plan.stages[snapshot.stage], snapshot.address(Scope(plan.address(0), Inputs()))
     assert isinstance(stage, StoredStage)
-    recorder = Recorder(lambda _: None, address, None, (), BEGINNING)
-    missing: list[str] = []
-    splits = 0
-    for piece in checked(stage.counts(address, missing), recorder, SkipLog(quiet=True)):
-        if piece is None:
-            raise _unfinished(store, f"{missing[-1]} is missing")
-        splits += bool(piece.sizes)
+    try:
+        splits = sum(1 for _ in counted_pieces(stage, address))
+    except Unfinished as missing:
+        raise _unfinished(store, f"{missing} is missing") from None
     store.note(_END, {"splits": splits})
     return splits
 

@@ -249,6 +249,13 @@ class StoredStage(Stage):
         run = functools.partial(self._run_alone, address, split)
         return self._obtain(address, split, run) if self._keeps_elements else self._listed(run)
 
+    def repaired(self, address: Address, split: int) -> tuple[list[int], Sequence[Any]]:
+        """The source indices and elements of a split that was missing or damaged."""
+        done = self._real(address, split)
+        if done.failure is not None:
+            raise done.failure.exception()
+        return done.origins, done.elements
+
     def _again(self, address: Address, split: int, origins: list[int]) -> Sequence[Any]:
         done = self._real(address, split)
         if done.origins == origins:
