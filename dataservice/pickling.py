@@ -7,6 +7,7 @@ token, and a process that knows the token never loads the copy.
 import functools
 import io
 import pickle
+import random
 import sys
 import types
 import uuid
@@ -73,7 +74,19 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _in_file, (value.replace(co_filename=""), value.co_filename)
         if type(value) is np.ndarray and not value.dtype.isnative and not value.dtype.hasobject:
             return _array, (bytearray(value.tobytes()), value.dtype, value.shape)  # NumPy would swap the bytes of some
+        if (module := _module_of_draw(value)) is not None:
+            return getattr, (module, value.__name__)
         return super().reducer_override(value)
+
+
+def _module_of_draw(value: Any) -> types.ModuleType | None:
+    """For a function such as `random.randint`. It would take a copy of the global generator, which nobody seeds."""
+    if not isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+        return None
+    for module, generator in ((random, random._inst), (np.random, np.random.mtrand._rand)):
+        if value.__self__ is generator and hasattr(module, value.__name__):
+            return module
+    return None
 
 
 def _array(data: bytearray, dtype: Any, shape: tuple[int, ...]) -> Any:

@@ -201,11 +201,9 @@ def starts_of(plan: Plan, address: Address, cursor: Any) -> Starts:
 
 
 def _start_stream(plan: Plan, address: Address, cursor: Any, starts: Starts) -> None:
-    stage = plan.stages[address.stage]
     if cursor is None:
-        if stage.floor:  # the first split starts where the epoch was resumed
-            starts[address] = Start(0, stage.floor)
         return
+    stage = plan.stages[address.stage]
     if stage.reads_shards:
         starts[address] = Start(_count(cursor), stage.start_of(cursor), cursor=cursor)
         return

@@ -127,6 +127,8 @@ class Fingerprints:
             return self._all([value.co_code, getattr(value, "co_exceptiontable", b""), value.co_consts, shape, names])
         if kind is types.FunctionType:
             return self._function(value)
+        if kind is types.MethodType and value.__self__ is random._inst:  # a threaded map replaces its function
+            return self._all([getattr(random.Random, value.__name__), value.__self__])
         if kind is types.MethodType:
             return self._all([value.__func__, value.__self__])
         if kind is property:

@@ -38,6 +38,9 @@ class Ledger:
     def __init__(self, plan: Plan, address: Address, position: int = 0, cursor: Any = None) -> None:
         self.plan, self.address = plan, address
         self._first = starts_of(plan, address, cursor)
+        if cursor is None and (floor := plan.stages[address.stage].floor):
+            # The epoch was resumed with a change within its first split, which starts there now.
+            self._first[address] = Start(0, floor)
         self.first_position = self._first.get(address, BEGINNING).position
         """That of the split from which it is read."""
         self._bases = collections.deque([_Base(position, self._first, [], [])])

@@ -12,7 +12,7 @@ from typing import Any
 
 from dataservice._native.keys import derive
 from dataservice._native.loops import Mapped
-from dataservice.dataset import breadcrumb, seeding
+from dataservice.dataset import breadcrumb, call_draws, seeding
 from dataservice.dataset.boundary import own_steps
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
@@ -39,6 +39,10 @@ def _run_once(setup: Callable[[], Any]) -> Any:
         return _prepared[setup]
 
 
+def _deferred(function: Callable[..., Any], *arguments: Any) -> Call:
+    return Call((function, *arguments))
+
+
 @dataclass(eq=False, kw_only=True, repr=False)
 class CallStep(Step):
     name: str
@@ -60,6 +64,7 @@ class Map(CallStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.maps += 1
         if self.random:
             self._take_rank("random_map")
         self._extra: tuple[Any, ...] | None = None
@@ -72,7 +77,7 @@ class Map(CallStep):
 
     @property
     def may_draw(self) -> bool:
-        """Under threads, no seed could order its draws."""
+        """Under threads, each call has generators of its own."""
         return self.threads == 1
 
     @property
@@ -95,9 +100,26 @@ class Map(CallStep):
         return map(operator.itemgetter(1), self.transform(items, scope))
 
     def transform(self, items: Items, scope: Scope) -> Items:
-        if self.threads > 1 and not breadcrumb.one_by_one:
-            return self._call_in_threads(items, scope)
-        return self._call(items, scope, self._arguments(scope) if self.random else None)
+        if self.threads == 1:
+            return self._call(items, scope, self._arguments(scope) if self.random else None)
+        call_draws.install()
+        return self._call_in_threads(items, scope)
+
+    def _threaded_arguments(self, scope: Scope) -> Callable[[int], tuple[Any, ...]]:
+        """Gives what follows the element in each call of `_call_with_draws`."""
+        _, _, *draw = scope.address
+        key = derive(seeding.CALL, self.maps, self._ranks.get("snapshot", 0), *draw)
+        arguments = self._arguments(scope)
+        seen: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        return lambda position: (call_draws.CallDraws(key, position, next(seen[position])), *arguments(position))
+
+    def _call_with_draws(self, element: Any, draws: call_draws.CallDraws, *extra: Any) -> Any:
+        return draws.call(self.code[0], element, *extra)
+
+    def fail(self, error: BaseException, positions: list[int], scope: Scope) -> Failure:
+        failure = super().fail(error, positions, scope)
+        failure.final = isinstance(error, call_draws.TorchDrawError)
+        return failure
 
     def _arguments(self, scope: Scope) -> Callable[[int], tuple[Any, ...]]:
         """Gives what follows the element in each call."""
@@ -123,7 +145,11 @@ class Map(CallStep):
     def _call_in_threads(self, items: Items, scope: Scope) -> Items:
         if os.getpid() not in self._pools:  # a forked child needs its own
             self._pools = {os.getpid(): Threads(self.threads)}
-        function, arguments, submit = self.code[0], self._arguments(scope), self._pools[os.getpid()].submit
+        function = self._call_with_draws
+        arguments = self._threaded_arguments(scope)
+        # After a crash, calls run one at a time. The input is still read as far ahead, since it may draw.
+        one_by_one = breadcrumb.one_by_one
+        submit = _deferred if one_by_one else self._pools[os.getpid()].submit
         calls: collections.deque[tuple[int, Call | Failure]] = collections.deque()
         try:
             while True:
@@ -136,6 +162,9 @@ class Map(CallStep):
                 if isinstance(call, Failure):
                     yield position, call
                 else:
+                    if one_by_one:
+                        breadcrumb.leave(self.samples_behind([position], scope)[0])
+                        call.run()
                     if not call.wait(_SLOW_CALL_SECONDS):  # the samples read since then are not the cause
                         breadcrumb.leave(self.samples_behind([position], scope)[0])
                         call.wait()

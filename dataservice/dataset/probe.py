@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dataservice import nest
-from dataservice.dataset import breadcrumb, seeding
+from dataservice.dataset import seeding
 from dataservice.dataset.drive import Feeder, Pieces, SkipLog, Supply
 from dataservice.dataset.failure import Failure, name_samples, record_origin
 from dataservice.dataset.fingerprint import Fingerprints
 from dataservice.dataset.inline import ListSink, checked, piece_of, shard_pieces
 from dataservice.dataset.inputs import Inputs, Piece
 from dataservice.dataset.ledger import Recorder
-from dataservice.dataset.mapping import Map
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import ENDLESS, Positions, Scope
 from dataservice.dataset.shards import ReadShards
@@ -47,8 +46,6 @@ Outputs: TypeAlias = list[Output | None]
 class Findings:
     outputs: dict[tuple[int, Any], Outputs] = field(default_factory=dict)
     """By step and by where it ran."""
-    racing: set[int] = field(default_factory=set)
-    """The steps that use a global generator under `threads`."""
     failure: Failure | None = None
 
 
@@ -133,12 +130,10 @@ class Probe:
         return [pieces[split] for split in splits]
 
     def _rehearse(self, stage: Stage, split: int, end: int, scope: Scope) -> None:
-        """One call at a time, which shows who uses a global generator. It works on copies of its inputs."""
+        """Computes a split that is thrown away, on copies of its inputs."""
         for step in stage.boundaries:
             vars(step)["read"] = lambda *where, read=step.read: map(_copy_of, read(*where))
-        breadcrumb.one_by_one = True
         stage.run(range(split, split + 1), end, scope, ListSink(stage), bool)
-        breadcrumb.one_by_one = False
         for step in stage.boundaries:
             del vars(step)["read"]
 
@@ -151,19 +146,6 @@ class Probe:
             vars(step)["read"] = functools.partial(self._read, step, step.read)
         elif step.has_code:
             vars(step)["transform"] = functools.partial(self._transform, step, step.transform)
-        if isinstance(step, Map) and step.threads > 1 and self._second:
-            step.code = functools.partial(self._call_threaded, step, step.code[0]), step.code[1]
-
-    def _call_threaded(self, step: Step, function: Callable[..., Any], *arguments: Any) -> Any:
-        if step.number in self._findings.racing:  # as another thread may at any time, though it seldom does in a test
-            seeding.draw_from_all()
-        if not breadcrumb.one_by_one:
-            return function(*arguments)
-        before = seeding.generator_states()
-        result = function(*arguments)
-        if seeding.generator_states()[:3] != before[:3] or before[3] not in (None, seeding.generator_states()[3]):
-            self._findings.racing.add(step.number)
-        return result
 
     def _noted(self, step: Step, where: Any, items: Items, samples: Callable[[int], list[int]]) -> Items:
         outputs: Outputs = []

@@ -16,11 +16,12 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import NDArray
 
 from dataservice._native.keys import derive, expand
+from dataservice.dataset import call_draws
 from dataservice.dataset.scope import Address
 from dataservice.errors import FailedPrecondition
 
-# The first word of each kind of key. Part of sequence version 1.
-SPLIT, ELEMENT, SHUFFLE, SHARD_ORDER, PASS, COPY = range(1, 7)
+# The first word of each kind of key. Part of the sequence.
+SPLIT, ELEMENT, SHUFFLE, SHARD_ORDER, PASS, COPY, CALL = range(1, 8)
 
 
 @dataclass(frozen=True)
@@ -97,15 +98,9 @@ def generator_states() -> list[Any]:
     return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch_state]
 
 
-def draw_from_all() -> None:
-    """Moves every global generator on."""
-    random.random()
-    np.random.random()
-    if _torch_generator() is not None:
-        sys.modules["torch"].rand(1)
-
-
 def _torch_generator() -> Any:
+    if call_draws.is_within_call():  # a pipeline within a threaded call must leave it to the outer one
+        return None
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
@@ -142,7 +137,8 @@ class _TorchWatcher:
             random.setstate(states[0])
             np.random.set_state(states[1])
             if self.key is not None:
-                _torch_generator().manual_seed(self.key)
+                module.default_generator.manual_seed(self.key)
+            call_draws.after_torch_import()
 
         loader.exec_module = execute_and_seed
         return spec

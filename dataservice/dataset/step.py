@@ -72,6 +72,8 @@ class Step:
         """Whether every position can be read at once, with no earlier stage to wait for."""
         self.weight: int = max((step.weight for step in self.inputs), default=1)
         """How many samples one element holds."""
+        self.maps: int = max((step.maps for step in self.inputs), default=0)
+        """How many maps lie on the longest path up to here. It tells their draws under `threads` apart."""
         self._ranks: dict[str, int] = {}
         for step in self.inputs:
             for family, rank in step._ranks.items():

@@ -50,9 +50,8 @@ def test_what_differs_between_processes_is_named(tmp_path, leak):
         check(SOURCE.map(abs).map(culprit).snapshot(tmp_path).map(str).batch(4))
 
 
-def test_a_global_generator_under_threads_is_named():
-    with pytest.raises(FailedPrecondition, match=r"map\(<lambda>, threads=2\) is not .* generator under threads"):
-        check(SOURCE.map(lambda x: np.random.random(), threads=2).map(str))
+def test_the_global_generators_are_deterministic_under_threads():
+    assert check(SOURCE.map(lambda x: np.random.random() + random.random(), threads=2).map(str)) is None
 
 
 def test_an_error_a_crash_and_a_hang_are_reported():

@@ -19,8 +19,6 @@ import dataservice as ds
 from dataservice import Dataset, errors
 from dataservice.client import epoch
 
-pytestmark = pytest.mark.filterwarnings("ignore:shuffle")
-
 
 def records(shard):
     return (1000 * shard + int(n) for n in np.random.permutation(7 * shard % 23))
@@ -411,7 +409,7 @@ def test_what_is_not_a_state_is_refused_and_leaves_the_loader_as_it_was(cluster)
         (json.dumps(state), TypeError, "not a str"),
         ({"loader": state}, errors.InvalidArgument, "lacks 'version'"),
         (state | {"position": 3}, errors.InvalidArgument, "edited or damaged"),
-        (state | {"version": 2}, errors.FailedPrecondition, "version 2"),
+        (state | {"version": 3}, errors.FailedPrecondition, "version 3"),
     ):
         with pytest.raises(kind, match=message):
             loader.load_state_dict(bad)

@@ -146,7 +146,7 @@ def test_a_whole_shuffle_of_a_stream_is_refused(tmp_path):
         stream,
         stream.map(abs),
         stream.snapshot(tmp_path / "snapshot"),
-        Dataset.from_shards("a".split(), list),
+        Dataset.from_shards(["a"], list),
     ):
         with pytest.raises(errors.InvalidArgument, match=r"is a stream.*shuffle\(10_000\)"):
             dataset.shuffle()

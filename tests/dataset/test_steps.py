@@ -1,7 +1,6 @@
 import itertools
 import pickle
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -128,7 +127,7 @@ def test_a_dataset_survives_pickling():
 def test_explain_shows_each_stage_and_where_it_runs():
     dataset = Dataset.range(1000).shuffle().map(abs).filter(bool).batch(4, collate=sum).filter(bool).batch(2)
     assert dataset.explain().splitlines() == [
-        "an unknown number of elements, seed 0, sequence version 1",
+        "an unknown number of elements, seed 0, sequence version 2",
         "stage 0, on workers: 32 splits of 32 samples",
         "  range(1000) -> shuffle() -> map(abs) -> filter(bool)",
         "stage 1, on workers: splits of 32 samples",
@@ -136,18 +135,6 @@ def test_explain_shows_each_stage_and_where_it_runs():
         "stage 2, in the client",
         "  stage 1 -> batch(2)",
     ]
-
-
-def test_dividing_a_changing_shuffle_warns_unless_reshuffle_is_given():
-    shuffled = Dataset.range(10).shuffle().map(abs)
-    shuffled.take(8)
-    with pytest.warns(UserWarning, match="leaks"):
-        shuffled.skip(8)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        fixed = Dataset.range(10).shuffle(reshuffle=False)
-        train, validation = fixed.take(8), fixed.skip(8)
-    assert sorted([*train.with_options(epoch=4).repeat(2).skip(8), *validation]) == list(range(10))
 
 
 def deep_pipeline():
@@ -159,7 +146,7 @@ def deep_pipeline():
 @pytest.mark.parametrize(
     ("build", "kind", "message"),
     [
-        (lambda: TEN.filter(bool).shuffle(), errors.InvalidArgument, r"shuffle\(\).filter\(f\), or give a buffer_size"),
+        (lambda: TEN.filter(bool).shuffle(), errors.InvalidArgument, r"shuffle\(\).filter\(f\), or write shuffle"),
         (lambda: TEN.repeat().shuffle(), errors.InvalidArgument, r"shuffle\(\).repeat\(\)"),
         (lambda: TEN.repeat().concatenate(TEN), errors.InvalidArgument, "nothing can follow an endless"),
         (lambda: TEN.batch(0), errors.InvalidArgument, "size must be at least 1, not 0"),

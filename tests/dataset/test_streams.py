@@ -35,12 +35,6 @@ def test_a_shuffled_stream_mixes_the_records_of_sixteen_shards_and_changes_each_
     assert [record for _, record in epochs[0][:160]] != sorted(record for _, record in epochs[0][:160])
 
 
-def test_a_stream_shuffled_without_a_buffer_warns_and_still_mixes_shards():
-    with pytest.warns(UserWarning, match="buffer_size"):
-        dataset = stream([2] * 40).shuffle()
-    assert sorted(dataset) == list(stream([2] * 40)) != list(dataset)
-
-
 def test_a_shuffle_does_not_change_what_an_earlier_take_chose():
     assert sorted(stream([5] * 40).take(20).shuffle(8)) == list(stream([5] * 4))
 

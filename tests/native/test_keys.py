@@ -1,11 +1,11 @@
 import collections
 import math
-from fractions import Fraction
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import list_model
 
 from dataservice._native.keys import permute
 from dataservice._native.schedule import Schedule
@@ -62,27 +62,7 @@ def test_the_schedules_three_views_agree(weights, start):
     assert counts == schedule.counts(start + 600)
 
 
-def plain_schedule(weights, block):
-    """The sources of one block's positions, by the rule that schedule.pyx states, with no heap."""
-    total, slots = sum(weights), range(len(weights))
-    size = max(256, 2 * total // min(weights) + 1)
-
-    def shares(position):
-        counts = [position * weight // total for weight in weights]
-        for slot in sorted(slots, key=lambda slot: -(position * weights[slot] % total))[: position - sum(counts)]:
-            counts[slot] += 1
-        return counts
-
-    counts, quotas = shares(block * size), shares((block + 1) * size)
-    for position in range(block * size, (block + 1) * size):
-        lags = {s: (position + 1) * weights[s] - counts[s] * total for s in slots if counts[s] < quotas[s]}
-        deadlines = {slot: Fraction(total - lag, weights[slot]) for slot, lag in lags.items() if lag > 0}
-        chosen = min(deadlines, key=deadlines.get) if deadlines else max(lags, key=lags.get)
-        counts[chosen] += 1
-        yield position, chosen
-
-
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=16), st.sampled_from([0, 1, 7, 10**12]))
 def test_the_schedule_follows_its_stated_rule(weights, block):
-    positions, expected = zip(*plain_schedule(weights, block), strict=True)
+    positions, expected = zip(*list_model.schedule(weights, block), strict=True)
     assert Schedule(weights).choose(np.array(positions))[0].tolist() == list(expected)

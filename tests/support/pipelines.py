@@ -1,7 +1,6 @@
 """Random pipelines of integers, each with the list that it must give.
 
-The model uses plain lists and knows nothing of splits or stages. Where a step is random, it asks a dataset of
-bare positions for the order, and applies that to its own list.
+The model uses plain lists and knows nothing of splits or stages. It never asks a dataset for an answer.
 """
 
 import itertools
@@ -13,6 +12,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from dataservice import Dataset
+from support import list_model as model_of
+from support.list_model import chunks, in_turn
 
 MAX_LENGTH = 1500
 
@@ -22,7 +23,7 @@ class Case(NamedTuple):
     model: list
     text: str
     indexed: bool = True
-    shuffled: bool = False
+    shuffles: int = 0
     streamed: bool = False
 
     def __repr__(self):
@@ -35,23 +36,6 @@ class Case(NamedTuple):
 def digest(values):
     """An integer that depends on every value and on their order."""
     return hash(tuple(int(value) for value in values)) % 1_000_003
-
-
-def chunks(values, size):
-    return [values[start : start + size] for start in range(0, len(values), size)]
-
-
-def in_turn(lists, width):
-    waiting = [iter(values) for values in lists]
-    turns, waiting = waiting[:width], waiting[width:]
-    while turns:
-        lane = turns.pop(0)
-        value = next(lane, None)
-        if value is not None:
-            yield value
-            turns.append(lane)
-        elif waiting:
-            turns.insert(0, waiting.pop(0))
 
 
 @st.composite
@@ -74,6 +58,12 @@ def sources(draw):
 
 def _fails_on_multiples(n):
     return lambda x: x + 1 if x % n else 1 // 0
+
+
+def _cycled(data, count):
+    """Where the input may be empty, the length that `take` promises is hidden. A wrong one would raise."""
+    cycled = data.repeat().take(count)
+    return cycled if data._step.indexed else cycled.with_options(length=count + 1).take(count)
 
 
 def _plain_steps(n, small):
@@ -105,6 +95,11 @@ def _plain_steps(n, small):
         "skip": (lambda d: d.skip(n), lambda m: m[n:], True),
         "shard": (lambda d: d.shard(small, n % small), lambda m: m[n % small :: small], True),
         "enumerate": (lambda d: d.enumerate().map(digest), lambda m: map(digest, enumerate(m)), True),
+        "padded": (
+            lambda d: d.map(lambda x: [x % 50] * (x % 4)).padded_batch(small).map(lambda b: digest(b[0].flat)),
+            lambda m: [digest(model_of.padded([[x % 50] * (x % 4) for x in rows])) for rows in chunks(m, small)],
+            True,
+        ),
         "resplit": (lambda d: d.resplit(small), lambda m: m, False),
     }
 
@@ -117,7 +112,7 @@ def _drawn_steps(n, small):
         "coin": lambda d: d.filter(lambda x: random.random() < 0.7),
         "window": lambda d: d.shuffle(n + 1, reshuffle=True),
         "repeat": lambda d: d.repeat(2),
-        "cycle": lambda d: d.repeat().take(3 * n),
+        "cycle": lambda d: _cycled(d, 3 * n),
         "fail": lambda d: d.map(_fails_on_multiples(40 + n)),
         "limit": lambda d: d.map(_fails_on_multiples(small + 5)).ignore_errors(limit=n % 9),
         "late_catch": lambda d: d.ignore_errors(),
@@ -129,18 +124,8 @@ def _drawn_steps(n, small):
         "bucket": lambda d: d.bucket_by_length(
             lambda x: x % 10, [3, 7], [small, 2, 3], group=n % 3 + 1, collate=digest
         ),
-        "padded": lambda d: d.map(lambda x: [x % 50] * (x % 4)).padded_batch(small).map(lambda b: digest(b[0].flat)),
         "sums": lambda d: d.map_split(lambda xs: [digest(itertools.islice(xs, n))]),
     }
-
-
-def _mixed(first, second, weights, stop):
-    order = Dataset.mix(
-        [Dataset.from_sequence([(k, i) for i in range(len(m))]) for k, m in enumerate((first, second))],
-        weights,
-        stop=stop,
-    )
-    return [(first, second)[lane][index] for lane, index in order]
 
 
 @st.composite
@@ -151,7 +136,7 @@ def _step(draw, case, modelled, depth):
     name = draw(st.sampled_from([*plain, *drawn, *joins, "shuffle", "shuffle", "repeat", "cycle"]))
     text = f"{name}(n={n}, small={small})"
     if name in drawn:
-        indexed = case.indexed and name in ("random_map", "global", "window", "repeat", "cycle", "fail", "padded")
+        indexed = case.indexed and name in ("random_map", "global", "window", "repeat", "cycle", "fail")
         return case.then(drawn[name](data), model * (1 + (name == "repeat")), text, indexed=indexed)
     if name in plain:
         step, on_list, keeps = plain[name]
@@ -160,17 +145,15 @@ def _step(draw, case, modelled, depth):
         if case.streamed:  # so that the shards stay in their order
             data = data.skip(0)
         window = None if case.indexed and small % 2 else n + 1
-        order = Dataset.range(len(model)).shuffle(window, seed=small, reshuffle=False)
-        if modelled and case.shuffled:  # a second shuffle has another key, which the model cannot ask for
-            return case
         shuffled = data.shuffle(window, seed=small, reshuffle=False)
-        return case.then(shuffled, [model[index] for index in order], f"shuffle({window}, {small})", shuffled=True)
+        order = model_of.shuffle(model, window, small, rank=case.shuffles + 1)
+        return case.then(shuffled, order, f"shuffle({window}, {small})", shuffles=case.shuffles + 1)
     if name == "repeat":
         return case.then(data.repeat(small - 1), model * (small - 1), text)
     if name == "cycle":
-        return case.then(data.repeat().take(3 * n), itertools.islice(itertools.cycle(model), 3 * n), text)
+        return case.then(_cycled(data, 3 * n), itertools.islice(itertools.cycle(model), 3 * n), text)
     other = draw(pipelines(modelled, depth - 1, 3))
-    flags = {"indexed": case.indexed and other.indexed, "shuffled": case.shuffled or other.shuffled}
+    flags = {"indexed": case.indexed and other.indexed, "shuffles": max(case.shuffles, other.shuffles)}
     text = f"{name}({other}, {small})"
     if name == "zip":
         return case.then(
@@ -180,7 +163,7 @@ def _step(draw, case, modelled, depth):
         return case.then(data.concatenate(other.dataset), model + other.model, text, **flags)
     weights, stop = [small, 2], draw(st.sampled_from(["first", "all"]))
     mixed = Dataset.mix([data, other.dataset], weights, stop=stop)
-    return case.then(mixed, _mixed(model, other.model, weights, stop), f"{text}[{stop}]", **flags)
+    return case.then(mixed, model_of.mix([model, other.model], weights, stop), f"{text}[{stop}]", **flags)
 
 
 @st.composite
@@ -191,7 +174,7 @@ def pipelines(draw, modelled=True, depth=2, steps=6):
 
 def _continued(draw, case, modelled, depth, steps):
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore")  # of short splits before `pack`
         for _ in range(draw(st.integers(0, steps))):
             if len(case.model) < MAX_LENGTH:
                 case = draw(_step(case, modelled, depth))

@@ -25,7 +25,6 @@ import numpy as np
 
 from dataservice.dataset import inline
 from dataservice.dataset.batching import Batch, Unbatch
-from dataservice.dataset.boundary import Boundary
 from dataservice.dataset.drive import SkipLog
 from dataservice.dataset.failure import Failure, record_origin
 from dataservice.dataset.inputs import BEGINNING, Inputs, Piece
