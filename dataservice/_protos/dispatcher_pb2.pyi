@@ -34,18 +34,22 @@ class RegisterDatasetRequest(google.protobuf.message.Message):
 
     DATASET_FIELD_NUMBER: builtins.int
     TRANSIENT_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
     @property
     def dataset(self) -> dataservice._protos.types_pb2.DatasetDef: ...
     transient: builtins.bool
     """dropped with its last job"""
+    @property
+    def secrets(self) -> dataservice._protos.types_pb2.Secrets: ...
     def __init__(
         self,
         *,
         dataset: dataservice._protos.types_pb2.DatasetDef | None = ...,
         transient: builtins.bool = ...,
+        secrets: dataservice._protos.types_pb2.Secrets | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["dataset", b"dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "transient", b"transient"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "secrets", b"secrets"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "secrets", b"secrets", "transient", b"transient"]) -> None: ...
 
 global___RegisterDatasetRequest = RegisterDatasetRequest
 
@@ -84,6 +88,41 @@ class GetDatasetDefRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id"]) -> None: ...
 
 global___GetDatasetDefRequest = GetDatasetDefRequest
+
+@typing_extensions.final
+class GetSecretsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_ID_FIELD_NUMBER: builtins.int
+    dataset_id: builtins.str
+    def __init__(
+        self,
+        *,
+        dataset_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id"]) -> None: ...
+
+global___GetSecretsRequest = GetSecretsRequest
+
+@typing_extensions.final
+class PutSecretsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_ID_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
+    dataset_id: builtins.str
+    @property
+    def secrets(self) -> dataservice._protos.types_pb2.Secrets: ...
+    def __init__(
+        self,
+        *,
+        dataset_id: builtins.str = ...,
+        secrets: dataservice._protos.types_pb2.Secrets | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["secrets", b"secrets"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "secrets", b"secrets"]) -> None: ...
+
+global___PutSecretsRequest = PutSecretsRequest
 
 @typing_extensions.final
 class BlobChunk(google.protobuf.message.Message):

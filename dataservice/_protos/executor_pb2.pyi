@@ -31,11 +31,14 @@ class Command(google.protobuf.message.Message):
         WORKER_ADDRESS_FIELD_NUMBER: builtins.int
         EXECUTOR_FIELD_NUMBER: builtins.int
         EXECUTORS_FIELD_NUMBER: builtins.int
+        SECRETS_FIELD_NUMBER: builtins.int
         @property
         def dataset(self) -> dataservice._protos.types_pb2.DatasetDef: ...
         worker_address: builtins.str
         executor: builtins.int
         executors: builtins.int
+        @property
+        def secrets(self) -> dataservice._protos.types_pb2.Secrets: ...
         def __init__(
             self,
             *,
@@ -43,9 +46,10 @@ class Command(google.protobuf.message.Message):
             worker_address: builtins.str = ...,
             executor: builtins.int = ...,
             executors: builtins.int = ...,
+            secrets: dataservice._protos.types_pb2.Secrets | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing_extensions.Literal["dataset", b"dataset"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "executor", b"executor", "executors", b"executors", "worker_address", b"worker_address"]) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "secrets", b"secrets"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["dataset", b"dataset", "executor", b"executor", "executors", b"executors", "secrets", b"secrets", "worker_address", b"worker_address"]) -> None: ...
 
     @typing_extensions.final
     class Run(google.protobuf.message.Message):

@@ -233,13 +233,13 @@ class Environment(google.protobuf.message.Message):
         """the files of the user's loaded modules, by name"""
     @property
     def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """only for workers that the program itself started"""
+        """only in a journal of version 1. See Secrets"""
     @property
     def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """likewise: sys.argv"""
+        """likewise"""
     @property
     def log_levels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """likewise: by logger, with "" for the root"""
+        """for workers that the program started: by logger, with "" for the root"""
     @property
     def packages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """the versions of the installed packages that the program has loaded"""
@@ -274,6 +274,8 @@ class DatasetDef(google.protobuf.message.Message):
     BLOBS_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     RELOADS_FIELD_NUMBER: builtins.int
+    SECRETS_ID_FIELD_NUMBER: builtins.int
+    VARIABLE_CHECKSUMS_FIELD_NUMBER: builtins.int
     outline: builtins.str
     """JSON: the steps and their plain arguments"""
     @property
@@ -283,6 +285,11 @@ class DatasetDef(google.protobuf.message.Message):
     def environment(self) -> global___Environment: ...
     reloads: builtins.bool
     """executors load it anew for each epoch, which undoes what user code has changed in it"""
+    secrets_id: builtins.str
+    """empty if the dataset has no Secrets"""
+    @property
+    def variable_checksums(self) -> global___VariableChecksums:
+        """set if the dataset can run after its Secrets are lost"""
     def __init__(
         self,
         *,
@@ -290,11 +297,125 @@ class DatasetDef(google.protobuf.message.Message):
         blobs: collections.abc.Iterable[global___Blob] | None = ...,
         environment: global___Environment | None = ...,
         reloads: builtins.bool = ...,
+        secrets_id: builtins.str = ...,
+        variable_checksums: global___VariableChecksums | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["blobs", b"blobs", "environment", b"environment", "outline", b"outline", "reloads", b"reloads"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["environment", b"environment", "variable_checksums", b"variable_checksums"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["blobs", b"blobs", "environment", b"environment", "outline", b"outline", "reloads", b"reloads", "secrets_id", b"secrets_id", "variable_checksums", b"variable_checksums"]) -> None: ...
 
 global___DatasetDef = DatasetDef
+
+@typing_extensions.final
+class Secrets(google.protobuf.message.Message):
+    """What a dataset needs that must never reach a disk, a log or an error. Every process keeps it only in memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class Cut(google.protobuf.message.Message):
+        """Bytes that belong at an offset of a blob, which holds asterisks there."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OFFSET_FIELD_NUMBER: builtins.int
+        DATA_FIELD_NUMBER: builtins.int
+        offset: builtins.int
+        data: builtins.bytes
+        def __init__(
+            self,
+            *,
+            offset: builtins.int = ...,
+            data: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["data", b"data", "offset", b"offset"]) -> None: ...
+
+    @typing_extensions.final
+    class VariablesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    CODE_CUTS_FIELD_NUMBER: builtins.int
+    SOURCE_CUTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    @property
+    def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """the environment, only for workers that the program itself started"""
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """likewise: sys.argv"""
+    @property
+    def code_cuts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Secrets.Cut]:
+        """of the first blob"""
+    @property
+    def source_cuts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Secrets.Cut]:
+        """of the last blob"""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        variables: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        arguments: collections.abc.Iterable[builtins.str] | None = ...,
+        code_cuts: collections.abc.Iterable[global___Secrets.Cut] | None = ...,
+        source_cuts: collections.abc.Iterable[global___Secrets.Cut] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "code_cuts", b"code_cuts", "id", b"id", "source_cuts", b"source_cuts", "variables", b"variables"]) -> None: ...
+
+global___Secrets = Secrets
+
+@typing_extensions.final
+class VariableChecksums(google.protobuf.message.Message):
+    """Tells whether a worker has the variables that a program had, without holding them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class ValuesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SALT_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    HAD_ARGUMENTS_FIELD_NUMBER: builtins.int
+    salt: builtins.bytes
+    @property
+    def values(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """by the checksum of the name"""
+    had_arguments: builtins.bool
+    def __init__(
+        self,
+        *,
+        salt: builtins.bytes = ...,
+        values: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        had_arguments: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["had_arguments", b"had_arguments", "salt", b"salt", "values", b"values"]) -> None: ...
+
+global___VariableChecksums = VariableChecksums
 
 @typing_extensions.final
 class Skip(google.protobuf.message.Message):

@@ -47,7 +47,7 @@ def check(dataset: Dataset, *, timeout: float | None = 600) -> None:
             with Path(folder, digest).open("wb") as file:
                 file.writelines(blob.chunks())
         try:
-            first, second = (_run(folder, number, deadline) for number in (1, 2))
+            first, second = (_run(folder, packed.secrets, number, deadline) for number in (1, 2))
         except subprocess.TimeoutExpired:
             raise DeadlineExceeded(
                 f"the first splits of this dataset were not computed twice within {limit:g} s. Give a longer timeout"
@@ -60,13 +60,14 @@ def check(dataset: Dataset, *, timeout: float | None = 600) -> None:
         raise failure.exception()
 
 
-def _run(folder: str, number: int, deadline: float) -> Findings:
+def _run(folder: str, secrets: types_pb2.Secrets, number: int, deadline: float) -> Findings:
     # The second run starts in a later second than any that the first one saw.
     command = [sys.executable, "-m", __name__, folder, str(number), str(math.ceil(time.time()) * (number - 1))]
     variables = {**os.environ, **ONE_THREAD, "PYTHONHASHSEED": str(number)}
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=variables, start_new_session=True) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True) as process:
         try:
-            process.wait(None if deadline == math.inf else deadline - time.monotonic())
+            seconds_left = None if deadline == math.inf else deadline - time.monotonic()
+            process.communicate(secrets.SerializeToString(), seconds_left)  # secrets must not go into the folder
         finally:
             if process.returncode is None:  # with whatever user code has started
                 os.killpg(process.pid, signal.SIGKILL)
@@ -88,7 +89,8 @@ def _main(folder: str, number: str, start_at: str) -> None:
     time.sleep(min(max(0.0, int(start_at) - time.time()), 1))
     try:
         packed = types_pb2.DatasetDef.FromString(Path(folder, _DEFINITION).read_bytes())
-        plan = definition.unpack(packed, [_mapped(Path(folder, blob.digest)) for blob in packed.blobs])
+        secrets = types_pb2.Secrets.FromString(sys.stdin.buffer.read())
+        plan = definition.unpack(packed, [_mapped(Path(folder, blob.digest)) for blob in packed.blobs], secrets)
     except Exception as error:
         findings = Findings(failure=Failure(error, "while the dataset was loaded in another process"))
     else:

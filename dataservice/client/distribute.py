@@ -15,7 +15,7 @@ from dataservice.dataset.plan import Plan
 from dataservice.errors import DeadlineExceeded, Unavailable
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.dispatcher_client import register
-from dataservice.wire.definition import pack
+from dataservice.wire.definition import pack_to_register
 
 logger = logging.getLogger("dataservice")
 
@@ -42,7 +42,7 @@ def register_dataset(service: Service, dataset: Dataset, *, timeout: float | Non
     """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
     limit, began = arguments.seconds("timeout", timeout), time.monotonic()
     channel, report_at = Channel("Dispatcher", site_of(service, limit).address), REPORT_SECONDS[0]
-    packed = pack(plan_of(dataset), with_variables=not is_remote(service))
+    packed = pack_to_register(plan_of(dataset), with_variables=not is_remote(service))
     try:
         while True:
             try:

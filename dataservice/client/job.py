@@ -19,7 +19,7 @@ from dataservice.reader.errands import COPY_BITS, JobClient, Member
 from dataservice.reader.links import Links
 from dataservice.reader.meter import Meter
 from dataservice.rpc.channel import TRIES, Channel
-from dataservice.rpc.dispatcher_client import register
+from dataservice.rpc.dispatcher_client import fetch_secrets, register
 from dataservice.rpc.modes import is_claimed
 from dataservice.wire.definition import PackedDataset
 
@@ -61,6 +61,10 @@ class Job:
         self._lost_at: float | None = None
         """Since when a dispatcher that once had the job has not known it."""
         self.plan, self.links, self._tend = plan, links, site.tend
+        self._secrets = dataset.secrets if isinstance(dataset, PackedDataset) else None
+        """Kept for a dispatcher that restarts. Those of a registered dataset are None until they are fetched."""
+        self._secrets_sent_to = 0
+        """The incarnation of the dispatcher that is known to have them."""
         self._version = 0
         self._progress: tuple[int, float] | None = None
         """What was last reported. A loop that neither takes nor waits has paused."""
@@ -100,12 +104,14 @@ class Job:
             self._dataset if isinstance(self._dataset, str) else register(self._channel, self._dataset, True, timeout)
         )
         try:
-            if self.plan is None:
+            if self.plan is None or self._secrets is None:
                 request = pb.GetDatasetDefRequest(dataset_id=dataset_id)
-                self.plan = Plan.from_outline(
-                    self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, timeout).outline
-                )
+                definition = self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, timeout)
+                self.plan = Plan.from_outline(definition.outline)
+                self._secrets = fetch_secrets(self._channel, dataset_id, definition, timeout)
             self._creation.dataset_id = dataset_id
+            if isinstance(self._dataset, str):
+                self._send_secrets(timeout)
             client_id = self._channel.call(
                 "GetOrCreateJob", self._creation, pb.GetOrCreateJobResponse, timeout
             ).job_client_id
@@ -122,6 +128,11 @@ class Job:
         if is_claimed(self._creation) and self.client.member is None:
             self.client.member = Member((self.plan.options.epoch or 0) << COPY_BITS)
         self._hear(self._channel.call("GetTasks", self._request(0), pb.GetTasksResponse, timeout))
+
+    def _send_secrets(self, timeout: float) -> None:
+        if self._secrets is not None and self._secrets.id:
+            request = pb.PutSecretsRequest(dataset_id=self._creation.dataset_id, secrets=self._secrets)
+            self._channel.call("PutSecrets", request, pb.Empty, timeout)
 
     def _overview(self, timeout: float) -> pb.JobOverview | None:
         request = pb.GetOverviewRequest(job_client_id=self.client.id)
@@ -171,6 +182,9 @@ class Job:
             if not self.client.id:
                 self._create(_CALL_SECONDS)
             self._poll()
+            if self.client.id and not self._closing and self._secrets_sent_to != self.links.incarnation:
+                self._send_secrets(_CALL_SECONDS)
+                self._secrets_sent_to = self.links.incarnation
             self._unreachable, self._failures = None, 0
         except DataServiceError as error:
             self._failures += not isinstance(error, (Unavailable, DeadlineExceeded))

@@ -7,6 +7,7 @@ from typing import Any
 
 from dataservice import pickling
 from dataservice.errors import UserCodeError
+from dataservice.redaction import redact
 
 USER_ERRORS = (Exception, SystemExit)
 MAX_SHARDS = 1 << 22
@@ -48,7 +49,8 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        return f"{type(self.error).__qualname__} {self.place}: {_message(self.error)}"
+        """For logs and snapshots."""
+        return redact(f"{type(self.error).__qualname__} {self.place}: {_message(self.error)}")
 
     def exception(self) -> BaseException:
         """The error to raise in the loop: of the original type, and saying where it happened."""

@@ -15,6 +15,7 @@ from dataservice.dataset.index import order_key
 from dataservice.dataset.merge import AHEAD, Merge, Segment
 from dataservice.dataset.scope import ENDLESS, Address, Reach, Scope
 from dataservice.dataset.step import Step
+from dataservice.redaction import redact
 
 SHUFFLED_LANES = 16
 
@@ -72,7 +73,7 @@ class ReadShards(Step):
                 count += 1
         except USER_ERRORS as error:
             samples = name_samples([record_origin(number, count)])
-            yield Failure(error, f"in {self.name}({shards[number]!r:.200}), at {samples}")
+            yield Failure(error, f"in {self.name}({redact(repr(shards[number])):.200}), at {samples}")
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

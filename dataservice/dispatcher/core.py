@@ -51,10 +51,14 @@ class Dispatcher:
         worker_timeout: float = WORKER_TIMEOUT,
         client_timeout: float = CLIENT_TIMEOUT,
         state: State | None = None,
+        dataset_secrets: dict[str, types_pb2.Secrets] | None = None,
     ) -> None:
         self._clock, self._worker_timeout, self._client_timeout = clock, worker_timeout, client_timeout
         self.state, self._incarnation = state or State(), _new_id()
         self._claims_open_at = clock() + GATHER_SECONDS * (state is None)
+        self._secrets = dataset_secrets or {}
+        """By dataset id. They are not part of `state`, so they never reach the journal."""
+        self._clients_back_by = clock() + client_timeout
         self.changed: set[Hashable] = set()
         """The job ids, worker ids and openings whose waiting calls may now have an answer."""
         self._running: dict[int, Running] = {}
@@ -93,22 +97,47 @@ class Dispatcher:
         if known is None or (known.transient and not request.transient):
             added = Update.AddDataset(dataset_id=dataset_id, dataset=request.dataset, transient=request.transient)
             self.state.apply(Update(add_dataset=added))
+        if request.secrets.id:
+            self.put_secrets(dataset_id, request.secrets)
         self._deadlines["dataset"][dataset_id] = self._clock() + _UNUSED_DATASET_SECONDS
         return dataset_id
 
     def get_dataset_def(self, dataset_id: str) -> types_pb2.DatasetDef:
         return _find(self.state.datasets, dataset_id, "dataset").definition
 
+    def put_secrets(self, dataset_id: str, given: types_pb2.Secrets) -> None:
+        if given.id != self.get_dataset_def(dataset_id).secrets_id:
+            raise InvalidArgument(f"these secrets do not belong to the dataset {dataset_id!r}")
+        self._secrets[dataset_id] = given
+
+    def get_secrets(self, dataset_id: str) -> types_pb2.Secrets:
+        """Raises if a restart has lost them, unless the dataset can run without them."""
+        definition = self.get_dataset_def(dataset_id)
+        if dataset_id in self._secrets:
+            return self._secrets[dataset_id]
+        if not definition.secrets_id or definition.HasField("variable_checksums"):
+            return types_pb2.Secrets()
+        lost = (
+            f"the dispatcher has restarted, and has lost the secrets of the dataset {dataset_id!r}. It keeps "
+            "storage_options, URL signatures and environment variables only in memory."
+        )
+        advice = "Register the dataset again, and use the id that register_dataset returns"
+        if self.state.datasets[dataset_id].jobs and self._clock() < self._clients_back_by:
+            raise Unavailable(f"{lost} A loader or worker from before the restart may still return them. {advice}")
+        raise NotFound(f"{lost} {advice}")
+
     def _drop_dataset_if_unused(self, dataset_id: str) -> None:
         dataset = self.state.datasets.get(dataset_id)
         if dataset is not None and dataset.transient and not dataset.jobs:
             self.state.apply(Update(drop_dataset=dataset_id))
+            self._secrets.pop(dataset_id, None)
 
     # Jobs
 
     def get_or_create_job(self, request: pb.GetOrCreateJobRequest) -> int:
         ProcessingMode.parse(request.processing_mode)
         outline = self.get_dataset_def(request.dataset_id).outline
+        self.get_secrets(request.dataset_id)  # raises if no worker could run the job
         job_id = self.state.jobs_by_key.get(key_of(request)) if request.HasField("job_key") else None
         if job_id is None:
             job_id = _new_id()

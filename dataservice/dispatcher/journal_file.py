@@ -17,6 +17,7 @@ class JournalFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.version = journal_format.VERSION
         self._snapshot_end = self._end = 0
         self._appendable = False
         """False while it is not certain which file a crash would leave. Only a rewrite mends that."""
@@ -28,7 +29,7 @@ class JournalFile:
             data = self.path.read_bytes()
         except FileNotFoundError:
             return State()
-        state, self._snapshot_end, self._end = journal_format.replay(data, str(self.path))
+        state, self._snapshot_end, self._end, self.version = journal_format.replay(data, str(self.path))
         return state
 
     def recover(self) -> None:
@@ -44,6 +45,10 @@ class JournalFile:
         disk.sync(self.path)
         disk.sync(self.path.parent)
         self._appendable = True
+
+    def upgrade(self, state: State) -> None:
+        """Replaces a journal of an older version with a snapshot of `state`. None of the old records stays."""
+        self._rewrite([update.SerializeToString() for update in state.snapshot()])
 
     @property
     def compaction_due(self) -> bool:
@@ -82,6 +87,7 @@ class JournalFile:
         """A crash leaves the old journal or the new one."""
         data = journal_format.encode_start(snapshot)
         disk.replace(self.path, [data], len(data))
+        self.version = journal_format.VERSION
         self._snapshot_end = self._end = len(data)
         self._appendable = False
         disk.sync(self.path.parent)

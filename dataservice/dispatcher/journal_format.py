@@ -15,7 +15,8 @@ from dataservice._protos.journal_pb2 import Update
 from dataservice.dispatcher.state import State
 from dataservice.errors import DataLoss, FailedPrecondition
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has the same layout. Its datasets hold their program's variables, and do not name any secrets."""
 ADVICE = "Restore the work directory from a copy, or move it away to start with no datasets or jobs"
 
 _MAGIC = b"DSJOURNL"
@@ -32,6 +33,7 @@ class Replay(NamedTuple):
     snapshot_end: int
     end: int
     """Of the last whole record. What follows is a torn tail."""
+    version: int
 
 
 def encode_start(snapshot: Iterable[bytes]) -> bytes:
@@ -46,7 +48,7 @@ def encode_record(updates: Iterable[bytes], offset: int) -> bytes:
 
 def replay(data: bytes, name: str) -> Replay:
     """`name` is the file's, for errors."""
-    _check_header(data, name)
+    version = _checked_version(data, name)
     state, offset, snapshot_end = State(), _SNAPSHOT_OFFSET, 0
     while (payload := _payload_at(data, offset)) is not None:
         _apply(state, payload, name, offset)
@@ -56,7 +58,7 @@ def replay(data: bytes, name: str) -> Replay:
         raise _damaged(name, offset, "its snapshot is cut short or fails its checksum")
     if not _is_last(data, offset):
         raise _damaged(name, offset, "a record fails its checksum, and is not the last one")
-    return Replay(state, snapshot_end, offset)
+    return Replay(state, snapshot_end, offset, version)
 
 
 def _sealed(fields: bytes) -> bytes:
@@ -68,15 +70,16 @@ def _is_sealed(data: bytes, offset: int, fields: struct.Struct) -> bool:
     return data[offset : stop + _WORD.size] == _sealed(data[offset:stop])
 
 
-def _check_header(data: bytes, name: str) -> None:
+def _checked_version(data: bytes, name: str) -> int:
     if not data.startswith(_MAGIC) or not _is_sealed(data, 0, _HEADER):
         raise _damaged(name, 0, "it does not begin with a journal's header")
-    version = _HEADER.unpack_from(data)[1]
-    if version != VERSION:
+    version: int = _HEADER.unpack_from(data)[1]
+    if not 1 <= version <= VERSION:
         raise FailedPrecondition(
             f"the journal {name} has format version {version} at offset {len(_MAGIC)}, and this release reads only "
-            f"version {VERSION}. Upgrade dataservice, or use another work directory"
+            f"versions 1 to {VERSION}. Upgrade dataservice, or use another work directory"
         )
+    return version
 
 
 def _record_at(data: bytes, offset: int) -> tuple[int, int] | None:

@@ -47,7 +47,9 @@ class DispatcherServer:
         max_blob_bytes: int,
         work_dir: WorkDir | None = None,
     ) -> None:
-        self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout, work_dir.state if work_dir else None)
+        state = work_dir.state if work_dir else None
+        secrets = work_dir.secrets if work_dir else None
+        self._core = Dispatcher(time.monotonic, worker_timeout, client_timeout, state, secrets)
         self._journal = Journal(self._core.state, work_dir.journal if work_dir else None)
         self._blobs = BlobStore(time.monotonic, work_dir.blobs if work_dir else None, max_blob_bytes)
         self._quota = Quota(self._core.state)
@@ -163,6 +165,13 @@ class DispatcherServer:
 
     async def GetDatasetDef(self, request: pb.GetDatasetDefRequest) -> types_pb2.DatasetDef:
         return self._blobs.with_local_paths(self._core.get_dataset_def(request.dataset_id))
+
+    async def GetSecrets(self, request: pb.GetSecretsRequest) -> types_pb2.Secrets:
+        return self._core.get_secrets(request.dataset_id)
+
+    async def PutSecrets(self, request: pb.PutSecretsRequest) -> pb.Empty:
+        self._core.put_secrets(request.dataset_id, request.secrets)
+        return pb.Empty()
 
     async def PutBlob(self, chunks: AsyncIterator[pb.BlobChunk]) -> pb.Empty:
         if (first := await anext(chunks := aiter(chunks), None)) is None:

@@ -8,12 +8,14 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from dataservice._protos.types_pb2 import Secrets
 from dataservice.dataset.plan import Plan
 from dataservice.dispatcher import disk
 from dataservice.dispatcher.blob_folder import BlobFolder
 from dataservice.dispatcher.journal_file import JournalFile
 from dataservice.dispatcher.state import State
 from dataservice.errors import DataServiceError, FailedPrecondition
+from dataservice.wire import lost_variables, secret_parts
 
 _HOLDER_BYTES = 512
 
@@ -23,6 +25,8 @@ class WorkDir:
 
     def __init__(self, path: Path) -> None:
         self.journal, self.blobs = JournalFile(path / "journal"), BlobFolder(path / "blobs")
+        self.secrets: dict[str, Secrets] = {}
+        """By dataset id: what a journal of version 1 held, and the disk no longer does."""
         try:
             disk.make_directory(path)
             if not os.access(path, os.R_OK | os.W_OK | os.X_OK):  # the files in it may still be writable
@@ -34,6 +38,9 @@ class WorkDir:
                 self.blobs.read({blob.digest for dataset in datasets for blob in dataset.definition.blobs})
                 self.blobs.recover()
                 self.journal.recover()
+                if self.journal.version == 1:
+                    self.secrets = _take_variables(self.state)
+                    self.journal.upgrade(self.state)
         except OSError as error:
             problem = os.strerror(errno.ENOTDIR) if isinstance(error, FileExistsError) else error.strerror
             culprit = "" if error.filename in (None, str(path)) else f" ({error.filename})"
@@ -41,6 +48,23 @@ class WorkDir:
                 f"cannot use {path} as the work directory: {problem}{culprit}. "
                 "Give a directory that this user can write to, on a disk with room"
             ) from None
+
+
+def _take_variables(state: State) -> dict[str, Secrets]:
+    """Moves the variables and arguments out of the definitions of version 1. Each dataset keeps its id."""
+    taken = {}
+    for dataset_id, dataset in state.datasets.items():
+        definition = dataset.definition
+        environment = definition.environment
+        secrets = Secrets(variables=environment.variables, arguments=environment.arguments)
+        secret_parts.assign_id(secrets)
+        if secrets.id:
+            environment.ClearField("variables")
+            environment.ClearField("arguments")
+            definition.secrets_id = secrets.id
+            definition.variable_checksums.CopyFrom(lost_variables.checksums_of(secrets))
+            taken[dataset_id] = secrets
+    return taken
 
 
 def _check_readable(state: State, path: Path) -> None:

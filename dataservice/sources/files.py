@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ import numpy as np
 from dataservice import arguments
 from dataservice.dataset.file_sources import StorageOptions
 from dataservice.errors import FailedPrecondition, InvalidArgument
+from dataservice.redaction import SecretDict, without_signature
 
 _THREADS = 16
 
@@ -37,12 +38,10 @@ class File(NamedTuple):
     @property
     def name(self) -> str:
         """For messages: a URL's password and query are often secrets."""
-        if not self.remote:
-            return self.path
-        protocol, _, rest = self.path.partition("://")
-        host, slash, path = rest.partition("/")
-        path = path.partition("?")[0] if protocol.startswith("http") else path
-        return f"{protocol}://{host.rpartition('@')[2] if ':' in host else host}{slash}{path}"
+        return without_signature(self.path) if self.remote else self.path
+
+    def __repr__(self) -> str:
+        return f"File({self.name!r}, size={self.size})"
 
     def changed(self, how: str) -> FailedPrecondition:
         return FailedPrecondition(
@@ -53,12 +52,19 @@ class File(NamedTuple):
 class Files:
     """Held in arrays, which a host maps once for all its executors."""
 
+    _signed_urls: Mapping[int, str] = SecretDict()
+    """By file number. The arrays may be written to disk, so they hold URLs without their signatures."""
+
     def __init__(self, files: Sequence[File], storage_options: StorageOptions) -> None:
-        paths = [os.fsencode(file.path) for file in files]
+        names = [file.name for file in files]
+        signed_urls = {number: file.path for number, file in enumerate(files) if file.path != names[number]}
+        if signed_urls:
+            self._signed_urls = SecretDict(signed_urls)
+        paths = [os.fsencode(name) for name in names]
         self._paths = np.frombuffer(b"".join(paths), np.uint8)
         self._edges = np.cumsum([0, *map(len, paths)])
         self._numbers = np.array([file[1:] for file in files], np.int64)
-        self.storage_options = dict(storage_options or {})
+        self.storage_options = SecretDict(storage_options) if storage_options else {}
         self.host = socket.gethostname()
         self.remote = any(file.remote for file in files)
         self.copies: dict[str, int] = {}
@@ -68,8 +74,8 @@ class Files:
         return len(self._numbers)
 
     def __getitem__(self, number: int) -> File:
-        path = self._paths[self._edges[number] : self._edges[number + 1]].tobytes()
-        return File(os.fsdecode(path), *self._numbers[number].tolist())
+        name = os.fsdecode(self._paths[self._edges[number] : self._edges[number + 1]].tobytes())
+        return File(self._signed_urls.get(number, name), *self._numbers[number].tolist())
 
     def __iter__(self) -> Iterator[File]:
         return map(self.__getitem__, range(len(self)))

@@ -1,4 +1,4 @@
-"""Packs a plan for its journey: an outline, a small pickle of the code, and blobs that hold its arrays."""
+"""Packs a plan to be sent: an outline, a small pickle of the code, blobs that hold its arrays, and its secrets."""
 
 import contextvars
 import ctypes
@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +23,8 @@ from dataservice._native.memory import Buffer
 from dataservice._protos import types_pb2
 from dataservice.dataset.plan import Plan
 from dataservice.errors import FailedPrecondition, InvalidArgument
-from dataservice.wire import culprit, environment, modules
+from dataservice.redaction import SecretDict
+from dataservice.wire import culprit, environment, lost_variables, modules, secret_parts
 from dataservice.wire.blobs import StoredBlob
 
 _BLOB_FROM = 1024
@@ -69,6 +71,7 @@ class BlobSource:
 class PackedDataset:
     definition: types_pb2.DatasetDef
     blobs: Mapping[str, BlobSource | StoredBlob]
+    secrets: types_pb2.Secrets = field(repr=False)
 
 
 def _span(array: NDArray[Any]) -> tuple[int, int]:
@@ -107,11 +110,14 @@ class _DatasetPickler(pickling.CodePickler):
         self.blobs = [BlobSource(), BlobSource()]
         self.classes: dict[str, type] = {}
         self.lines: dict[str, Any] = {}
+        self.secrets = secret_parts.Finder()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind in (np.ndarray, np.memmap) and value.nbytes >= _BLOB_FROM and not value.dtype.hasobject:
             return self._reduce_array(value)
+        if kind is SecretDict or value is os.environ:
+            return self._reduce_secret(value)
         if tensors.is_plain_tensor(value):
             return tensors.from_array, tensors.as_array(value)
         reduced = super().reducer_override(value)
@@ -122,6 +128,12 @@ class _DatasetPickler(pickling.CodePickler):
             if file in linecache.cache and not os.path.exists(file):  # a notebook's cell
                 self.lines[file] = linecache.getlines(file)
         return reduced
+
+    def _reduce_secret(self, value: Mapping[Any, Any]) -> Any:
+        """Gives the value a pickle of its own, which can be cut out whole, whatever objects it holds."""
+        pickled = cloudpickle.dumps(value)
+        self.secrets.add_pickle(pickled, options=None if value is os.environ else value)
+        return pickle.loads, (pickled,)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         mapped, writable = _read_only_memmap(array), array.flags.writeable
@@ -166,19 +178,39 @@ def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = 
     if (size := pickler.file.tell()) > _LARGE_PICKLE:
         _warn_of_size(plan, size)
     pickler.dump((dict(pickler.classes), pickler.lines))
-    pickler.blobs[_CODE_BLOB].append(memoryview(pickler.file.getvalue()))
+    code, code_cuts = pickler.secrets.cut_code(pickler.file.getvalue())
+    pickler.blobs[_CODE_BLOB].append(memoryview(code))
     names = [blob.describe() for blob in pickler.blobs]
     blobs: dict[str, BlobSource | StoredBlob] = {n.digest: blob for n, blob in zip(names, pickler.blobs, strict=True)}
     if like is None:
         surroundings, text = environment.capture(with_variables)
+        secrets = environment.capture_variables() if with_variables else types_pb2.Secrets()
+        text, source_cuts = pickler.secrets.cut_sources(text, code_cuts)
+        secrets.source_cuts.extend(source_cuts)
         sources = BlobSource([memoryview(text)], len(text))
         names.append(sources.describe())
         blobs[names[-1].digest] = sources
     else:
         surroundings = like.definition.environment
+        secrets = types_pb2.Secrets()
+        secrets.CopyFrom(like.secrets)
+        secrets.ClearField("code_cuts")
         names.append(like.definition.blobs[-1])
         blobs[names[-1].digest] = like.blobs[names[-1].digest]
-    return PackedDataset(types_pb2.DatasetDef(outline=plan.outline, blobs=names, environment=surroundings), blobs)
+    secrets.code_cuts.extend(code_cuts)
+    secret_parts.assign_id(secrets)
+    definition = types_pb2.DatasetDef(
+        outline=plan.outline, blobs=names, environment=surroundings, secrets_id=secrets.id
+    )
+    return PackedDataset(definition, blobs, secrets)
+
+
+def pack_to_register(plan: Plan, with_variables: bool) -> PackedDataset:
+    """For a dataset that may outlive its program. If its only secrets are variables, it can run after their loss."""
+    packed = pack(plan, with_variables)
+    if with_variables and not packed.secrets.code_cuts and not packed.secrets.source_cuts:
+        packed.definition.variable_checksums.CopyFrom(lost_variables.checksums_of(packed.secrets))
+    return packed
 
 
 def _warn_of_size(plan: Plan, size: int) -> None:
@@ -191,9 +223,12 @@ def _warn_of_size(plan: Plan, size: int) -> None:
     )
 
 
-def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer]) -> Plan:
-    """Runs user code: only executors call it."""
+def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer], secrets: types_pb2.Secrets) -> Plan:
+    """Runs user code: only executors call it. The blobs must be private copies, since the secrets go into them."""
+    environment.use_variables(definition, secrets)
     environment.enter(definition.environment)
+    secret_parts.restore(memoryview(blobs[_CODE_BLOB]), secrets.code_cuts)
+    secret_parts.restore(memoryview(blobs[-1]), secrets.source_cuts)
     if definition.environment.has_sources:
         modules.install(memoryview(blobs[-1]))
     unpickler = pickle.Unpickler(io.BytesIO(blobs[_CODE_BLOB]))

@@ -18,6 +18,7 @@ import dataservice
 from dataservice import linux
 from dataservice._protos import types_pb2
 from dataservice.errors import FailedPrecondition
+from dataservice.wire import lost_variables
 from dataservice.wire import modules as carried
 from dataservice.wire.messages import valid_text
 
@@ -73,7 +74,7 @@ def _working_directory() -> str:
 
 
 def _variables() -> dict[str, str]:
-    """A dataset is stored and shown, so it must not carry a token, under any name."""
+    """A dataset must not carry a token to a worker, under any name."""
     secrets = [text for name in (TOKEN_VARIABLE, HANDED_TOKEN_VARIABLE) if (text := os.environ.get(name, "").strip())]
     return {name: value for name, value in os.environ.items() if value.strip() not in secrets}
 
@@ -102,7 +103,7 @@ def _module_name(folder: str, file: str) -> str:
     return os.path.relpath(file, folder).removesuffix(".py").replace(os.sep, ".").removesuffix(".__init__")
 
 
-def capture(with_variables: bool) -> tuple[types_pb2.Environment, bytes]:
+def capture(with_log_levels: bool) -> tuple[types_pb2.Environment, bytes]:
     """With the source of the user's modules. Its key changes when one of them does, whether loaded yet or not."""
     installed, directory = _installed_folders(), _working_directory()
 
@@ -129,12 +130,17 @@ def capture(with_variables: bool) -> tuple[types_pb2.Environment, bytes]:
         key=key, python=PYTHON, path=path, directory=directory, modules=modules, packages=_packages(), has_sources=True
     )
     environment.program = _PROGRAM
-    if with_variables:
-        environment.variables.update({name: value for name, value in _variables().items() if _is_text(name + value)})
-        environment.arguments.extend(valid_text(text, len(text)) for text in sys.argv if isinstance(text, str))
+    if with_log_levels:
         environment.log_levels.update(_log_levels())
     sources = sorted((name, file) for name, file in files.items() if file.endswith(".py"))
     return environment, carried.bundle(key, tuple(sources))
+
+
+def capture_variables() -> types_pb2.Secrets:
+    """The program's environment variables and arguments."""
+    variables = {name: value for name, value in _variables().items() if _is_text(name + value)}
+    arguments = [valid_text(text, len(text)) for text in sys.argv if isinstance(text, str)]
+    return types_pb2.Secrets(variables=variables, arguments=arguments)
 
 
 def _log_levels() -> dict[str, int]:
@@ -180,15 +186,22 @@ def for_executor(variables: Mapping[str, str], gpus: str | None) -> dict[str, st
     return kept | ONE_THREAD | ({} if gpus is None else {_VISIBLE_GPUS: gpus})
 
 
-def use_variables(environment: types_pb2.Environment) -> None:
+def use_variables(definition: types_pb2.DatasetDef, program: types_pb2.Secrets) -> None:
     """Changes only what differs from the last dataset's, so that a variable set by user code stays."""
     global _applied_variables
-    wanted = for_executor(environment.variables or _own_variables, _own_variables.get(_VISIBLE_GPUS))
+    lost_variables.remove_guard()
+    are_lost = definition.HasField("variable_checksums") and not program.id
+    variables: Mapping[str, str] = program.variables or _own_variables
+    if are_lost:
+        variables = lost_variables.unchanged(_own_variables, definition.variable_checksums)
+    wanted = for_executor(variables, _own_variables.get(_VISIBLE_GPUS))
     for name in _applied_variables.keys() - wanted.keys():
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - _applied_variables.items())
     _applied_variables = wanted
-    sys.argv[:] = environment.arguments or sys.argv[:1]
+    sys.argv[:] = program.arguments or sys.argv[:1]
+    if are_lost:
+        lost_variables.guard(definition.variable_checksums)
 
 
 def enter(environment: types_pb2.Environment) -> None:
@@ -200,7 +213,6 @@ def enter(environment: types_pb2.Environment) -> None:
     sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
     with contextlib.suppress(OSError):  # another host has other folders
         os.chdir(environment.directory)
-    use_variables(environment)
     if logging.lastResort is not None:  # not a handler of our own, which would turn basicConfig() off
         logging.lastResort.setLevel(logging.NOTSET)
     for name, level in environment.log_levels.items():

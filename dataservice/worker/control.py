@@ -12,7 +12,7 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unauthenticated, Unavailable
 from dataservice.rpc.channel import TRIES, Channel
-from dataservice.rpc.dispatcher_client import register
+from dataservice.rpc.dispatcher_client import fetch_secrets, register
 from dataservice.rpc.handshake import Trust
 from dataservice.wire.blobs import BlobFile, BlobWriter, StoredBlob
 from dataservice.wire.definition import PackedDataset
@@ -131,6 +131,7 @@ class Control:
             if self._incarnation != news.incarnation:
                 self._incarnation = news.incarnation
                 self._restore([self._supervisor.tasks.get(task_id) for task_id in news.tasks_to_delete])
+                self._return_secrets()
             for task_id in news.tasks_to_delete:
                 self._tasks.pop(task_id, None)
                 self._supervisor.delete_task(task_id)
@@ -167,9 +168,11 @@ class Control:
             try:
                 request = pb.GetDatasetDefRequest(dataset_id=definition.dataset_id)
                 dataset = self._channel.call("GetDatasetDef", request, types_pb2.DatasetDef, _CALL_SECONDS)
+                secrets = fetch_secrets(self._channel, definition.dataset_id, dataset, _CALL_SECONDS)
                 task = Task(
                     definition, dataset, list(map(self._blob, dataset.blobs)), self._info.executors, time.monotonic
                 )
+                task.secrets = secrets
             except (Unavailable, DeadlineExceeded):
                 self._stopped.wait(_RETRY_SECONDS)
                 continue
@@ -187,6 +190,19 @@ class Control:
                     task.close()
                 self._loaded.notify_all()
             return
+
+    def _return_secrets(self) -> None:
+        """After a restart, the dispatcher has none. A loader returns them too, so a failed call is not repeated."""
+        tasks = self._supervisor.tasks.values()
+        held = {task.definition.dataset_id: task.secrets for task in tasks if task.secrets.id}
+
+        def call() -> None:
+            for dataset_id, secrets in held.items():
+                request = pb.PutSecretsRequest(dataset_id=dataset_id, secrets=secrets)
+                with contextlib.suppress(Cancelled):
+                    self._channel.begin("PutSecrets", request, pb.Empty, _CALL_SECONDS, lambda _: None)
+
+        self._calls.put(call)
 
     def _restore(self, lost: list[Task | None]) -> None:
         """After a restart without a journal, since clients that read by id cannot register their datasets again."""
@@ -208,7 +224,7 @@ class Control:
                 blob.digest: StoredBlob(file, blob.size)
                 for blob, file in zip(definition.blobs, task.blobs, strict=True)
             }
-            packed = PackedDataset(definition, sources)
+            packed = PackedDataset(definition, sources, task.secrets)
             threading.Thread(target=restore, args=(packed,), name="restore-dataset", daemon=True).start()
 
     def _blob(self, blob: types_pb2.Blob) -> BlobFile:

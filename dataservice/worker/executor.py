@@ -27,7 +27,7 @@ from dataservice.dataset.stage import OpenShard, Outcome, Stage
 from dataservice.dataset.stopwatch import Stopwatch
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.reader.fetch import Fetcher
-from dataservice.wire import definition, environment
+from dataservice.wire import definition, environment, lost_variables
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
@@ -52,11 +52,15 @@ class LoadedTask:
         self.environment = load.dataset.environment
         self._place = f"on the worker at {load.worker_address}"
         self._dataset = load.dataset
+        self._secrets = load.secrets
         self._blobs = [BlobFile(link.receive_descriptor()) for _ in load.dataset.blobs]
         self._plan: Plan | Failure
         self._loaded_for: int | None = None
         """The epoch."""
         breadcrumb.executor = load.executor, load.executors
+
+    def use_variables(self) -> None:
+        environment.use_variables(self._dataset, self._secrets)
 
     def _load(self, epoch: int) -> None:
         if self._loaded_for is not None:
@@ -66,7 +70,7 @@ class LoadedTask:
         self._loaded_for = breadcrumb.epoch = epoch
         blobs = [_map_blob(file, blob.size) for file, blob in zip(self._blobs, self._dataset.blobs, strict=True)]
         try:
-            self._plan = definition.unpack(self._dataset, blobs)
+            self._plan = definition.unpack(self._dataset, blobs, self._secrets)
         except BaseException as error:
             self._plan = Failure(error, f"while the dataset was loaded {self._place_of(error)}")
 
@@ -86,7 +90,10 @@ class LoadedTask:
             setup_failure = self._plan
         else:
             stage = self._stage(run)
-            setup_failure = stage.prepare()
+            try:
+                setup_failure = stage.prepare()
+            except lost_variables.LostValueRead as error:
+                setup_failure = Failure(error, f"in a setup {self._place}")
             stage = None if setup_failure else stage
         breadcrumb.leave(breadcrumb.FETCHING)
         started = time.perf_counter()
@@ -103,6 +110,8 @@ class LoadedTask:
                 with self._stopwatches[stage.number].running(stage, run.splits):
                     outcome = self._run_stage(stage, address, run, arena, writer, enough)
             failure = outcome.failure
+            if failure is not None:
+                failure.error = lost_variables.error_to_report(failure.error)
             if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
                 failure.place += f", {self._place_of(failure.error)}"
             notes = notes_message(outcome)
@@ -111,6 +120,7 @@ class LoadedTask:
             unfetched = error_message(Unavailable(f"{error}, from an executor {self._place}"))
             return types_pb2.Count(address=run.address, first_split=run.first_split, unfetched=unfetched)
         except BaseException as error:
+            error = lost_variables.error_to_report(error)
             outcome = Outcome(1, Failure(error, f"in split {run.first_split} of stage {address.stage} {self._place}"))
             writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
             writer.end_split()
@@ -200,7 +210,7 @@ def serve(link: Link) -> None:
         action = command.WhichOneof("action")
         if action == "run":
             if command.task_id != current:
-                environment.use_variables(tasks[command.task_id].environment)
+                tasks[command.task_id].use_variables()
                 current = command.task_id
             link.send(tasks[command.task_id].run(command.run).SerializeToString())
         elif action == "load":

@@ -149,7 +149,7 @@ class Pool:
             executor.process = self._spawn(executor)
         if task.id not in executor.loaded:
             executor.loaded.add(task.id)
-            load = Command.Load(dataset=task.dataset, worker_address=self._address)
+            load = Command.Load(dataset=task.dataset, secrets=task.secrets, worker_address=self._address)
             load.executor, load.executors = self.executors.index(executor), len(self.executors)
             executor.send(Command(task_id=task.id, load=load), task)
         executor.began_at = executor.began_at if executor.runs else self._clock()

@@ -24,6 +24,7 @@ class Task:
         clock: Callable[[], float],
     ) -> None:
         self.id, self.definition, self.dataset, self.blobs = definition.task_id, definition, dataset, blobs
+        self.secrets = types_pb2.Secrets()
         self.executors, self.clock = executors, clock
         self.plan = Plan.from_outline(dataset.outline)
         self.slots = SlotFile(clock)

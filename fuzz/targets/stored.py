@@ -51,7 +51,7 @@ def _seal_journal(data):
 
 
 def _parse_journal(data):
-    state, snapshot_end, end = journal_format.replay(data, "journal")
+    state, snapshot_end, end, _ = journal_format.replay(data, "journal")
     assert snapshot_end <= end <= len(data)
     list(state.snapshot())
 

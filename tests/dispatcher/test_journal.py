@@ -92,8 +92,8 @@ def test_a_lost_record_does_not_pass_for_a_torn_tail(data):
 
 
 def test_what_a_newer_release_wrote_is_refused():
-    header = b"DSJOURNL" + struct.pack("<I", 2)
-    with pytest.raises(errors.FailedPrecondition, match="a/b has format version 2 at offset 8"):
+    header = b"DSJOURNL" + struct.pack("<I", 3)
+    with pytest.raises(errors.FailedPrecondition, match="a/b has format version 3 at offset 8"):
         replay(header + struct.pack("<I", zlib.crc32(header)) + VERSION_1[16:], "a/b")
     with pytest.raises(errors.FailedPrecondition, match="a/b has an update from a newer release at offset 16"):
         replay(encode_start([b"\xf8\x7f\x01"]), "a/b")

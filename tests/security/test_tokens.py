@@ -95,10 +95,10 @@ def test_a_worker_started_by_hand_joins_a_local_cluster_and_no_token_is_stored(s
         monkeypatch.setenv("DATASERVICE_TOKEN", TOKEN)
         monkeypatch.setenv("THE_SAME_UNDER_ANOTHER_NAME", TOKEN)
         monkeypatch.setenv("HARMLESS", "travels-with-the-dataset")
-        data = ds.Dataset.range(70).filter(bool).shuffle(8).map(abs)
-        assert list(ds.from_dataset_id(cluster, ds.register_dataset(cluster, data), timeout=60)) == list(data)
+        data = ds.Dataset.from_sequence(["HARMLESS", "THE_SAME_UNDER_ANOTHER_NAME"]).map(os.getenv)
+        loader = ds.from_dataset_id(cluster, ds.register_dataset(cluster, data), timeout=60)
+        assert list(loader) == ["travels-with-the-dataset", None]
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-    assert b"travels-with-the-dataset" in stored
     assert not [secret for secret in (TOKEN, cluster._token.reveal()) if secret.encode() in stored]
 
 

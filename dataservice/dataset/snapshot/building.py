@@ -22,6 +22,7 @@ from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot, Sto
 from dataservice.dataset.snapshot.store import Store, sealed
 from dataservice.dataset.step import Step
 from dataservice.errors import InvalidArgument
+from dataservice.redaction import without_signature
 
 _MAX_VERSION = 256
 _KNOWN_BY_ARGUMENTS = (ReadIndexedFiles, StreamFiles, FromHuggingFace, Stored, StoredBoundary)
@@ -33,7 +34,8 @@ def local_folder(path: Any) -> str:
         raise TypeError(f"a snapshot's path must be a string or a Path, not {type(path).__name__}")
     text = os.fsdecode(path)
     if not text or "://" in text or "\0" in text:
-        raise InvalidArgument(f"a snapshot's path must be a folder on a local or mounted disk, not {text!r:.300}")
+        shown = without_signature(text)
+        raise InvalidArgument(f"a snapshot's path must be a folder on a local or mounted disk, not {shown!r:.300}")
     folder = os.path.abspath(os.path.expanduser(text))
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise InvalidArgument(f"a snapshot's path must be a folder, and {folder} is a file")

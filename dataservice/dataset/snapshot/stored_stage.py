@@ -30,6 +30,7 @@ from dataservice.dataset.stage import OpenShard, Outcome, Sink, Stage
 from dataservice.dataset.step import Need, Step
 from dataservice.dataset.trace import size_row
 from dataservice.errors import DataLoss, FailedPrecondition
+from dataservice.redaction import redact_bytes
 
 _PLACEHOLDER = b"\xd5\x1f\x9e\x07stored\x83\xe2\x4b\xc6\x00\x71"
 _KEPT_READINGS = 64
@@ -275,7 +276,7 @@ def _read_shard(shard: OpenShard, split: int, sink: Sink) -> Outcome:
 
 
 def _text_of(failure: Failure) -> str:
-    return base64.b64encode(pickling.dumps(failure)).decode()
+    return base64.b64encode(redact_bytes(pickling.dumps(failure))).decode()
 
 
 def _result_of(generator: Any) -> int:
