@@ -1,5 +1,7 @@
 """Turns paths, globs, brace patterns and directories into a list of files, in an order that never varies."""
 
+import contextlib
+import fnmatch
 import glob
 import os
 import re
@@ -8,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dataservice.dataset.failure import MAX_SHARDS
 from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.errors import InvalidArgument, NotFound
+from dataservice.errors import FailedPrecondition, InvalidArgument, NotFound
+from dataservice.redaction import without_signature
 from dataservice.sources import remote
 from dataservice.sources.files import File, in_threads
 
@@ -28,7 +31,8 @@ def list_files(paths: Paths, usual_name: str, storage_options: StorageOptions) -
             continue
         found = walk(match, lambda name: name.startswith((".", "_")), storage_options)
         if not found:
-            raise NotFound(f"the directory {match} holds no files, other than those that start with '.' or '_'")
+            shown = without_signature(match)
+            raise NotFound(f"the directory {shown} holds no files, other than those that start with '.' or '_'")
         files += [file for file in found if re.search(usual_name, os.path.basename(file.path), re.I)] or found
     return files
 
@@ -46,7 +50,7 @@ def matches(paths: Paths, storage_options: StorageOptions) -> list[Match]:
     def match(pattern: str) -> list[Match]:
         found = remote.match(pattern, storage_options) if _URL.match(pattern) else _match_locally(pattern)
         if not found:
-            shown = File(pattern, 0, 0).name if _URL.match(pattern) else os.path.abspath(pattern)
+            shown = without_signature(pattern) if _URL.match(pattern) else os.path.abspath(pattern)
             raise NotFound(f"no file matches {shown}" if glob.has_magic(shown) else f"{shown} does not exist")
         return found
 
@@ -57,11 +61,9 @@ def matches(paths: Paths, storage_options: StorageOptions) -> list[Match]:
 def walk(directory: str, left_out: Callable[[str], bool], storage_options: StorageOptions) -> list[File]:
     """The files at any depth, by path, without the files and folders whose names are `left_out`."""
     if _URL.match(directory):
-        found = remote.walk(directory, storage_options)
-        files = [file for file in found if not any(map(left_out, file.path[len(directory) + 1 :].split("/")))]
-    else:
-        files = list(_walk_locally(directory, left_out, frozenset()))
-    return sorted(files)
+        return sorted(remote.walk(directory, left_out, storage_options))
+    with _explaining_faults():
+        return sorted(_walk_locally(directory, left_out, frozenset()))
 
 
 def _patterns(path: object) -> list[str]:
@@ -80,7 +82,8 @@ def expand_braces(pattern: str) -> list[str]:
         first, last, listed = braces.groups()
         count = listed.count(",") + 1 if listed else abs(int(last) - int(first)) + 1
         if count * len(expanded) > MAX_SHARDS:
-            raise InvalidArgument(f"{pattern} names more than {MAX_SHARDS:,} files. Check its ranges")
+            shown = without_signature(pattern)
+            raise InvalidArgument(f"{shown} names more than {MAX_SHARDS:,} files. Check its ranges")
         choices = listed.split(",") if listed else _numbers(first, last)
         expanded = [f"{start}{pattern[position : braces.start()]}{choice}" for start in expanded for choice in choices]
         position = braces.end()
@@ -96,9 +99,50 @@ def _numbers(first: str, last: str) -> list[str]:
     return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
 
 
+@contextlib.contextmanager
+def _explaining_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FailedPrecondition(
+            f"{error.filename} cannot be looked at ({error.strerror}), so the dataset would lack files. "
+            "Make it readable, or give paths that leave it out"
+        ) from None
+
+
+def _glob(path: str, parts: list[str]) -> Iterator[str]:
+    """What `parts` match below `path`, as in `glob.glob(recursive=True)`. That passes over unreadable folders."""
+    if not parts:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.lstat(path)
+            yield path
+        return
+    part, *rest = parts
+    if not glob.has_magic(part):
+        yield from _glob(os.path.join(path, part), rest)
+        return
+    try:
+        with os.scandir(path or ".") as listing:
+            entries = [entry for entry in listing if part.startswith(".") or not entry.name.startswith(".")]
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if part == "**" and rest:
+        yield from _glob(path, rest)
+    for entry in entries:
+        below = os.path.join(path, entry.name)
+        if part == "**" and entry.is_dir():
+            yield from _glob(below, parts)
+        elif fnmatch.fnmatchcase(entry.name, part) and not rest:
+            yield below
+        elif fnmatch.fnmatchcase(entry.name, part) and entry.is_dir():
+            yield from _glob(below, rest)
+
+
 def _match_locally(pattern: str) -> list[Match]:
-    found = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-    described = [_describe(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)) for path in found]
+    root = "/" if os.path.isabs(pattern) else ""
+    with _explaining_faults():
+        found = [pattern] if os.path.exists(pattern) else sorted(_glob(root, pattern.lstrip("/").split("/")))
+        described = [_describe(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)) for path in found]
     if "**" in pattern:  # it has named their files already
         return [match for match in described if isinstance(match, File)]
     return described
