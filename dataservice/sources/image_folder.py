@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from dataservice.dataset.file_sources import Paths, StorageOptions
 from dataservice.dataset.scope import Positions
 from dataservice.dataset.step import Step
 from dataservice.errors import DataLoss, InvalidArgument, NotFound, ResourceExhausted
+from dataservice.redaction import without_signature
 from dataservice.sources import extras, paths, records, storage
 from dataservice.sources.files import File, Files, distinct_names, in_threads, listing
 
@@ -28,9 +28,11 @@ def source(root: Paths, classes: Iterable[str] | None, decode: bool, storage_opt
     names = distinct_names("classes", classes)
     if decode:
         extras.require("PIL.Image", f"{_NAME}, unless decode=False,")
-    found = [pair for match in paths.matches(root, storage_options) for pair in _images(match, storage_options)]
+    matches = paths.matches(root, storage_options)
+    found = [pair for match in matches for pair in _images(match, storage_options)]
     if not found:
-        raise NotFound(f"{_NAME} found no file that ends in one of {', '.join(_SUFFIXES)} in {root!s:.300}")
+        shown = ", ".join(match.name if isinstance(match, File) else without_signature(match) for match in matches)
+        raise NotFound(f"{_NAME} found no file that ends in one of {', '.join(_SUFFIXES)} in {shown:.300}")
     names = names or sorted({name for _, name in found})
     numbers = {name: number for number, name in enumerate(names)}
     for file, name in found:
@@ -49,8 +51,12 @@ def _images(match: paths.Match, storage_options: StorageOptions) -> list[tuple[F
         parts = [file.path[len(match) :].lstrip("/").partition("/") for file in images]
         sorted_in = [(file, folder) for file, (folder, _, rest) in zip(images, parts, strict=True) if rest]
         if sorted_in and len(sorted_in) < len(images):
-            message = f"{len(images) - len(sorted_in):,} images in {match} are in no class's folder, and are left out"
-            warnings.warn(message, stacklevel=5)
+            loose = [file for file, (_, _, rest) in zip(images, parts, strict=True) if not rest]
+            raise InvalidArgument(
+                f"{len(loose):,} of the images in {without_signature(match)} are in no class's folder, such as "
+                f"{loose[0].name}. Move them. Or, if no class's folder has folders of its own, leave them out with "
+                f"{_NAME}({without_signature(match) + '/*/*'!r})"
+            )
         if sorted_in:
             return sorted(sorted_in, key=lambda pair: pair[1])
     return [(file, os.path.basename(os.path.dirname(os.path.normpath(file.name)))) for file in images]

@@ -1,5 +1,6 @@
 import io
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -52,11 +53,12 @@ def test_given_classes_keep_labels_alike_where_one_is_absent(root):
         ds.Dataset.from_image_folder(root, classes=["cat", "dog"])
 
 
-def test_images_without_a_class_and_folders_without_images_are_reported(root, write):
+def test_images_without_a_class_and_folders_without_images_are_refused(root, write):
     write(grey(9), "train/preview.png")
-    with pytest.warns(UserWarning, match="in no class's folder") as caught:
-        assert len(ds.Dataset.from_image_folder(root)) == 4
-    assert caught[0].filename == __file__
+    with pytest.raises(ds.errors.InvalidArgument, match=r"no class's folder, such as .*preview\.png.*train/\*/\*"):
+        ds.Dataset.from_image_folder(root)
+    shutil.rmtree(root / "cat/more")
+    assert levels(ds.Dataset.from_image_folder(root / "*/*")) == [(2, 1), (0, 0), (3, 2)]
     with pytest.raises(ds.errors.NotFound, match="found no file that ends in"):
         ds.Dataset.from_image_folder(root / "labels")
 
