@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataservice._native.memory import Buffer
+from dataservice.sources.remote import RemoteFile
 from dataservice.sources.storage import LocalFile
 
 logger = logging.getLogger("dataservice")
@@ -46,14 +47,22 @@ def checksum(spans: Spans) -> int:
     return zlib.crc32(np.ascontiguousarray(spans, "<i8").data)
 
 
+def stamp_of(stored: LocalFile | RemoteFile) -> tuple[int, int, int, int]:
+    """Changes whenever the file is written to."""
+    if isinstance(stored, RemoteFile):
+        return stored.file.size, stored.file.version, 0, 0
+    status = os.fstat(stored.descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, stored.file.ends
+
+
 class Entry:
     """The index of one file under one way of cutting it."""
 
-    def __init__(self, local: LocalFile, cutting: str) -> None:
-        key = os.fsencode(f"{VERSION}\0{cutting}\0{os.path.realpath(local.file.path)}")
+    def __init__(self, stored: LocalFile | RemoteFile, cutting: str) -> None:
+        place = stored.file.name if stored.file.remote else os.path.realpath(stored.file.path)
+        key = os.fsencode(f"{VERSION}\0{cutting}\0{place}")
         self._path = os.path.join(folder(), hashlib.sha256(key).hexdigest()[:32])
-        status = os.fstat(local.descriptor)
-        self._stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns, local.file.ends
+        self._stamp = stamp_of(stored)
 
     def load(self) -> Spans | None:
         """Mapped, so that a host holds it once."""

@@ -1,4 +1,8 @@
-"""NumPy's .npy and .npz files. Nothing in them is ever unpickled."""
+"""NumPy's .npy and .npz files. Nothing in them is ever unpickled.
+
+A member of a .npz has one checksum, over all its bytes. So a member is read whole and verified before any of its rows
+is delivered. The index cache remembers a sound file, so a host does that once for each version of the file.
+"""
 
 import contextlib
 import io
@@ -22,19 +26,26 @@ from dataservice.dataset.file_sources import Paths, StorageOptions
 from dataservice.dataset.scope import Positions
 from dataservice.dataset.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import records, storage
+from dataservice.sources import index_cache, records, storage
 from dataservice.sources.files import File, Files, distinct_names, in_threads, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
+from dataservice.sources.remote import RemoteFile
 
 _NAME = "from_npy"
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a ZIP member: the lengths of the two fields that follow it
+_DIRECTORY_ENTRY = b"PK\x01\x02"
 _ENCRYPTED = 1  # among a ZIP member's flags
 _MAX_SIZE = 1 << 56  # a larger count or offset would overflow
 # The header is Python's syntax. Its parser raises the last two at deep nesting.
 _HEADER_DAMAGE = (IndexError, OverflowError, SyntaxError, TypeError, tokenize.TokenError, MemoryError, RecursionError)
 _DAMAGE = (ValueError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OverflowError)
+_VERIFY_BYTES = 8 << 20
+_NO_SPANS = np.zeros((0, 3), np.int64)
+
+_damage_found: dict[tuple[Any, ...], str | None] = {}
+"""What this process knows of each indexed .npz: by its path, its stamp and the arrays that are read."""
 
 
 class Array(NamedTuple):
@@ -63,6 +74,7 @@ def source(paths: Paths, columns: Iterable[str] | None, storage_options: Storage
     layouts = in_threads(lambda number: _layout(files, number, names), range(len(files)))
     counts, digest = [next(iter(arrays.values())).shape[0] for arrays in layouts], listing(list(files), names)
     if direct and all(array.offset is not None for arrays in layouts for array in arrays.values()):
+        in_threads(lambda number: _require_sound(files, number, layouts[number]), range(len(files)))
         return steps.indexed(_NAME, IndexedArrays(files, counts, layouts, names), len(files), digest)
     return steps.streamed(_NAME, StreamedArrays(files, names), len(files), digest, sum(counts))
 
@@ -88,8 +100,10 @@ class _Forward(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _opened(files: Files, number: int, columns: list[str] | None) -> Iterator[tuple[Arrays, list[Any]]]:
-    """The arrays' headers, and a file object at the data of each."""
+def _opened(
+    files: Files, number: int, columns: list[str] | None, verify: bool = False
+) -> Iterator[tuple[Arrays, list[Any]]]:
+    """The arrays' headers, and a file object at the data of each. With `verify`, a damaged .npz raises at once."""
     file = files[number]
     with storage.open_file(file, files) as stored, contextlib.ExitStack() as stack:
         window = storage.Window(storage.contents(stored, _is_plain), 0)
@@ -102,23 +116,103 @@ def _opened(files: Files, number: int, columns: list[str] | None) -> Iterator[tu
             storage.Seekable(stored, file.size) if plain else io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
         )
         archive = stack.enter_context(zipfile.ZipFile(whole))
-        members = {one.filename[:-4]: one for one in archive.infolist() if one.filename.endswith(".npy")}
-        _check_columns(file, columns, list(members))
+        members = _chosen_members(archive, file, columns)
+        if verify:
+            _verify_once(stored, archive, list(members.values()))
         arrays: Arrays = {}
         streams = []
-        for name in columns or members:
-            member, start, size = members[name], None, members[name].file_size
-            if member.flag_bits & _ENCRYPTED:
-                raise InvalidArgument(f"{name!r} in {file.name} is encrypted. Save it without a password")
-            if not 0 <= member.header_offset < _MAX_SIZE:
-                raise ValueError(f"{name!r} lies outside it")
-            streams.append(stack.enter_context(archive.open(member)))
-            if plain and member.compress_type == zipfile.ZIP_STORED:
-                lengths = _LOCAL_HEADER.unpack(stored.read(member.header_offset, _LOCAL_HEADER.size))
-                start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-                size = min(size, file.size - start)
-            arrays[name] = _header(streams[-1], f"{name!r} in {file.name}", start, size)
+        for name, member in members.items():
+            start, size = None, member.file_size
+            with _naming(member):
+                stream = stack.enter_context(archive.open(member))
+                if plain and member.compress_type == zipfile.ZIP_STORED:
+                    lengths = _LOCAL_HEADER.unpack(stored.read(member.header_offset, _LOCAL_HEADER.size))
+                    start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+                    size = min(size, file.size - start)
+                try:
+                    array = _header(stream, f"{name!r} in {file.name}", start, size)
+                except InvalidArgument:
+                    _verify(archive, member)  # a damaged header may ask for anything
+                    raise
+                if stream.tell() + array.shape[0] * array.row_bytes != member.file_size:
+                    _verify(archive, member)  # a damaged shape may hide some rows, or all of them
+            arrays[name] = array
+            streams.append(stream)
         yield arrays, streams
+
+
+@contextlib.contextmanager
+def _naming(member: zipfile.ZipInfo) -> Iterator[None]:
+    """Adds the member's name to any damage."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_damage(error):
+            raise
+        raise DataLoss(f"its member {member.filename!r} is damaged: {error}") from None
+
+
+def _chosen_members(archive: zipfile.ZipFile, file: File, columns: list[str] | None) -> dict[str, zipfile.ZipInfo]:
+    """By the array's name. The archive's directory has no checksum, and damage to it must not make an array vanish."""
+    members = {one.filename[:-4]: one for one in archive.infolist() if one.filename.endswith(".npy")}
+    for member in archive.infolist():
+        with _naming(member):
+            if not 0 <= member.header_offset < _MAX_SIZE:
+                raise ValueError("it lies outside the file")
+            if _DIRECTORY_ENTRY in member.comment:
+                raise ValueError("its entry in the directory reaches over the next one")
+            is_passed_over = members.get(member.filename[:-4]) is not member
+            if is_passed_over and not member.flag_bits & _ENCRYPTED:
+                archive.open(member).close()  # compares the two copies of its name
+    _check_columns(file, columns, list(members))
+    chosen = {name: members[name] for name in columns or members}
+    for name, member in chosen.items():
+        if member.flag_bits & _ENCRYPTED:
+            raise InvalidArgument(f"{name!r} in {file.name} is encrypted. Save it without a password")
+    return chosen
+
+
+def _verify(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """zipfile compares the checksum when it reaches the member's end."""
+    with archive.open(member) as stream:
+        while stream.read(_VERIFY_BYTES):
+            pass
+
+
+def _verify_once(
+    stored: storage.LocalFile | RemoteFile, archive: zipfile.ZipFile, members: list[zipfile.ZipInfo]
+) -> None:
+    checksums = [(member.filename, member.CRC) for member in members]
+    entry = index_cache.Entry(stored, f"{_NAME} verified {checksums!a}")
+    if entry.load() is None:
+        for member in members:
+            with _naming(member):
+                _verify(archive, member)
+        entry.store(_NO_SPANS)
+
+
+def _damage_of(local: storage.LocalFile, files: Files, number: int, arrays: Arrays) -> str | None:
+    """Why the rows of an indexed file cannot be trusted. After the first call, this costs one `fstat`."""
+    names = [name for name in arrays if name is not None]
+    if not names:  # a .npy file has no checksum
+        return None
+    key = local.file.path, index_cache.stamp_of(local), *names
+    if key not in _damage_found:
+        try:
+            with _opened(files, number, names, verify=True):
+                _damage_found[key] = None
+        except Exception as error:
+            if not _is_damage(error):
+                raise
+            _damage_found[key] = f"{local.file.name} cannot be read, because {error}"
+    return _damage_found[key]
+
+
+def _require_sound(files: Files, number: int, arrays: Arrays) -> None:
+    with contextlib.closing(storage.LocalFile(files[number], files)) as local:
+        damage = _damage_of(local, files, number, arrays)
+    if damage is not None:
+        raise DataLoss(f"{damage}. Restore the file, or leave it out")
 
 
 def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -> Array:
@@ -206,6 +300,10 @@ class IndexedArrays(CountedFiles):
 
     def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
         with contextlib.closing(storage.LocalFile(self.files[number], self.files)) as local:
+            # Another host's copy may be damaged, or the file may have become so since the dataset was built.
+            damage = _damage_of(local, self.files, number, self._layouts[number])
+            if damage is not None:
+                return (Failure(DataLoss(damage), "") for _ in rows)
             try:
                 blocks = [_take(local, array, rows) for array in self._layouts[number].values()]
             finally:  # a file that has shrunk makes the read fail
@@ -243,7 +341,7 @@ class StreamedArrays:
     def read(self, shard: int) -> Generator[Any, None, None]:
         row = 0
         try:
-            with _opened(self._files, shard, self._columns) as (arrays, streams):
+            with _opened(self._files, shard, self._columns, verify=True) as (arrays, streams):
                 count = next(iter(arrays.values())).shape[0]
                 step = elements_per_read(1, sum(array.row_bytes for array in arrays.values()))
                 readers = [_blocks(*pair, step) for pair in zip(arrays.values(), streams, strict=True)]

@@ -128,7 +128,7 @@ ENTRY, END, MEMBER = b"PK\1\2", b"PK\5\6", b"x.npy"
     ("method", "mark", "offset", "value", "error", "message"),
     [
         (zipfile.ZIP_STORED, ENTRY, 8, b"\1", InvalidArgument, "'x' in .*forged is encrypted"),
-        (zipfile.ZIP_STORED, END, 17, b"\x7f", DataLoss, "'x' lies outside it"),
+        (zipfile.ZIP_STORED, END, 17, b"\x7f", DataLoss, "'x.npy' is damaged: it lies outside"),
         (zipfile.ZIP_STORED, ENTRY, 20, b"\0\0\0\1\0\0\0\1", DataLoss, "forged is truncated"),
         (zipfile.ZIP_BZIP2, MEMBER, 5, b"??", DataLoss, "forged is truncated"),
         (zipfile.ZIP_LZMA, MEMBER, 9, b"\xff", DataLoss, "forged is truncated"),

@@ -1,6 +1,10 @@
+import contextlib
 import gzip
 import io
+import itertools
+import os
 
+import fsspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,6 +13,7 @@ from hypothesis.extra import numpy as arrays
 from support.equality import assert_same
 
 import dataservice as ds
+from dataservice.sources import npy
 
 DTYPES = st.sampled_from(["u1", "<i4", ">i8", ">f4", "?", "<U2", "M8[s]"])
 
@@ -86,3 +91,87 @@ def test_a_truncated_stream_is_named_and_can_be_skipped(write):
     with pytest.raises(ds.errors.DataLoss, match=f"{path}, from row 2048 on: .*truncated"):
         list(dataset)
     assert list(dataset.ignore_errors()) == [*range(2048), *range(3000)]
+
+
+# Larger than what zipfile reads along with a header, and of more rows than one read takes.
+NOISE = np.random.default_rng(0).integers(0, 256, (2, 3000, 4), np.uint8)
+SAVERS = [np.savez, np.savez_compressed]
+
+
+def flipped(data, position, bit=0):
+    changed = bytearray(data)
+    changed[position] ^= 1 << bit
+    return bytes(changed)
+
+
+@pytest.fixture(params=["local", "remote"])
+def place(request, write, tmp_path):
+    """Stores bytes, and returns their path or URL."""
+
+    def upload(data):
+        url = f"memory://{write(b'')}"
+        fsspec.filesystem("memory").pipe(url, data)
+        return url
+
+    return upload if request.param == "remote" else lambda data: str(write(data))
+
+
+@pytest.mark.parametrize("save", SAVERS)
+@pytest.mark.parametrize(("member", "share"), [("x", 0.25), ("y", 0.75)])
+def test_a_flipped_bit_in_a_member_raises_before_any_row(place, save, member, share):
+    data = saved(save, x=NOISE[0], y=NOISE[1])
+    path = place(flipped(data, int(len(data) * share)))
+    with pytest.raises(ds.errors.DataLoss, match=f"{path}.*member '{member}.npy' is damaged"):
+        next(iter(ds.Dataset.from_npy(path)))
+    other = {"x": "y", "y": "x"}[member]
+    (batch,) = ds.Dataset.from_npy(path, columns=[other]).batch(3000)
+    assert_same(batch, {other: NOISE["xy".index(other)]})
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [(b"(1, ", b"(0, "), (b"6000", b"4000"), (b"'|u1'", b"'|O1'"), (b"|u1", b"|i1")],
+    ids=["no rows", "short rows", "objects", "another dtype"],
+)
+def test_a_damaged_header_that_still_parses_raises(place, sound, damaged):
+    data = saved(np.savez, x=NOISE.reshape(4, 6000)[:1])
+    with pytest.raises(ds.errors.DataLoss, match=r"member 'x\.npy' is damaged"):
+        next(iter(ds.Dataset.from_npy(place(data.replace(sound, damaged)))))
+
+
+def test_no_flipped_bit_in_the_directory_of_an_archive_hides_an_array(write):
+    data = saved(np.savez, x=np.arange(2), y=np.arange(2))
+    start = data.index(b"PK\x01\x02")
+    for position, bit in itertools.product(range(start, len(data)), (0, 6)):
+        with contextlib.suppress(ds.errors.DataServiceError):
+            assert list(ds.Dataset.from_npy(write(flipped(data, position, bit)))) == [
+                {"x": 0, "y": 0},
+                {"x": 1, "y": 1},
+            ]
+
+
+def test_damage_after_the_dataset_was_built_raises_here_and_on_workers(write, cluster):
+    data = saved(np.savez, x=NOISE[0])
+    path = write(data)
+    dataset = ds.Dataset.from_npy([path, write(data)])
+    assert_same(dataset[0], {"x": NOISE[0, 0]})
+    status = path.stat()
+    path.write_bytes(flipped(data, len(data) // 2))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with dataset.distribute(cluster) as loader:
+        for elements in (dataset, loader):
+            with pytest.raises(ds.errors.DataLoss, match=f"{path}.*member 'x.npy' is damaged"):
+                next(iter(elements))
+    assert sum(1 for _ in dataset.ignore_errors()) == 3000
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_a_host_verifies_a_sound_file_once(place, save, monkeypatch):
+    verified = []
+    verify = npy._verify
+    monkeypatch.setattr(npy, "_verify", lambda archive, member: verified.append(verify(archive, member)))
+    dataset = ds.Dataset.from_npy(place(saved(save, x=NOISE[0], y=NOISE[1])))
+    for _ in range(2):
+        assert sum(1 for _ in dataset) == len(dataset) == 3000
+        monkeypatch.setattr(npy, "_damage_found", {})  # as in another executor
+    assert len(verified) == 2  # one for each member
