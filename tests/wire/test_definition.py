@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 from support.equality import assert_same
-from support.processes import shared_bytes, wait_until
+from support.processes import run_python, shared_bytes, wait_until, write_script
 
 import dataservice as ds
 from dataservice import Dataset
@@ -132,3 +132,28 @@ def test_an_error_in_loading_says_how_the_workers_packages_differ():
     assert differences(theirs, ModuleNotFoundError(name="absent.part")) == (
         f", which has no absent, where the program has 1.2; numpy {np.__version__}, not 0.9"
     )
+
+
+def test_a_module_that_is_too_large_to_travel_is_refused_if_the_workers_file_differs(tmp_path):
+    script = """
+        from pathlib import Path
+        import pytest
+        import dataservice as ds
+        from dataservice.wire import modules
+
+        def read(name):
+            return __import__(name).VALUE
+
+        modules.MAX_BYTES = 0
+        with ds.LocalCluster(1, 1) as cluster, pytest.warns(UserWarning, match="do not travel"):
+            elements = ds.Dataset.from_sequence(["same", "edited"]).map(read)
+            dataset_id = ds.register_dataset(cluster, elements)
+            Path("edited.py").write_text("VALUE = 2")
+            elements = iter(ds.from_dataset_id(cluster, dataset_id))
+            assert next(elements) == 1
+            with pytest.raises(ds.errors.FailedPrecondition, match="edited.py did not travel.*another version"):
+                next(elements)
+    """
+    for name in ("same.py", "edited.py"):
+        write_script(tmp_path, "VALUE = 1", name)
+    run_python(write_script(tmp_path, script), cwd=tmp_path)
