@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,26 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_COMMON)
 settings.register_profile("search", max_examples=2000, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_addoption(parser):
+    """.ci/run tests twice: without the frameworks, and then with them whatever the first pass left undone."""
+    parser.addoption("--record-done", type=Path, metavar="FILE", help="list there the tests that need no second pass")
+    parser.addoption("--leave-out-done", type=Path, metavar="FILE", help="leave out the tests that are listed there")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (record := config.getoption("--record-done")) is not None:
+        passed = terminalreporter.stats.get("passed", [])
+        done = [report.nodeid for report in passed if "again_with_frameworks" not in report.keywords]
+        record.write_text("".join(f"{name}\n" for name in done), "utf-8")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (record := config.getoption("--leave-out-done")) is not None:
+        done = set(record.read_text("utf-8").splitlines())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in done])
+        items[:] = [item for item in items if item.nodeid not in done]
 
 
 def pytest_configure(config):

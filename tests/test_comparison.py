@@ -24,6 +24,7 @@ def record_of(workload, **rates):
     return {"machine": "2 cores", "versions": {}, "load": 0.75, "step_seconds": {workload: None}, "runs": runs}
 
 
+@pytest.mark.again_with_frameworks
 def test_a_run_is_saved_and_reported_again_with_a_missing_peer_named(compare, monkeypatch, tmp_path, capsys):
     main, entrants, saved = compare("__main__").main, compare("entrants").ENTRANTS, tmp_path / "results.json"
     monkeypatch.setitem(entrants, "spdl", dataclasses.replace(entrants["spdl"], packages=("no_such_package",)))

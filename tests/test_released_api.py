@@ -15,6 +15,7 @@ from dataservice.command import _COMMANDS
 RECORD = Path(__file__).with_name("released_api.json")
 MODULES = ["dataservice", *(f"dataservice.{name}" for name in ("cluster", "coordination", "devices", "errors"))]
 MADE_BY_FUNCTIONS = {"Dataset", "Loader"}
+NEEDS_TORCH = "dataservice.DataLoader"
 
 
 def parameters(function):
@@ -25,10 +26,10 @@ def parameters(function):
     return [("keyword " if one.kind is one.KEYWORD_ONLY else "") + str(one) for one in bare]
 
 
-def names():
+def names(wanted=lambda name: True):
     found = {}
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+        for name in (name for name in module.__all__ if wanted(f"{module.__name__}.{name}")):
             value = getattr(module, name)
             is_ours = inspect.isclass(value) and value.__module__.startswith("dataservice.")
             called = None if name in MADE_BY_FUNCTIONS else value.__init__ if is_ours else value
@@ -66,8 +67,17 @@ def test_a_signature_may_only_gain_optional_parameters(now, accepted):
     assert accepts_calls_of(now, ["a", "b=1", "keyword d=3"]) == accepted
 
 
-def test_every_released_name_takes_the_calls_that_it_took():
-    released, now = json.loads(RECORD.read_text())["names"], names()
+@pytest.mark.parametrize("needs_torch", [False, True])
+def test_every_released_name_takes_the_calls_that_it_took(needs_torch):
+    if needs_torch:
+        pytest.importorskip("torch")
+
+    def wanted(name):
+        return name.startswith(NEEDS_TORCH) == needs_torch
+
+    released = {name: calls for name, calls in json.loads(RECORD.read_text())["names"].items() if wanted(name)}
+    now = names(wanted)
+    assert released
     assert [name for name in released if name not in now or not accepts_calls_of(now[name], released[name])] == []
 
 

@@ -139,6 +139,7 @@ def test_a_worker_may_die_while_batches_are_ready(servers, makers):
 
 
 def test_only_the_loop_asks_a_sampler(cluster):
+    pytest.importorskip("torch")
     threads = set()
 
     def order():

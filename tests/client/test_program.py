@@ -166,6 +166,7 @@ def test_the_loop_may_keep_twenty_thousand_batches_with_few_descriptors(tmp_path
     assert run_python(write_script(tmp_path, script)).stdout == "True 20000\n"
 
 
+@pytest.mark.again_with_frameworks
 def test_an_inline_program_loads_neither_grpc_nor_torch():
     program = "import sys, dataservice as ds; list(ds.Dataset.range(9).map(abs).batch(2))\n"
     program += "print({'grpc', 'torch'} & {*sys.modules})"

@@ -104,6 +104,7 @@ def test_a_union_asks_its_resolvers_each_time():
         resolver.cluster_spec()
 
 
+@pytest.mark.again_with_frameworks
 def test_resolvers_load_neither_grpc_nor_a_schedulers_client():
     program = """
 import sys, dataservice.cluster as cluster, dataservice.cluster.resolve
