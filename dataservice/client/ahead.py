@@ -1,62 +1,86 @@
-"""Takes an epoch's elements in a thread, a few ahead of the loop, to move them to their device meanwhile."""
+"""Moves batches to their device in a thread, a few ahead of the loop.
 
-import contextlib
+The thread only transfers batches that are already decoded. The loop's own thread reads the epoch, because that runs
+user code: a sampler borrows the process's global generators, and unpickling may import the module that the loop is in.
+"""
+
 import queue
 import threading
-from collections.abc import Iterator
 from typing import Any
 
-from dataservice.client.epoch import Epoch, Stretch, Take
+from dataservice.client.epoch import Stretch, Take
 from dataservice.integrations.handover import Handover
 from dataservice.reader.meter import Meter
 
 _DEPTH = 2
 
 
-class _Sent:
-    """One element, which it lets go of as the loop gets it."""
+class _Failed:
+    """Takes a batch's place in the queues, so that the error is raised in its turn."""
 
-    def __init__(self, element: Any, handover: Handover) -> None:
-        self._held, self._handover = [element], handover
-
-    def __getitem__(self, index: int) -> Any:
-        return self._handover.receive(self._held.pop())
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
-@contextlib.contextmanager
-def taking_ahead(run: Epoch, take: Take, handover: Handover, meter: Meter) -> Iterator[Take]:
-    """Gives what `take` does, handed over, and one element at a time. An error comes at its place."""
-    ready: queue.SimpleQueue[Stretch | BaseException | None] = queue.SimpleQueue()
-    room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+class DevicePrefetch:
+    """Only the loop's thread calls it. `wait` and `poll` give the epoch's next stretch, and `poll` never waits."""
 
-    def work() -> None:
+    def __init__(self, wait: Take, poll: Take, handover: Handover, meter: Meter) -> None:
+        self._wait = wait
+        self._poll = poll
+        self._handover = handover
+        self._meter = meter
+        self._stretch: Stretch | None = None
+        """What is left of the latest one."""
+        self._under_way = 0
+        self._has_failed = False
+        # Each item is a list of one batch. Whoever takes the batch empties the list, so nobody else keeps it alive.
+        self._decoded: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._sent: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._transfer, name="dataservice-ahead", daemon=True)
+        self._thread.start()
+
+    def take(self) -> Stretch | None:
+        """One batch on its device, or None at the end of the epoch."""
+        if not self._under_way and not self._submit(self._wait):
+            return None
+        while self._under_way <= _DEPTH and self._submit(self._poll):
+            pass
+        sent = self._meter.waiting_for(self._sent.get).pop()
+        self._under_way -= 1
+        if isinstance(sent, _Failed):
+            raise sent.error
+        return Stretch(None, range(1), [self._handover.receive(sent)])
+
+    def _submit(self, take: Take) -> bool:
+        """Decodes the next batch and passes it to the thread. False if there is none."""
+        if self._has_failed:
+            return False
         try:
-            has_room = room.get()
-            while has_room and (stretch := take()) is not None:
-                for index in stretch.indices:
-                    ready.put(Stretch(_Sent(handover.send(stretch.content[index]), handover), range(1), []))
-                    if not (has_room := room.get()):
-                        break
-                del stretch  # or the frame's memory would stay lent during the wait for the next
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
+            self._stretch = self._stretch or take()
+            if self._stretch is None:
+                return False
+            content, indices, made = self._stretch
+            batch = made.pop() if made else content[indices[0]]
+            self._stretch = Stretch(content, indices[1:], made) if len(indices) > 1 else None
+        except Exception as error:
+            self._has_failed = True
+            batch = _Failed(error)
+        self._decoded.put([batch])
+        self._under_way += 1
+        return True
 
-    def take_sent() -> Stretch | None:
-        sent = meter.waiting_for(ready.get)
-        if isinstance(sent, BaseException):
-            raise sent
-        room.put(True)
-        return sent
+    def _transfer(self) -> None:
+        while (item := self._decoded.get()) is not None:
+            try:
+                if not isinstance(item[0], _Failed):
+                    item[0] = self._handover.send(item[0])
+            except BaseException as error:
+                item[0] = _Failed(error)
+            self._sent.put(item)
 
-    for _ in range(_DEPTH):
-        room.put(True)
-    thread = threading.Thread(target=work, name="dataservice-ahead", daemon=True)
-    thread.start()
-    try:
-        yield take_sent
-    finally:
-        run.abandon()
-        room.put(False)
-        if thread is not threading.current_thread():
-            thread.join()
+    def close(self) -> None:
+        self._stretch = None
+        self._decoded.put(None)
+        if self._thread is not threading.current_thread():  # the collector may close an epoch in any thread
+            self._thread.join()

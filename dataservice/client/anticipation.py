@@ -43,12 +43,13 @@ class Anticipation:
             post(message, True)
         return stretch
 
-    def wait(self) -> Stretch | None:
+    def wait(self, block: bool = True) -> Stretch | None:
+        """Without `block`, None means only that nothing is ready."""
         self._loop_waits = True
         try:
             with self._run.turn:
                 self._loop_waits = self._bell.rung = False
-                stretch = self._next_stretch()
+                stretch = self._next_stretch(block)
                 if stretch is not None:
                     if self._bell.deputy is None:  # making the first may import torch, which takes long
                         stretch, self._bell.deputy = self._made(stretch, 1), self._deputize
@@ -65,13 +66,13 @@ class Anticipation:
         """Has `take` call `otherwise`, even for a stretch that is ready."""
         self._bell.rung = True
 
-    def _next_stretch(self) -> Stretch | None:
+    def _next_stretch(self, block: bool) -> Stretch | None:
         stretch, receipts = self._ready.popleft() if self._ready else (None, self._receipts)
         for post, message in receipts:
             post(message, True)
         if stretch is None:
             self._receipts = []
-            return self._run.next_stretch()
+            return self._run.next_stretch() if block else self._run.ready_stretch()
         for follower in self._followers.running:
             follower.attend()
         return stretch

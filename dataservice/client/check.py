@@ -24,7 +24,6 @@ from dataservice.wire import definition
 from dataservice.wire.environment import ONE_THREAD
 
 _DEFINITION = "definition"
-_RACE = "It uses a global generator under threads, where calls draw in no fixed order. Use random_map and its generator"
 _CAUSES = (
     "Look for state kept between calls, a source's elements changed in place, a generator without a seed, the clock, "
     "the process id, or the order of a set. For chance, use random_map, or the global generators of random, NumPy "
@@ -54,8 +53,7 @@ def check(dataset: Dataset, *, timeout: float | None = 600) -> None:
             ) from None
     if (found := first_difference(first, second)) is not None:
         number, text = found
-        hint = _RACE if number in second.racing else _CAUSES
-        raise FailedPrecondition(f"{plan.steps[number].label} is not deterministic: {text}. {hint}")
+        raise FailedPrecondition(f"{plan.steps[number].label} is not deterministic: {text}. {_CAUSES}")
     if (failure := first.failure or second.failure) is not None:
         raise failure.exception()
 

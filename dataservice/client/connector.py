@@ -80,6 +80,11 @@ class Connector:
         """That of a registered dataset is known once the dispatcher has answered."""
         return self._plan or (self.job.plan if self.job else None)
 
+    @property
+    def registered_id(self) -> str:
+        """Empty unless the loader reads a dataset by its id."""
+        return self._dataset if isinstance(self._dataset, str) else ""
+
     def use_registered(self, dataset_id: str) -> None:
         if self.inline:
             raise FailedPrecondition(forks.INHERITED)

@@ -20,6 +20,7 @@ from dataservice.client.connector import Connector
 from dataservice.client.epoch import Epoch
 from dataservice.client.loader import Loader
 from dataservice.client.pieces import ReadOptions
+from dataservice.client.same_data import is_sharded, warn_of_same_data
 from dataservice.client.sampled_epoch import SampledEpoch
 from dataservice.client.sampler import Sampling
 from dataservice.client.services import Service
@@ -306,6 +307,12 @@ class DataLoader(Loader):
         with seeding.generators_kept():
             seeding.seed_split(self._plan().address(epoch, copy=current_world().rank * apart), ENDLESS)
             yield
+
+    def _check_ranks(self, plan: Plan, epoch: int) -> None:
+        """PyTorch's loader gives every rank all of its data too, so a script may rely on that."""
+        if self._may_overlap and (world := current_world()).size > 1 and not is_sharded(plan):
+            self._may_overlap = False
+            warn_of_same_data(world)
 
     def _warn_of_repeat(self, place: Place) -> None:
         if self._shuffle and self._run is None and self._given_seed is None and place is not self._restored:

@@ -17,11 +17,12 @@ from dataservice.dataset.inputs import Piece
 from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_at, verify
-from dataservice.errors import Cancelled, FailedPrecondition
+from dataservice.errors import FailedPrecondition
 
 MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
+_MAX_EMPTY_PIECES = 64
 
 
 class Stretch(NamedTuple):
@@ -166,6 +167,14 @@ class Epoch:
         """The next one, if the pieces so far hold it."""
         return self._cut() if self._error is None and self._has_round() else None
 
+    def ready_stretch(self) -> Stretch | None:
+        """The next one, if it takes no wait. Only for the loop's thread, since it may run user code."""
+        for _ in range(_MAX_EMPTY_PIECES):
+            stretch = self.counted_stretch()
+            if stretch is not None or not self.pull_ahead():
+                return stretch
+        return None
+
     @property
     def may_pull_ahead(self) -> bool:
         return self.open
@@ -185,12 +194,6 @@ class Epoch:
     def end_turn(self) -> None:
         if not self.open:
             self.close()
-
-    def abandon(self) -> None:
-        """Ends another thread's wait in `take`."""
-        self._error = Cancelled("the epoch was left")
-        if self.waiter is not None:
-            self.waiter.bell.ring()
 
     def _pull(self) -> None:
         """Takes a piece, or waits a moment for one."""

@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dataservice import arguments
-from dataservice.client.ahead import taking_ahead
+from dataservice.client.ahead import DevicePrefetch
 from dataservice.client.anticipation import Anticipation
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Make, Stretch, Take
 from dataservice.client.job import Job
 from dataservice.client.next_epoch import NextEpoch
 from dataservice.client.pieces import ReadOptions
+from dataservice.client.same_data import SameDataCheck, is_sharded
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
 from dataservice.dataset.dataset import known_length
-from dataservice.dataset.index import Stride
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_of, state_of
 from dataservice.dataset.scope import ENDLESS
@@ -68,7 +68,8 @@ class Loader:
         """The one that the loop is in."""
         self._closed = False
         self._may_overlap = not connector.settings.chose_share
-        """Whether to warn if it finds itself among ranks."""
+        """Whether other ranks may get the same data without the program's having asked for that."""
+        self._same_data: SameDataCheck | None = None
         self._upcoming = NextEpoch()
         self._finalizer = weakref.finalize(self, _close, self._upcoming, connector)
 
@@ -244,7 +245,8 @@ class Loader:
             logger.info("epoch %d had been read to its end when the state was saved", epoch)
             self._restore(place)
             return
-        self._warn_of_ranks(plan)
+        self._check_ranks(plan, epoch)
+        plan.variant(place.changes).check_fresh()
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
         with self._begin(place, options) as run, self._meter.following(run), self._taking(run, options) as (take, make):
@@ -268,8 +270,13 @@ class Loader:
         else:
             self._report(plan, run, options)
 
-    def _wait(self, run: Epoch, options: ReadOptions, ahead: Anticipation | None = None) -> Stretch | None:
-        stretch = run.next_stretch() if ahead is None else ahead.wait()
+    def _wait(self, run: Epoch, options: ReadOptions, ahead: Anticipation | None, block: bool) -> Stretch | None:
+        if ahead is not None:
+            stretch = ahead.wait(block)
+        elif block:
+            stretch = run.next_stretch()
+        else:
+            stretch = run.ready_stretch()
         if run.nears_end:
             self._look_ahead(run, options)
             if ahead is not None and self._upcoming.is_opening:
@@ -283,28 +290,37 @@ class Loader:
 
     @contextlib.contextmanager
     def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Make]]:
-        handover, waiting_for = self._connector.settings.handover, self._meter.waiting_for
+        handover = self._connector.settings.handover
         handover.begin()
-        make, in_client = handover.maker(), options.ends_in_client(run.plan)
-        if run.waiter is not None and handover.ahead:  # inline, user code would share the loop's global generators
-            with taking_ahead(run, partial(self._wait, run, options), handover, self._meter) as take:
-                yield take, operator.getitem
-        elif run.waiter is None or options.claiming or options.parallel or (in_client and options.prefetch_bytes):
-            yield partial(waiting_for, partial(self._wait, run, options)), make
-        else:
-            ahead = Anticipation(run, run.waiter, make if handover.suits_any_thread else None, in_client)
-            with contextlib.closing(ahead):
-                yield partial(ahead.take, partial(waiting_for, partial(self._wait, run, options, ahead))), make
+        # Inline, user code draws from the loop's global generators, so nothing may run beside the loop.
+        to_device = handover.ahead and run.waiter is not None
+        make = operator.getitem if to_device else handover.maker()
+        in_client = options.ends_in_client(run.plan)
+        on_demand = options.claiming or options.parallel or (in_client and options.prefetch_bytes)
+        with contextlib.ExitStack() as stack:
+            ahead = None
+            if run.waiter is not None and not on_demand:
+                in_any_thread = to_device or handover.suits_any_thread
+                ahead = Anticipation(run, run.waiter, make if in_any_thread else None, in_client)
+                stack.callback(ahead.close)
+            take: Take = partial(self._meter.waiting_for, partial(self._wait, run, options, ahead, True))
+            poll: Take = partial(self._wait, run, options, ahead, False)
+            if ahead is not None:
+                take = partial(ahead.take, take)
+                poll = partial(ahead.take, poll)
+            if to_device:
+                prefetch = DevicePrefetch(take, poll, handover, self._meter)
+                stack.callback(prefetch.close)
+                take = prefetch.take
+            yield take, make
 
-    def _warn_of_ranks(self, plan: Plan) -> None:
-        if self._may_overlap and (world := current_world()).size > 1:
-            self._may_overlap = False
-            if not any(isinstance(step, Stride) and step.stride > 1 for step in plan.steps):
-                warnings.warn(
-                    f"this is rank {world.rank} of {world.size}, and this loader gives every rank all of its data. "
-                    'Pass num_consumers="auto" to deal it out, or num_consumers=1 if that is meant',
-                    stacklevel=3,
-                )
+    def _check_ranks(self, plan: Plan, epoch: int) -> None:
+        """Among ranks, a loader that was not told what each is to get must not give them all the same."""
+        if not self._may_overlap or (world := current_world()).size == 1 or is_sharded(plan):
+            return
+        if self._same_data is None:
+            self._same_data = SameDataCheck(world, plan, epoch, self._connector.registered_id)
+        self._same_data.check()
 
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:

@@ -16,10 +16,31 @@ from dataservice.errors import InvalidArgument
 _ORIGINS_PER_SHARD = record_origin(0, 0) - record_origin(1, 0)
 
 
+class ListedFile(Protocol):
+    """A file as it was when the dataset was built."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def remote(self) -> bool: ...
+
+
+class ListedFiles(Protocol):
+    def __iter__(self) -> Iterator[ListedFile]: ...
+    def first_newer_than(self, time_ns: int) -> str | None: ...
+
+
 class IndexedReader(Protocol):
     """Yields a Failure in a damaged record's place. What it raises may not happen again, so is never skipped."""
 
     size: int
+
+    @property
+    def files(self) -> ListedFiles: ...
 
     @property
     def edges(self) -> Positions | None:
@@ -33,6 +54,9 @@ class StreamReader(Protocol):
     """Fails as an IndexedReader does."""
 
     shards: int
+
+    @property
+    def files(self) -> ListedFiles: ...
 
     def read(self, shard: int) -> Generator[Any, None, None]: ...
     def path_of(self, shard: int) -> str: ...
@@ -68,6 +92,8 @@ class ReadIndexedFiles(Source):
     name: str
     files: int
     listing: str
+
+    known_by_arguments = True
 
     @property
     def label(self) -> str:
@@ -106,6 +132,8 @@ class StreamFiles(ReadShards):
     listing: str = ""
     rows: int = 1
     """How many samples one record holds."""
+
+    known_by_arguments = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,6 +181,8 @@ class InterleaveFiles(Interleave):
 @dataclass(eq=False, kw_only=True, repr=False)
 class FromHuggingFace(FromSequence):
     listing: str
+
+    known_by_arguments = True
 
     @property
     def label(self) -> str:

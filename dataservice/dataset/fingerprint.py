@@ -7,6 +7,7 @@ import functools
 import hashlib
 import mmap
 import os
+import pathlib
 import random
 import sys
 import sysconfig
@@ -48,7 +49,12 @@ def _is_library(module_name: object) -> bool:
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if name == "__main__" or not isinstance(file, str):
         return False
-    return file.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(file.split(os.sep))
+    return is_installed(file)
+
+
+def is_installed(path: str) -> bool:
+    """Whether the file belongs to Python or to an installed package."""
+    return path.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
 
 def class_name(kind: type) -> str:
@@ -75,11 +81,26 @@ class Fingerprints:
     def __init__(self) -> None:
         self.classes: dict[str, list[type]] = {}
         """The user's classes that it came across."""
+        self.texts: list[str] = []
+        """The strings and paths that it came across."""
+        self.names: set[str] = set()
+        """The globals and attributes that the user's functions name."""
+        self.imports: set[str] = set()
+        """What those functions import as they run."""
+        self.code_files: set[str] = set()
         self._known: dict[int, tuple[Any, bytes]] = {}
         self._depth = 0
 
+    def variables(self) -> dict[str, str]:
+        """The environment variables that the user's functions may read."""
+        if not self.names & {"environ", "getenv"}:
+            return {}
+        return {name: os.environ[name] for name in sorted(set(os.environ).intersection(self.texts))}
+
     def of(self, value: Any) -> bytes:
         kind = type(value)
+        if kind is str or isinstance(value, pathlib.PurePath):
+            self.texts.append(str(value))
         if kind in _SCALARS:
             return _hash(ascii(value))
         if kind is int:
@@ -99,7 +120,10 @@ class Fingerprints:
 
     def _all(self, values: Iterable[Any]) -> bytes:
         listed = list(values)
-        if _SCALARS.union([int]).issuperset(map(type, listed)):
+        kinds = set(map(type, listed))
+        if _SCALARS.union([int]).issuperset(kinds):
+            if str in kinds:
+                self.texts += [value for value in listed if type(value) is str]
             with contextlib.suppress(ValueError):  # an int with too many digits
                 return _hash(ascii(listed))
         return _hash(*map(self.of, listed))
@@ -123,8 +147,11 @@ class Fingerprints:
             return self._class(value) if isinstance(value, type) else _hash(value.__name__)
         if kind is types.CodeType:
             shape = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
-            names = value.co_names, value.co_varnames, value.co_freevars
-            return self._all([value.co_code, getattr(value, "co_exceptiontable", b""), value.co_consts, shape, names])
+            body = list(map(self.of, (value.co_code, getattr(value, "co_exceptiontable", b""), value.co_consts)))
+            count = len(self.texts)
+            layout = self.of(shape), self.of((value.co_names, value.co_varnames, value.co_freevars))
+            del self.texts[count:]  # the name of a variable is not that of a file
+            return _hash(*body, *layout)
         if kind is types.FunctionType:
             return self._function(value)
         if kind is types.MethodType and value.__self__ is random._inst:  # a threaded map replaces its function
@@ -151,6 +178,8 @@ class Fingerprints:
             return layout + self._all(place)
         if array.dtype.names:  # without the padding between fields
             return layout + self._all([array[name] for name in array.dtype.names])
+        if array.dtype.kind == "U":
+            self.texts += array.ravel().tolist()
         digest, rows = hashlib.sha256(layout), np.atleast_1d(array)
         step = max(1, _CHUNK_BYTES * len(rows) // max(rows.nbytes, 1))
         for start in range(0, len(rows), step):
@@ -166,13 +195,25 @@ class Fingerprints:
         if _is_library(home):  # a decorator's wrapper holds the user's function in a cell
             return self._all([home, function.__qualname__, cells])
         codes = list(_with_nested(function.__code__))
-        loads = (one for code in codes for one in dis.get_instructions(code))
+        loads = [one for code in codes for one in dis.get_instructions(code)]
+        self._note_code(codes, loads)
         wanted = sorted({one.argval for one in loads if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         used = {name: function.__globals__[name] for name in wanted if name in function.__globals__}
         attributes = sorted({name for code in codes for name in code.co_names})
         reached = self._in_modules([*used.values(), *cells], attributes)
         defaults = function.__defaults__, function.__kwdefaults__
         return self._all([function.__code__, defaults, cells, used, reached, vars(function)])
+
+    def _note_code(self, codes: list[types.CodeType], instructions: list[dis.Instruction]) -> None:
+        self.names.update(name for code in codes for name in code.co_names)
+        self.code_files.add(codes[0].co_filename)
+        module = ""
+        for instruction in instructions:
+            if instruction.opname == "IMPORT_NAME":
+                module = instruction.argval
+                self.imports.add(module)
+            elif instruction.opname == "IMPORT_FROM":  # the name may be a module too
+                self.imports.add(f"{module}.{instruction.argval}")
 
     @staticmethod
     def _in_modules(values: list[Any], attributes: list[str]) -> list[Any]:

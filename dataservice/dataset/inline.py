@@ -122,6 +122,7 @@ def checked(pieces: Pieces, recorder: Recorder, skips: SkipLog) -> Pieces:
 
 
 def iterate(plan: Plan, epoch: int) -> Generator[Any, None, None]:
+    plan.check_fresh()
     count = 0
     with contextlib.closing(inline_pieces(plan, plan.address(epoch), None, SkipLog())) as pieces:
         for piece in pieces:

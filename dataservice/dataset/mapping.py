@@ -12,7 +12,7 @@ from typing import Any
 
 from dataservice._native.keys import derive
 from dataservice._native.loops import Mapped
-from dataservice.dataset import breadcrumb, call_draws, seeding
+from dataservice.dataset import breadcrumb, call_draws, file_reads, seeding
 from dataservice.dataset.boundary import own_steps
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
@@ -28,6 +28,8 @@ _preparing = threading.RLock()
 
 def _run_once(setup: Callable[[], Any]) -> Any:
     """Pipelines that share a `setup` function in one process share its result."""
+    if any(watcher.reruns_setup for watcher in file_reads.active()):
+        return setup()
     with _preparing:
         try:
             known = setup in _prepared

@@ -190,6 +190,10 @@ class Plan:
     def has_declared_length(self) -> bool:
         return any(isinstance(step, DeclareLength) for step in self.steps)
 
+    def check_fresh(self) -> None:
+        for step in self.steps:
+            step.check_fresh()
+
     def check_count(self, count: int) -> None:
         """At the end of a whole epoch. `len()` takes an endless repeat to be endless, which it is not if empty."""
         if self.length not in (None, ENDLESS, count) and not self.has_declared_length:

@@ -16,6 +16,7 @@ class Revised(IndexStep):
     """An outline."""
 
     unsigned = ("former",)
+    known_by_arguments = True
 
     @property
     def label(self) -> str:

@@ -56,6 +56,8 @@ class Step:
     catches_failures: ClassVar[bool] = False
     stops_failures: ClassVar[bool] = False
     """Whether no later step may catch a failure from before it."""
+    known_by_arguments: ClassVar[bool] = False
+    """Whether its `listing` or `key` says what it reads. Its code then holds what differs from host to host."""
     unsigned: ClassVar[tuple[str, ...]] = ()
     """The fields that may differ when a saved state is loaded."""
 
@@ -138,6 +140,9 @@ class Step:
     def reads_ahead(self) -> bool:
         """Whether `read` may run such code for a position before the ones before it are taken."""
         return False
+
+    def check_fresh(self) -> None:
+        """Runs in the training program before each epoch, and raises if the step would give stale data."""
 
     def prepare(self) -> None:
         """Runs before each split, unseeded."""

@@ -80,6 +80,18 @@ class Files:
     def __iter__(self) -> Iterator[File]:
         return map(self.__getitem__, range(len(self)))
 
+    def first_newer_than(self, time_ns: int) -> str | None:
+        """The name of a file that was changed after this time, or whose store does not say when it was."""
+        from dataservice.sources import remote  # which imports this module
+
+        def is_newer(file: File) -> bool:
+            changed_ns = remote.modified_ns(file, self.storage_options) if file.remote else file.version
+            return changed_ns is None or changed_ns > time_ns
+
+        files = list(self)
+        verdicts = in_threads(is_newer, files) if self.remote else map(is_newer, files)
+        return next((file.name for file in itertools.compress(files, verdicts)), None)
+
 
 def listing(files: Sequence[File], *options: Any) -> str:
     """A digest of the files and options, which stays the same when the files move together."""

@@ -69,6 +69,10 @@ class Images:
         self._files, self._labels, self._decode = files, np.array(labels, np.int64), decode
         self.classes, self.size = classes, len(files)
 
+    @property
+    def files(self) -> Files:
+        return self._files
+
     def path_of(self, position: int) -> str:
         return self._files[position].name
 

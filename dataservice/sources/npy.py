@@ -335,6 +335,10 @@ class StreamedArrays:
     def __init__(self, files: Files, columns: list[str] | None) -> None:
         self._files, self._columns, self.shards = files, columns, len(files)
 
+    @property
+    def files(self) -> Files:
+        return self._files
+
     def path_of(self, shard: int) -> str:
         return self._files[shard].name
 

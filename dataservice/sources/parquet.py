@@ -69,6 +69,10 @@ class RowGroups:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_footers": {}}
 
+    @property
+    def files(self) -> Files:
+        return self._files
+
     def path_of(self, shard: int) -> str:
         return self._files[self._groups[shard, 0]].name
 

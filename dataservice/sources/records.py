@@ -175,6 +175,10 @@ class StreamedRecords:
         with contextlib.closing(self.read(0)) as elements:
             next(elements, None)
 
+    @property
+    def files(self) -> Files:
+        return self._files
+
     def path_of(self, shard: int) -> str:
         return self._files[shard].name
 

@@ -4,6 +4,8 @@ A driver's exceptions hold the URL and often the credentials, in their text and 
 leaves this module, not even as the cause or the context of another error.
 """
 
+import datetime
+import email.utils
 import fnmatch
 import glob
 import logging
@@ -26,7 +28,17 @@ logger = logging.getLogger("dataservice")
 
 RETRY_SECONDS = (0.25, 1.0, 4.0, 10.0)
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "Last-Modified", "LastModified", "mtime")
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "md5Hash",
+    "blob_id",
+    "Last-Modified",
+    "LastModified",
+    "mtime",
+    "created",
+)
 _REFUSALS = (401, 403)
 _MIN_HIDDEN_LENGTH = 4
 
@@ -248,6 +260,22 @@ def walk(directory: str, left_out: Callable[[str], bool], storage_options: Stora
         if not is_folder and not any(map(left_out, names)):
             files.append(search.file(path, details))
     return files
+
+
+def modified_ns(file: File, storage_options: StorageOptions) -> int | None:
+    """When the store says that the file was last changed. None if it does not say."""
+    filesystem, path = _connect(file.path, storage_options)
+
+    def ask() -> datetime.datetime | None:
+        try:
+            moment: datetime.datetime = filesystem.modified(path)
+        except NotImplementedError:  # as over HTTP, where the time is a header
+            header = filesystem.info(path).get("Last-Modified")
+            return email.utils.parsedate_to_datetime(header) if header else None
+        return moment
+
+    moment = _retried(file.path, storage_options, ask)
+    return None if moment is None else int(moment.timestamp() * 1e9)
 
 
 class RemoteFile:

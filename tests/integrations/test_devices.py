@@ -1,11 +1,13 @@
 """`device=` with PyTorch. Its "meta" device takes the path of an accelerator, without the copies."""
 
 import collections
+import itertools
+import random
 import threading
 
 import numpy as np
 import pytest
-from support.processes import Gate, wait_until
+from support.processes import Gate, run_python, wait_until, write_script
 
 import dataservice as ds
 from dataservice import Dataset, errors
@@ -65,6 +67,53 @@ def test_an_error_comes_at_its_place_and_a_break_ends_the_thread(cluster, tmp_pa
             break
         assert not moving_threads()
         gate.open()
+
+
+def test_the_sampler_and_unpickling_run_in_the_loops_thread_and_leave_its_draws_alone(cluster, monkeypatch):
+    monkeypatch.setattr("dataservice.client.sampler._READ_LATER", 8)
+    monkeypatch.setattr("dataservice.client.sampled_epoch._PART_BATCHES", (4, 4))
+    threads = []
+
+    class Endless:
+        def __iter__(self):
+            while True:
+                threads.append(threading.get_ident())
+                yield random.randrange(50)
+
+    class Leaf:
+        def __setstate__(self, state):
+            threads.append(threading.get_ident())
+
+        def __getstate__(self):
+            return 1
+
+    def run(**options):
+        random.seed(1)
+        with ds.DataLoader(range(50), 2, sampler=Endless(), collate_fn=collate, service=cluster, **options) as loader:
+            return [(indices, random.random()) for indices, _ in itertools.islice(loader, 100)]
+
+    def collate(indices):
+        return indices, Leaf()
+
+    assert run(device="meta") == run()
+    assert set(threads) == {threading.get_ident()}
+
+
+def test_a_loop_at_the_top_of_a_module_gets_that_modules_classes(tmp_path):
+    """Unpickling them in another thread would wait for the import, which waits for the loop."""
+    module = """
+        import os
+        import dataservice as ds
+
+        class Leaf:
+            pass
+
+        if os.environ["LOOP_PROCESS"] == str(os.getpid()):
+            leaves = list(ds.Dataset.range(9).map(lambda _: Leaf()).distribute(device="meta", executors=1))
+    """
+    write_script(tmp_path, module, "training.py")
+    main = "import os; os.environ['LOOP_PROCESS'] = str(os.getpid()); import training; print(len(training.leaves))"
+    assert run_python("-c", main, cwd=tmp_path).stdout == "9\n"
 
 
 @pytest.mark.parametrize(

@@ -100,11 +100,11 @@ def test_stored_skips_still_count(tmp_path):
 
 
 def test_a_source_that_has_changed_under_a_partial_snapshot_is_refused(tmp_path):
-    (size := tmp_path / "size").write_text("20")
-    dataset = ds.Dataset.from_shards([size], lambda path: range(int(path.read_text()))).snapshot(tmp_path / "s")
+    sizes = [20]
+    dataset = ds.Dataset.from_shards([0], lambda shard: range(sizes[shard])).snapshot(tmp_path / "s")
     assert len(list(dataset)) == 20
     next(tmp_path.glob("s/*/elements/*/*.split")).unlink()
-    size.write_text("10")
+    sizes[0] = 10
     with pytest.raises(FailedPrecondition, match="gave other samples than when"):
         list(dataset)
 

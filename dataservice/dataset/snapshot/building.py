@@ -7,17 +7,19 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
+
 from dataservice import arguments
 from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.files import FromHuggingFace, ReadIndexedFiles, StreamFiles
 from dataservice.dataset.fingerprint import Fingerprints
-from dataservice.dataset.mapping import IgnoreErrors
+from dataservice.dataset.identity import code_digests
 from dataservice.dataset.plan import Options, Plan, chain_of, in_version_1, revised
 from dataservice.dataset.revised import Revised
 from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.signature import digest_of
 from dataservice.dataset.snapshot.by_shard import InterleaveSnapshot, SnapshotShards, Ungroup
-from dataservice.dataset.snapshot.indexed import Snapshot, Stored
+from dataservice.dataset.snapshot.freshness import Freshness
+from dataservice.dataset.snapshot.indexed import Snapshot
 from dataservice.dataset.snapshot.leaves import Leaves
 from dataservice.dataset.snapshot.split_file import FORMAT
 from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot, StoredBoundary, frozen
@@ -29,8 +31,6 @@ from dataservice.redaction import without_signature
 _MAX_VERSION = 256
 _KEY_VERSION = 1
 """A pipeline whose order changes with the sequence version has other steps then, so this need not change too."""
-_KNOWN_BY_ARGUMENTS = (ReadIndexedFiles, StreamFiles, FromHuggingFace, Stored, StoredBoundary, SnapshotShards, Revised)
-"""Their `listing` or `key` says what they read, and their code holds what differs from host to host."""
 
 
 def local_folder(path: Any) -> str:
@@ -60,13 +60,6 @@ def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
-def _unsigned(step: Step, fingerprints: Fingerprints) -> list[Any]:
-    """What decides a step's elements, and is not in the signature."""
-    if isinstance(step, _KNOWN_BY_ARGUMENTS):
-        return [getattr(step, "key", None)]
-    return [fingerprints.of(step.code).hex(), step.limit if isinstance(step, IgnoreErrors) else None]
-
-
 def _staged(step: Step, options: Options, version: str | int | None, store: Store, folder: str) -> Step:
     shared: dict[str, Any] = {"code": store, "folder": folder, "key": store.key, "usual_split": options.split_size}
     last, ordinal = frozen(step, shared)
@@ -86,7 +79,8 @@ def _snapshot(step: Step, options: Options, folder: str, version: str | int | No
     plan = Plan.of(step, dataclasses.replace(options, epoch=None))
     fingerprints = Fingerprints()
     steps = digest_of(plan)
-    key = _digest(FORMAT, _KEY_VERSION, steps, [_unsigned(one, fingerprints) for one in plan.steps], version)
+    key = _digest(FORMAT, _KEY_VERSION, steps, code_digests(plan, fingerprints), version)
+    key, declared = Freshness(plan, fingerprints, key).choose(folder)
     leaves = Leaves({name: kinds[0] for name, kinds in fingerprints.classes.items() if len(kinds) == 1}, True)
     about = {
         "key": key,
@@ -97,6 +91,7 @@ def _snapshot(step: Step, options: Options, folder: str, version: str | int | No
         "ranks": step.ranks_so_far,
     }
     store = Store(os.path.join(folder, key), key, leaves)
+    store.declared = np.frombuffer(declared, np.uint8)
     if not step.indexed:
         portable = _staged(step, options, version, store, folder="")
         store.manifest = sealed(about | {"outline": Plan.of(portable, Options()).outline})

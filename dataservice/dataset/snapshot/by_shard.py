@@ -32,6 +32,7 @@ from dataservice.dataset.ledger import NOT_DETERMINISTIC, Recorder
 from dataservice.dataset.plan import Options, Plan
 from dataservice.dataset.scope import Address, Positions, Scope
 from dataservice.dataset.shards import Interleave, ReadShards
+from dataservice.dataset.snapshot.dependencies import check_unchanged
 from dataservice.dataset.snapshot.staged import StagedSnapshot
 from dataservice.dataset.snapshot.store import ELEMENTS, Store, read_sealed, waits
 from dataservice.dataset.snapshot.stored_stage import StoredStage
@@ -91,6 +92,7 @@ class SnapshotShards(ReadShards):
     ranks: dict[str, int]
 
     unsigned = ("folder", "key")
+    known_by_arguments = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,6 +108,12 @@ class SnapshotShards(ReadShards):
     def has_code(self) -> bool:
         """Shards are never read in the client, and stored elements need no seeds."""
         return False
+
+    def check_fresh(self) -> None:
+        if self.code is None:
+            check_unchanged(os.path.join(self.folder, self.key), ())
+        else:
+            self._plan.check_fresh()
 
     def earlier(self) -> Plan:
         return Plan.from_outline(*self.code[:2])

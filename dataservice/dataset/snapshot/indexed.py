@@ -5,16 +5,19 @@ import contextlib
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.failure import Failure
+from dataservice.dataset.identity import source_files
 from dataservice.dataset.indexed import Source
 from dataservice.dataset.inputs import Inputs
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.scope import Positions, Scope
+from dataservice.dataset.snapshot.dependencies import check_unchanged
 from dataservice.dataset.snapshot.split_file import SplitFile, SplitWriter
 from dataservice.dataset.snapshot.store import ELEMENTS, Store, waits
 from dataservice.dataset.stage import Outcome, Sink, Stage
@@ -45,6 +48,8 @@ class Stored(Source):
     folder: str
     rows: int
     ranks: dict[str, int]
+
+    known_by_arguments = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +86,12 @@ class Snapshot(Stored):
     def store(self) -> Store:
         store: Store = self.code[0]
         return store
+
+    def check_fresh(self) -> None:
+        sources = () if self.code is None else source_files(self._plan.steps[-1])
+        check_unchanged(os.path.join(self.folder, self.key), sources)
+        if self.code is not None:
+            self._plan.check_fresh()
 
     def earlier(self) -> Plan:
         return Plan.from_outline(*self.code[1:])
@@ -155,7 +166,7 @@ class Snapshot(Stored):
     def _compute(self, split: int, holes: list[int]) -> dict[int, Failure]:
         """Stores it, unless that would fill no hole. Returns the failures by offset."""
         plan = self._plan
-        with contextlib.closing(SplitWriter(self.store.leaves)) as writer:
+        with contextlib.closing(SplitWriter(self.store.leaves)) as writer, self.store.recording():
             outcome = compute(plan.last, split, self.size, Scope(plan.address(0), Inputs()), writer)
             if outcome.failure is not None:
                 outcome.failure.final = True

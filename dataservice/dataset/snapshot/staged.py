@@ -6,14 +6,17 @@ stage it is the address's `stage`, which no draw depends on.
 """
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dataservice._native.keys import derive
 from dataservice.dataset.boundary import Boundary
+from dataservice.dataset.identity import source_files
 from dataservice.dataset.index import IndexStep
 from dataservice.dataset.mix import Mix
 from dataservice.dataset.scope import Address, Positions, Reach, Scope
+from dataservice.dataset.snapshot.dependencies import check_unchanged
 from dataservice.dataset.snapshot.stored_stage import StoredStage, as_drawn
 from dataservice.dataset.step import Need, Step
 
@@ -53,6 +56,7 @@ class StoredBoundary(Boundary):
     usual_split: int | None
 
     unsigned = ("folder", "key")
+    known_by_arguments = True
 
     def address(self, scope: Scope) -> Address:
         visit, shard, _, seed, _, pass_key = scope.address
@@ -81,6 +85,9 @@ class StagedSnapshot(StoredBoundary):
     @property
     def label(self) -> str:
         return f"{super().label} -> snapshot({self.folder})"
+
+    def check_fresh(self) -> None:
+        check_unchanged(os.path.join(self.folder, self.key), source_files(self))
 
     def address(self, scope: Scope) -> Address:
         return Address(self.stage, 0, 0, self.seed, derive(*scope.address) | 1, 0)

@@ -13,7 +13,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from dataservice._native.memory import Buffer
+from dataservice.dataset.snapshot import dependencies
 from dataservice.dataset.snapshot.leaves import Leaves
 from dataservice.dataset.snapshot.split_file import FORMAT, SplitFile, SplitWriter, newer_format
 from dataservice.errors import DataLoss, DataServiceError, FailedPrecondition, ResourceExhausted
@@ -67,8 +70,23 @@ class Store:
     def __init__(self, folder: str, key: str, leaves: Leaves) -> None:
         self.folder, self.key, self.leaves = folder, key, leaves
         self.manifest = b""
+        self.declared = np.empty(0, np.uint8)
+        """The declared record of its dependencies, if the folder had none. As an array, a host holds it once."""
+        self._recorder: dependencies.Recorder | None = None
         self._described = False
         self._longest_claim = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_recorder": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A dataset that is stored in a journal may lack the newer attributes."""
+        vars(self).update(vars(Store("", "", state["leaves"])) | state)
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        """Notes the files that user code reads meanwhile. The next commit stores the notes."""
+        self._recorder = self._recorder or dependencies.Recorder(self.folder)
+        return self._recorder.watching()
 
     def _name(self, stream: str, split: int) -> str:
         return f"{self.key}/{stream}/{split}"
@@ -107,6 +125,8 @@ class Store:
         """Unless `replace`, the first writer wins, so that nobody sees a split change."""
         try:
             self.describe()
+            if self._recorder is not None:
+                self._recorder.flush()
             _write(self.path(stream, split), chunks, replace)
         except OSError as error:
             raise self._unwritable(error) from None
@@ -114,6 +134,9 @@ class Store:
     def describe(self) -> None:
         path = os.path.join(self.folder, MANIFEST)
         if not (self._described and os.path.exists(path)):
+            declared = os.path.join(self.folder, dependencies.FOLDER, dependencies.DECLARED)
+            if len(self.declared) and not os.path.exists(declared):
+                _write(declared, [self.declared.tobytes()], replace=False)
             try:
                 read_sealed(path)
             except (OSError, DataLoss):

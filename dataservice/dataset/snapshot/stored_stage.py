@@ -138,7 +138,7 @@ class StoredStage(Stage):
 
     def _keep(self, address: Address, split: int, run: Callable[[Sink], Outcome]) -> _Split:
         """The elements come from the file's bytes the first time too."""
-        with contextlib.closing(SplitWriter(self._store.leaves)) as writer:
+        with contextlib.closing(SplitWriter(self._store.leaves)) as writer, self._store.recording():
             outcome = run(writer)
         if outcome.failure is None:
             self._commit(address, split, writer, outcome.skips)
@@ -150,7 +150,8 @@ class StoredStage(Stage):
 
     def _listed(self, run: Callable[[Sink], Outcome]) -> _Split:
         sink = ListSink(self._plain)
-        outcome = run(sink)
+        with self._store.recording():
+            outcome = run(sink)
         return _Split(sink.origins, sink, outcome.skips, outcome.failure)
 
     def _commit(self, address: Address, split: int, writer: SplitWriter, skips: Sequence[Skip]) -> None:

@@ -15,10 +15,12 @@ if len(sys.argv) == 1:
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import dataservice as ds
+from dataservice.client import same_data
 
 own = {"num_consumers": "auto", "executors": 1, "framework": "jax", "timeout": 120}
 data = ds.Dataset.range(60).shuffle().filter(lambda x: x % 7).batch(4, drop_remainder=True)
@@ -31,4 +33,9 @@ whole = [process_allgather(batch, tiled=True).tolist() for batch in data.distrib
 assert whole == expected.reshape(-1, 8).tolist()
 worker = next(iter(ds.Dataset.range(2).map(lambda _: os.getppid()).distribute(**own)))
 assert len(set(process_allgather(worker).tolist())) == 1
+
+same_data._WAIT_SECONDS = 120  # so that a slow process cannot be missed
+with pytest.raises(ds.errors.InvalidArgument, match="same pipeline as another rank"):
+    list(data.distribute(executors=0))
+assert list(ds.Dataset.range(rank, 4, 2).distribute(executors=0)) == [rank, rank + 2]
 jax.distributed.shutdown()

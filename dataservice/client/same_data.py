@@ -1,0 +1,87 @@
+"""Finds out whether several ranks read the same data, because the program has not said what each is to get.
+
+Each rank announces digests of what it reads, where the other ranks can see them. No rank needs an answer, since a
+loader may exist on one rank alone. A rank waits a moment for another rank's loader, so that usually all of them raise.
+"""
+
+import hashlib
+import time
+import warnings
+
+from dataservice.dataset.identity import identity_of
+from dataservice.dataset.index import Stride
+from dataservice.dataset.plan import Plan
+from dataservice.dataset.signature import digest_of
+from dataservice.errors import InvalidArgument
+from dataservice.integrations.announcements import Announcements, announcements_of
+from dataservice.integrations.world import World
+
+_WAIT_SECONDS = 2.0
+_POLL_SECONDS = 0.01
+_ADVICE = 'Pass num_consumers="auto" to give each rank its share, or num_consumers=1 if every rank is to get all of it'
+
+_announced_loaders = 0
+_unmatched_steps: set[str] = set()
+"""The pipelines for which this process has waited in vain. A loader that is built in each epoch waits once."""
+
+
+def is_sharded(plan: Plan) -> bool:
+    return any(isinstance(step, Stride) and step.stride > 1 for step in plan.steps)
+
+
+def warn_of_same_data(world: World) -> None:
+    warnings.warn(
+        f"this is rank {world.rank} of {world.size}, and this loader gives the rank all of its dataset. Unless the "
+        f"ranks have different datasets, they train on the same data. {_ADVICE}",
+        stacklevel=5,
+    )
+
+
+class SameDataCheck:
+    """For one loader. `dataset_id` is given if the plan has no code."""
+
+    def __init__(self, world: World, plan: Plan, epoch: int, dataset_id: str) -> None:
+        self._world = world
+        self._announcements: Announcements = announcements_of(world)
+        self._steps = digest_of(plan)
+        identity = dataset_id or identity_of(plan)
+        self._data = hashlib.sha256(f"{identity} {epoch}".encode()).hexdigest()[:32] if identity else None
+        self._has_begun = False
+
+    def check(self) -> None:
+        """At the start of each epoch. Raises if another rank has announced the same data."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin()
+        self._refuse_same_data()
+
+    def _begin(self) -> None:
+        global _announced_loaders
+        _announced_loaders += 1
+        loader = f"loader-{_announced_loaders}"
+        # In this order, so that whoever sees the last has the others too.
+        for name in filter(None, (self._data, self._steps, loader)):
+            self._announcements.add(name)
+        has_answer = self._steps not in _unmatched_steps and self._wait_for([loader, self._steps])
+        self._refuse_same_data()
+        if not has_answer:
+            _unmatched_steps.add(self._steps)
+        # Equal steps whose code differs, perhaps only in a captured argument, may still give the same data.
+        if not has_answer or self._announcements.is_shared(self._steps):
+            warn_of_same_data(self._world)
+
+    def _wait_for(self, names: list[str]) -> bool:
+        """Whether another rank announces any of them in time."""
+        deadline = time.monotonic() + (_WAIT_SECONDS if self._announcements.reach_others else 0)
+        while not any(map(self._announcements.is_shared, names)):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _refuse_same_data(self) -> None:
+        if self._data is not None and self._announcements.is_shared(self._data):
+            raise InvalidArgument(
+                f"rank {self._world.rank} of {self._world.size} reads the same pipeline as another rank, so both "
+                f"would train on the same data. {_ADVICE}"
+            )

@@ -1,0 +1,96 @@
+"""Notes which files user code reads, through Python's audit hook, so that work can be checked for staleness later."""
+
+import contextlib
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+_FILE_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_PROCESS_EVENTS = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spawn", "socket.connect"})
+_EVENTS = _FILE_EVENTS | _PROCESS_EVENTS
+
+_active: tuple["FileReads", ...] = ()
+_changing = threading.Lock()
+_is_hooked = False
+
+
+class Stamp(NamedTuple):
+    """What shows that a file or a folder has changed, without reading it."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+def stamp_of(path: str | int) -> Stamp | None:
+    """None unless it is a regular file or a folder."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+class FileReads:
+    """Subclasses hear of what any thread of this process does while `watching`. Their methods must open no file."""
+
+    reruns_setup = False
+    """Whether `setup` must run under its watch, even if another pipeline in this process has run it."""
+
+    def on_read(self, path: str, caller: FrameType) -> None:
+        """Before a file is opened for reading, or a folder is listed."""
+
+    def on_write(self, path: str) -> None:
+        """Before a file is opened to be written."""
+
+    def on_leaving_process(self) -> None:
+        """Before another process is started, or a connection is made."""
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        global _active, _is_hooked
+        with _changing:
+            if not _is_hooked:  # a hook cannot be removed
+                sys.addaudithook(_hook)
+                _is_hooked = True
+            _active = (*_active, self)
+        try:
+            yield
+        finally:
+            with _changing:
+                index = _active.index(self)
+                _active = _active[:index] + _active[index + 1 :]
+
+
+def active() -> tuple[FileReads, ...]:
+    return _active
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _active or event not in _EVENTS:
+        return
+    if event in _PROCESS_EVENTS:
+        for watcher in _active:
+            watcher.on_leaving_process()
+        return
+    if not isinstance(arguments[0], (str, bytes, os.PathLike)):  # a descriptor
+        return
+    path = os.fsdecode(arguments[0])
+    is_written = event == "open" and _replaces_or_extends(arguments[2])
+    for watcher in _active:
+        if is_written:
+            watcher.on_write(path)
+        else:
+            watcher.on_read(path, sys._getframe(1))
+
+
+def _replaces_or_extends(flags: int) -> bool:
+    """A file that is opened for update, as "r+" and `np.memmap` do, counts as read."""
+    return bool(flags & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND))

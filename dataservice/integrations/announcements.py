@@ -1,0 +1,93 @@
+"""Lets a rank announce a name, and see whether another rank has announced it too. No call waits for another rank."""
+
+import contextlib
+import hashlib
+import os
+import socket
+import sys
+from typing import Any, Protocol
+
+from dataservice.integrations.world import World
+
+_announced: dict[tuple[World, str], object] = {}
+"""What this process has announced, each with whatever keeps the announcement alive."""
+
+
+class Announcements(Protocol):
+    reach_others: bool
+    """Whether any other rank can see them."""
+
+    def add(self, name: str) -> None: ...
+
+    def is_shared(self, name: str) -> bool:
+        """For a name that this rank has added."""
+
+
+class _InTorchStore:
+    """The store fails once the rank that holds it has gone. Nothing can be told then."""
+
+    reach_others = True
+
+    def __init__(self, world: World, store: Any) -> None:
+        self._world = world
+        self._store = store
+
+    def _count(self, name: str, more: int) -> int:
+        with contextlib.suppress(RuntimeError):
+            return int(self._store.add(f"dataservice/{self._world.run}/{name}", more))
+        return 0
+
+    def add(self, name: str) -> None:
+        if _announced.get((self._world, name)) is not self._store:
+            _announced[self._world, name] = self._store
+            self._count(name, 1)
+
+    def is_shared(self, name: str) -> bool:
+        return self._count(name, 0) > 1
+
+
+class _InJaxStore:
+    reach_others = True
+
+    def __init__(self, world: World, client: Any) -> None:
+        self._world = world
+        self._client = client
+
+    def add(self, name: str) -> None:
+        self._client.key_value_set(f"dataservice/{name}/{self._world.rank}", "1", allow_overwrite=True)
+
+    def is_shared(self, name: str) -> bool:
+        return len(self._client.key_value_dir_get(f"dataservice/{name}/")) > 1
+
+
+class _OnThisMachine:
+    """For ranks without a process group. An announcement is the name of a socket, which ends with its process."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._others = [rank for rank in range(world.size) if rank != world.rank] if world.run else []
+        self.reach_others = bool(self._others) and len(world.neighbours) > 1
+
+    def _address(self, name: str, rank: int) -> str:
+        digest = hashlib.sha256(f"{os.getuid()} {self._world.run} {name} {rank}".encode()).hexdigest()[:32]
+        return f"\0dataservice-rank-{digest}"
+
+    def add(self, name: str) -> None:
+        if self._others and (self._world, name) not in _announced:
+            _announced[self._world, name] = holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            with contextlib.suppress(OSError):  # a process that this rank forked holds the name already
+                holder.bind(self._address(name, self._world.rank))
+
+    def is_shared(self, name: str) -> bool:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            return any(probe.connect_ex(self._address(name, rank)) == 0 for rank in self._others)
+
+
+def announcements_of(world: World) -> Announcements:
+    torch: Any = sys.modules.get("torch.distributed")
+    if torch is not None and torch.is_available() and torch.is_initialized():
+        return _InTorchStore(world, torch.distributed_c10d._get_default_store())
+    jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if jax is not None and jax.client is not None:
+        return _InJaxStore(world, jax.client)
+    return _OnThisMachine(world)
