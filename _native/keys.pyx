@@ -1,4 +1,4 @@
-"""The hash and the permutation of sequence version 1. Changing either changes every user's batches."""
+"""The hash and the permutation of the sequence. Changing either changes every user's batches."""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t

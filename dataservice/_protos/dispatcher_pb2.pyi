@@ -326,11 +326,14 @@ class Consumer(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     READING_FIELD_NUMBER: builtins.int
     AGE_SECONDS_FIELD_NUMBER: builtins.int
+    PEEKS_FIELD_NUMBER: builtins.int
     index: builtins.int
     epoch: builtins.int
     reading: builtins.bool
     age_seconds: builtins.float
     """of the report, when the dispatcher passes it on"""
+    peeks: builtins.int
+    """the epochs that it has used up by looking at their first batches"""
     def __init__(
         self,
         *,
@@ -338,10 +341,54 @@ class Consumer(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         reading: builtins.bool = ...,
         age_seconds: builtins.float = ...,
+        peeks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "epoch", b"epoch", "index", b"index", "reading", b"reading"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "epoch", b"epoch", "index", b"index", "peeks", b"peeks", "reading", b"reading"]) -> None: ...
 
 global___Consumer = Consumer
+
+@typing_extensions.final
+class Unread(google.protobuf.message.Message):
+    """Splits of a named job that a client claimed, and whose elements did not reach its loop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: builtins.int
+    FIRST_SPLIT_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    STOP_SPLIT_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    OF_REQUEST_FIELD_NUMBER: builtins.int
+    TAKER_FIELD_NUMBER: builtins.int
+    TAKER_SEQUENCE_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    """a turn, as on the board"""
+    first_split: builtins.int
+    skipped: builtins.int
+    """elements from the start of that split that did reach the loop"""
+    stop_split: builtins.int
+    cursor: builtins.str
+    """from which a new opening can reach them"""
+    of_request: builtins.int
+    """in place of the splits: whatever the request with this sequence number was given"""
+    taker: builtins.int
+    """the token of the member that reads them now"""
+    taker_sequence: builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: builtins.int = ...,
+        first_split: builtins.int = ...,
+        skipped: builtins.int = ...,
+        stop_split: builtins.int = ...,
+        cursor: builtins.str = ...,
+        of_request: builtins.int = ...,
+        taker: builtins.int = ...,
+        taker_sequence: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cursor", b"cursor", "epoch", b"epoch", "first_split", b"first_split", "of_request", b"of_request", "skipped", b"skipped", "stop_split", b"stop_split", "taker", b"taker", "taker_sequence", b"taker_sequence"]) -> None: ...
+
+global___Unread = Unread
 
 @typing_extensions.final
 class Board(google.protobuf.message.Message):
@@ -413,10 +460,29 @@ class Board(google.protobuf.message.Message):
         def HasField(self, field_name: typing_extensions.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing_extensions.final
+    class HandedBackEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Unread: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Unread | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     VERSION_FIELD_NUMBER: builtins.int
     NEXT_SPLITS_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     FORGOTTEN_BELOW_FIELD_NUMBER: builtins.int
+    HANDED_BACK_FIELD_NUMBER: builtins.int
     version: builtins.int
     @property
     def next_splits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
@@ -426,6 +492,9 @@ class Board(google.protobuf.message.Message):
         """by token"""
     forgotten_below: builtins.int
     """epochs that are over"""
+    @property
+    def handed_back(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Unread]:
+        """by a random id"""
     def __init__(
         self,
         *,
@@ -433,8 +502,9 @@ class Board(google.protobuf.message.Message):
         next_splits: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         members: collections.abc.Mapping[builtins.int, global___Board.Member] | None = ...,
         forgotten_below: builtins.int = ...,
+        handed_back: collections.abc.Mapping[builtins.int, global___Unread] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["forgotten_below", b"forgotten_below", "members", b"members", "next_splits", b"next_splits", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["forgotten_below", b"forgotten_below", "handed_back", b"handed_back", "members", b"members", "next_splits", b"next_splits", "version", b"version"]) -> None: ...
 
 global___Board = Board
 
@@ -442,12 +512,31 @@ global___Board = Board
 class CheckIn(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing_extensions.final
+    class HandedBackEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Unread: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Unread | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKEN_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     BOARD_FIELD_NUMBER: builtins.int
     FIRST_EPOCH_FIELD_NUMBER: builtins.int
     EXHAUSTED_FIELD_NUMBER: builtins.int
+    HANDED_BACK_FIELD_NUMBER: builtins.int
     token: builtins.int
     """outlasts the job client"""
     sequence: builtins.int
@@ -460,6 +549,8 @@ class CheckIn(google.protobuf.message.Message):
     """if there is none"""
     exhausted: builtins.int
     """an epoch that it has found to have no more splits"""
+    @property
+    def handed_back(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Unread]: ...
     def __init__(
         self,
         *,
@@ -469,9 +560,10 @@ class CheckIn(google.protobuf.message.Message):
         board: global___Board | None = ...,
         first_epoch: builtins.int = ...,
         exhausted: builtins.int | None = ...,
+        handed_back: collections.abc.Mapping[builtins.int, global___Unread] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted", "first_epoch", b"first_epoch", "sequence", b"sequence", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted", "first_epoch", b"first_epoch", "handed_back", b"handed_back", "sequence", b"sequence", "token", b"token"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_epoch", b"_epoch"]) -> typing_extensions.Literal["epoch"] | None: ...
     @typing.overload
@@ -651,6 +743,7 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
     BEGINS_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     AGAIN_FIELD_NUMBER: builtins.int
+    TAKES_HANDED_BACK_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     @property
     def check_in(self) -> global___CheckIn: ...
@@ -663,6 +756,8 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
     def address(self) -> dataservice._protos.types_pb2.Address: ...
     again: builtins.bool
     """and the client has been in this epoch before"""
+    takes_handed_back: builtins.bool
+    """asks for one range that was handed back, in any turn of the epoch"""
     def __init__(
         self,
         *,
@@ -673,9 +768,10 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
         begins: builtins.bool = ...,
         address: dataservice._protos.types_pb2.Address | None = ...,
         again: builtins.bool = ...,
+        takes_handed_back: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "check_in", b"check_in", "reading_from", b"reading_from"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "again", b"again", "begins", b"begins", "check_in", b"check_in", "job_client_id", b"job_client_id", "reading_from", b"reading_from", "splits", b"splits"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_reading_from", b"_reading_from", "address", b"address", "again", b"again", "begins", b"begins", "check_in", b"check_in", "job_client_id", b"job_client_id", "reading_from", b"reading_from", "splits", b"splits", "takes_handed_back", b"takes_handed_back"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_reading_from", b"_reading_from"]) -> typing_extensions.Literal["reading_from"] | None: ...
 
 global___ClaimSplitsRequest = ClaimSplitsRequest
@@ -688,6 +784,7 @@ class ClaimSplitsResponse(google.protobuf.message.Message):
     SPLITS_FIELD_NUMBER: builtins.int
     BOARD_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
+    HANDED_BACK_FIELD_NUMBER: builtins.int
     first_split: builtins.int
     splits: builtins.int
     """0: ask again, since the members are still coming back after a restart"""
@@ -695,6 +792,9 @@ class ClaimSplitsResponse(google.protobuf.message.Message):
     def board(self) -> global___Board: ...
     cursor: builtins.str
     """from which a new opening can reach every unfinished claim"""
+    @property
+    def handed_back(self) -> global___Unread:
+        """unset if none is left"""
     def __init__(
         self,
         *,
@@ -702,9 +802,10 @@ class ClaimSplitsResponse(google.protobuf.message.Message):
         splits: builtins.int = ...,
         board: global___Board | None = ...,
         cursor: builtins.str = ...,
+        handed_back: global___Unread | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "cursor", b"cursor", "first_split", b"first_split", "splits", b"splits"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["board", b"board", "handed_back", b"handed_back"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "cursor", b"cursor", "first_split", b"first_split", "handed_back", b"handed_back", "splits", b"splits"]) -> None: ...
 
 global___ClaimSplitsResponse = ClaimSplitsResponse
 

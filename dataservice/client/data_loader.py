@@ -288,7 +288,7 @@ class DataLoader(Loader):
                 order = self._sampling.resume(memo, place.epoch)
             else:
                 self._sampling.set_epoch(place.epoch)
-                order, memo = self._sampling.begin(not self._has_own_order)
+                order, memo = self._sampling.begin(place.epoch, not self._has_own_order)
         return SampledEpoch(self._plan(), place, self._job, options, order, memo)
 
     @property
@@ -332,6 +332,12 @@ class DataLoader(Loader):
             memo = run.memo if run else self._loaded_memo if state["position"] else self._sampling.memo_between_epochs()
         return state | {"sampler": json.dumps(memo | {"seed": self._plan().options.seed})}
 
+    def _read_sampler(self, epoch: int) -> None:
+        assert self._sampling is not None
+        with self._own_generators(epoch, self._options):
+            self._sampling.set_epoch(epoch)
+            self._sampling.begin(epoch, checked=False)
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         memo, before = _memo_of(state), (self._seed, self._built)
         if self._given_seed is None and memo.get("seed") is not None:
@@ -343,7 +349,9 @@ class DataLoader(Loader):
             raise
         self._sent &= self._seed == before[0]
         if self._sampling is not None and self._restored is not None:
-            self._loaded_memo = self._sampling.without_foreign_generators(memo) if self._has_own_order else memo
+            if self._has_own_order:
+                memo = self._sampling.with_own_generators(memo, self._restored.epoch, self._read_sampler)
+            self._loaded_memo = memo
             self._sampling.restore_generators(self._loaded_memo)
             self._sampling.set_epoch(self._restored.epoch)
 

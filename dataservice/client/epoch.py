@@ -18,6 +18,7 @@ from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.resume import Place, place_at, verify
 from dataservice.errors import FailedPrecondition
+from dataservice.reader.holding import Holding
 
 MAX_UNCONSUMED = 1024
 
@@ -46,6 +47,9 @@ class Epoch:
     def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions) -> None:
         self._plan, self.origin, self._job, self._options, self._share = plan, origin, job, options, options.share
         self.waiter = Waiter(job, options.timeout) if job else None
+        if job is not None and self.waiter is not None and options.claiming:
+            self.waiter.holding = Holding(lambda: self.position)
+            job.holdings.add(self.waiter.holding)
         self.plan = plan.variant(origin.changes)
         """As it runs in this epoch."""
         self._ledger = Ledger(self.plan, self.plan.address(origin.epoch), origin.position, origin.cursor)
@@ -268,5 +272,8 @@ class Epoch:
             self._held.clear()
             if self.waiter is not None:
                 self.waiter.close()
+            if self._job is not None and self.waiter is not None and self.waiter.holding is not None:
+                self._job.hand_back(self.waiter.holding)
+                self.waiter.holding = None
         finally:
             self.turn.release()

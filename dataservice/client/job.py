@@ -14,13 +14,23 @@ from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
 from dataservice.client.services import Site
 from dataservice.dataset.plan import Plan
-from dataservice.errors import Cancelled, DataLoss, DataServiceError, DeadlineExceeded, Internal, NotFound, Unavailable
-from dataservice.reader.errands import COPY_BITS, JobClient, Member
+from dataservice.errors import (
+    Cancelled,
+    DataLoss,
+    DataServiceError,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Internal,
+    NotFound,
+    Unavailable,
+)
+from dataservice.reader.errands import JobClient, Member
+from dataservice.reader.holding import Holding
 from dataservice.reader.links import Links
 from dataservice.reader.meter import Meter
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import fetch_secrets, register
-from dataservice.rpc.modes import is_claimed
+from dataservice.rpc.modes import COPY_BITS, is_claimed
 from dataservice.wire.definition import PackedDataset
 
 logger = logging.getLogger("dataservice")
@@ -34,6 +44,7 @@ _PAUSED_POLL_SECONDS = 3.0
 _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 0.3
+_HAND_BACK_SECONDS = 5.0
 _RESTORE_SECONDS = 60.0  # for a worker, or the user, to register a lost dataset again
 
 
@@ -65,6 +76,8 @@ class Job:
         """Kept for a dispatcher that restarts. Those of a registered dataset are None until they are fetched."""
         self._secrets_sent_to = 0
         """The incarnation of the dispatcher that is known to have them."""
+        self.holdings: set[Holding] = set()
+        """Those of the open epochs, where the client claims splits."""
         self._version = 0
         self._progress: tuple[int, float] | None = None
         """What was last reported. A loop that neither takes nor waits has paused."""
@@ -72,6 +85,7 @@ class Job:
         self._staffed_at = time.monotonic()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._closing, self._failures = False, 0
+        self._is_cancelled = False
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
 
     def start(self, timeout: float | None) -> None:
@@ -214,7 +228,9 @@ class Job:
             request.wait_seconds = _PAUSED_POLL_SECONDS
         self._progress = progress
         self._channel.begin("GetTasks", request, pb.GetTasksResponse, deadline, self._events.put)
-        answer = self._events.get()
+        while isinstance(answer := self._events.get(), threading.Event):
+            self._send_handed_back()
+            answer.set()
         if self.links.by_task:
             self._staffed_at = time.monotonic()
         if isinstance(answer, NotFound):  # the dispatcher has restarted, or this process was paused for long
@@ -223,23 +239,69 @@ class Job:
             self._version = 0  # so that a dispatcher that is back answers at once
             raise answer
         elif answer is not None:
+            if self.client.member is not None:
+                self.client.member.confirm(request.check_in)
             self._hear(answer)
+
+    def hand_back(self, holding: Holding) -> None:
+        """Gives the other clients what this one has claimed and not delivered. Safe in a finalizer.
+
+        It returns once the dispatcher knows. While that is out of reach, the job's thread keeps trying.
+        """
+        member = self.client.member
+        if member is None or os.getpid() != self.process:
+            return
+        member.hand_back(holding.release())
+        self.holdings.discard(holding)
+        can_wait = not self._closing and self._unreachable is None and threading.current_thread() is not self._thread
+        if member.handed_back and can_wait:
+            self._events.put(sent := threading.Event())
+            sent.wait(_HAND_BACK_SECONDS)
+
+    def _send_handed_back(self) -> None:
+        member = self.client.member
+        if member is not None and member.handed_back and self.client.id:
+            request = self._request(0)
+            with contextlib.suppress(DataServiceError):
+                member.learn(self._channel.call("GetTasks", request, pb.GetTasksResponse, _HAND_BACK_SECONDS).board)
+                member.confirm(request.check_in)
+
+    def _hand_back_all(self, member: Member) -> None:
+        for holding in list(self.holdings):
+            member.hand_back(holding.release())
+        if member.handed_back and not self.client.id and not self._is_cancelled:
+            with contextlib.suppress(DataServiceError):  # the dispatcher has restarted, and may be back by now
+                self._create(_CLOSE_SECONDS)
+        self._send_handed_back()
+        if member.handed_back and not self._is_cancelled:
+            logger.error(
+                "the dispatcher at %s cannot be reached, so the job's other clients do not get the splits that this "
+                "one had claimed and not read",
+                self._channel.address,
+            )
 
     def _hear(self, answer: pb.GetTasksResponse) -> None:
         if answer.cancelled:
             self._closing, self.client.id = True, 0
+            self._is_cancelled = True
             raise Cancelled(f"the job was cancelled on the dispatcher at {self._channel.address}")
         self.links.timeout, self.client.may_merge = answer.timeout_seconds, answer.may_merge
         self.links.incarnation = answer.incarnation
         if self.client.member is not None:
             self.client.member.learn(answer.board)
         if self.ranks is not None:
-            self.ranks.observe(answer.consumers)
+            try:
+                self.ranks.observe(answer.consumers)
+            except FailedPrecondition:
+                self._closing = True  # so that it is not taken for a passing fault
+                raise
         if answer.version != self._version:
             self._version = answer.version
             self.links.update(list(answer.tasks))
 
     def _finish(self) -> None:
+        if self.client.member is not None:
+            self._hand_back_all(self.client.member)
         self.links.close(_CLOSE_SECONDS)
         if self.client.id:
             if self._unreachable is None and self.meter.bytes:
@@ -258,6 +320,8 @@ class Job:
 
     def join(self) -> None:
         if self._thread.is_alive() and not threading.current_thread().name.startswith("dataservice-"):
-            self._thread.join(2 * _CLOSE_SECONDS)
+            member = self.client.member
+            hands_back = self.holdings or (member is not None and member.handed_back)
+            self._thread.join(2 * _CLOSE_SECONDS + (_HAND_BACK_SECONDS if hands_back else 0))
             if self._thread.is_alive():  # in a call to a dispatcher that does not answer
                 self._channel.close()

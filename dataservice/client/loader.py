@@ -29,10 +29,11 @@ from dataservice.dataset.scope import ENDLESS
 from dataservice.dataset.snapshot.by_shard import SnapshotShards
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.integrations.world import current_world
-from dataservice.reader.errands import COPY_BITS
+from dataservice.rpc.modes import COPY_BITS
 
 logger = logging.getLogger("dataservice")
 
+_PEEK_ROUNDS = 10
 _MAX_CLAIMED_EPOCH = 1 << 40
 _LAST_REPORT_SECONDS = 0.15  # within which workers report an epoch that has ended
 
@@ -344,7 +345,7 @@ class Loader:
             if former is not None and former.open and run.rounds < former.rounds and self._run is run:
                 self._run = former  # this was a peek from within that loop
             if ranks is not None:
-                ranks.end(place.epoch)
+                ranks.end(place.epoch, was_peek=not run.finished and run.rounds <= _PEEK_ROUNDS)
 
     def _report(self, plan: Plan, run: Epoch, options: ReadOptions) -> None:
         epoch = run.origin.epoch

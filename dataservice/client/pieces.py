@@ -10,9 +10,12 @@ from dataservice.dataset.inline import checked, stage_pieces
 from dataservice.dataset.ledger import Ledger, Recorder
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.turns import Turns, spread, taking
-from dataservice.reader.errands import COPY_BITS, Member
+from dataservice.reader import handed_back
+from dataservice.reader.errands import Member
 from dataservice.reader.follow import Follower, Reading
+from dataservice.reader.holding import Holding
 from dataservice.reader.shared import ClaimingFollower, SharingFollower
+from dataservice.rpc.modes import COPY_BITS
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ def remote_pieces(
         waiter.stuck,
     )
     if job.client.member is not None:
-        return _claimed(job, job.client.member, reading, ledger, options.parallel)
+        assert waiter.holding is not None
+        return _claimed(job, job.client.member, waiter.holding, reading, ledger, options.parallel)
     if options.parallel:
         return _copies(reading, ledger, options.ordered)
     recorder = ledger.recorder(ledger.address)
@@ -125,8 +129,8 @@ def _copies(reading: Reading, ledger: Ledger, ordered: bool) -> Pieces:
             pieces.close()
 
 
-def _claimed(job: Job, member: Member, reading: Reading, ledger: Ledger, parallel: bool) -> Pieces:
-    """The clients go through the copies of an epoch one after another."""
+def _claimed(job: Job, member: Member, holding: Holding, reading: Reading, ledger: Ledger, parallel: bool) -> Pieces:
+    """The clients go through the copies of an epoch one after another, and then through what was handed back."""
     epoch = ledger.address.epoch
     copy = member.epoch % (1 << COPY_BITS) if member.epoch and member.epoch >> COPY_BITS == epoch else 0
     try:
@@ -136,11 +140,16 @@ def _claimed(job: Job, member: Member, reading: Reading, ledger: Ledger, paralle
             copies = {link.task.copy for link in reading.links.by_task.values()} if parallel else {0}
             begun = {turn % (1 << COPY_BITS) for turn in member.board.next_splits if turn >> COPY_BITS == epoch}
             if not (left := [one for one in copies | begun if one >= copy]):
-                return
+                break
             copy = min(left)
             own = _ledger_of_copy(ledger, copy)
-            follower = ClaimingFollower(reading, own, job.client, member, epoch << COPY_BITS | copy)
+            follower = ClaimingFollower(reading, own, job.client, member, epoch << COPY_BITS | copy, holding)
             yield from checked(follower.pieces(), own.recorder(own.address), reading.skips)
             copy += 1
+        last_turn = epoch << COPY_BITS | max(0, copy - 1)
+        while unread := (yield from handed_back.take_one(reading, job.client, member, holding, last_turn)):
+            own = _ledger_of_copy(ledger, unread.epoch % (1 << COPY_BITS))
+            pieces = handed_back.pieces_of(reading, own.plan, own.address, unread, holding)
+            yield from checked(pieces, own.recorder(own.address), reading.skips)
     finally:
         member.move_to(epoch + 1 << COPY_BITS)

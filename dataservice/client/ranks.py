@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.dataset.index import divide_up
+from dataservice.errors import FailedPrecondition
 
 logger = logging.getLogger("dataservice")
 
@@ -43,24 +44,37 @@ def _named(indices: Iterable[int]) -> str:
 
 
 class RankWatch:
-    """Warns of ranks that are missing or in other epochs, once that has lasted. Nobody waits for them."""
+    """Warns of ranks that are missing or in other epochs, once that has lasted. Nobody waits for them.
+
+    Ranks may drift apart, so that alone is no error. It raises if a peek on some ranks explains the distance.
+    """
 
     def __init__(self, job_name: str, share: Share, clock: Callable[[], float], readers: range | None = None) -> None:
         self._job_name, self._share, self._clock = job_name, share, clock
         self._readers = readers or range(share.consumers)
         self._runs: collections.deque[list[float]] = collections.deque(maxlen=_KEPT_RUNS)
         """The epoch, the start and the end of each recent iterator."""
+        self._peeks = 0
+        """How many epochs it has used up by looking at their first batches."""
+        self._peeked_at: int | None = None
         self._report_at: dict[object, float] = {}
 
     @property
     def consumer(self) -> pb.Consumer:
         epochs = self._epochs_at(self._clock(), 0)
-        return pb.Consumer(index=self._share.index, epoch=min(epochs, default=0), reading=bool(epochs))
+        return pb.Consumer(
+            index=self._share.index, epoch=min(epochs, default=0), reading=bool(epochs), peeks=self._peeks
+        )
 
     def begin(self, epoch: int) -> None:
+        if self._peeked_at == epoch - 1:  # and set_epoch has not undone that
+            self._peeks += 1
+        self._peeked_at = None
         self._runs.append([epoch, self._clock(), math.inf])
 
-    def end(self, epoch: int) -> None:
+    def end(self, epoch: int, was_peek: bool = False) -> None:
+        if was_peek:
+            self._peeked_at = epoch
         for run in reversed(self._runs):
             if run[0] == epoch and run[2] == math.inf:
                 run[2] = self._clock()
@@ -95,3 +109,5 @@ class RankWatch:
             if now >= self._report_at[key]:
                 logger.warning("in the job %r, %s", self._job_name, text)
                 self._report_at[key] = now + _REPORT_SECONDS[1]
+                if key == "apart" and any((one.index, one.peeks - self._peeks) in apart for one in consumers):
+                    raise FailedPrecondition(f"in the job {self._job_name!r}, {text}")

@@ -8,7 +8,7 @@ import logging
 import random
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -145,6 +145,9 @@ class Sampling:
                 break
             self._layers.append(found)
         self._number, self._origin = next(_numbers), checksum(self._own_states())
+        self._first_states = self._left_states = self._own_states()
+        self._history: list[int] | None = []
+        """The epochs of the passes so far. None if more than those passes has moved the sampler's generators."""
         self._epochal = next((one for one in self._layers if callable(getattr(one, "set_epoch", None))), None)
 
     @property
@@ -189,39 +192,70 @@ class Sampling:
         return {name: _state(generator) for name, generator in self._own_generators().items()}
 
     def memo_between_epochs(self) -> dict[str, Any]:
-        return {"own": self._own_states(), "origin": self._origin}
+        states = self._own_states()
+        memo: dict[str, Any] = {"own": states, "origin": self._origin}
+        if states:
+            memo["history"] = self._history if states == self._left_states else None
+        return memo
 
-    def without_foreign_generators(self, memo: dict[str, Any]) -> dict[str, Any]:
-        """Among ranks with samplers of their own: with one rank's generators, all would draw the same."""
+    def with_own_generators(self, memo: dict[str, Any], epoch: int, read: Callable[[int], object]) -> dict[str, Any]:
+        """For a state of another rank, whose sampler was seeded otherwise. With its generators, all would draw alike.
+
+        This rank's generators are brought to the same point by going through the earlier passes with `read(epoch)`.
+        """
         if not memo.get("own") or memo["origin"] == self._origin:
             return memo
+        history = memo.get("history", range(epoch))  # a state of version 1 has none
+        if history is None:
+            raise FailedPrecondition(
+                "the state is of a sampler whose generator was seeded otherwise, such as another rank's, and this "
+                "rank's order cannot be worked out from it. Load on each rank the state that it saved, or seed the "
+                'generator alike on all ranks and pass num_consumers="auto"'
+            )
         logger.warning(
-            "the state is of a sampler whose generator was seeded otherwise, such as another rank's. This one goes on "
-            "in an order of its own. For the same order, load on each rank the state that it saved"
+            "the state is of a sampler whose generator was seeded otherwise, such as another rank's. This rank reads "
+            "its sampler for %d earlier epochs to get its own order back",
+            len(history),
         )
-        return memo | {"own": {}}
+        self.restore_generators({"own": self._first_states, "history": []})
+        for earlier in history:
+            read(earlier)
+        if "shape" in memo:  # it was saved within an epoch
+            self._draw_workers_seed(checked=False)
+        return memo | {"own": self._own_states(), "origin": self._origin}
 
     def restore_generators(self, memo: dict[str, Any]) -> None:
         for name, generator in self._own_generators().items():
             if name in memo.get("own", ()):
                 _set_state(generator, memo["own"][name])
+        self._history = memo.get("history")
+        self._left_states = self._own_states()
 
     def _shape(self) -> dict[str, Any]:
         return {"batch size": getattr(self.source, "batch_size", None), "number of ranks": self.replicas}
 
-    def _read(self) -> Order:
+    def _read(self, epoch: int, history: list[int] | None) -> Order:
         before, order = _global_states(), Order(self.source, self._batched)
         order.global_states = {name: state for name, state in _global_states().items() if state != before[name]}
         self.mark_epoch()
+        self._history = None if history is None or order.length is None else [*history, epoch]
+        self._left_states = self._own_states()
         return order
 
-    def begin(self, checked: bool) -> tuple[Order, dict[str, Any]]:
-        """`checked` is False where ranks have orders of their own, and yet must be able to share one state."""
-        # PyTorch draws its workers' seed first, and a random sampler gives the same order only after that.
+    def _draw_workers_seed(self, checked: bool) -> None:
+        """PyTorch draws its workers' seed first, and a random sampler gives the same order only after that."""
         if checked or self._generator is not None:
             torch.empty((), dtype=torch.int64).random_(generator=self._generator)
-        memo, before = self.memo_between_epochs(), _global_states()
-        order = self._read()
+
+    def begin(self, epoch: int, checked: bool) -> tuple[Order, dict[str, Any]]:
+        """`checked` is False where ranks have orders of their own, and yet must be able to share one state."""
+        history = self.memo_between_epochs().get("history")
+        self._draw_workers_seed(checked)
+        memo = self.memo_between_epochs()
+        if memo["own"]:
+            memo["history"] = history
+        before = _global_states()
+        order = self._read(epoch, history)
         used = {name: before[name] for name in order.global_states if checked}
         return order, memo | {"global": used, "shape": self._shape(), "check": order.check if checked else None}
 
@@ -235,7 +269,7 @@ class Sampling:
         self.set_epoch(epoch)
         self.restore_generators(memo)
         with _borrowed(dict(memo["global"])):
-            order = self._read()
+            order = self._read(epoch, memo.get("history"))
         if memo["check"] not in (None, order.check):
             raise FailedPrecondition(
                 f"{type(self._layers[-1]).__name__} gives epoch {epoch} another order than when the state was saved. "

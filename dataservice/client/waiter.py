@@ -8,6 +8,7 @@ from typing import TypeVar
 from dataservice.client.job import REPORT_SECONDS, Job
 from dataservice.errors import DeadlineExceeded
 from dataservice.reader.follow import Followers
+from dataservice.reader.holding import Holding
 from dataservice.reader.links import Bell
 
 logger = logging.getLogger("dataservice")
@@ -26,6 +27,8 @@ class Waiter:
         self.stuck_seconds = min(_STUCK_SECONDS, (timeout or _STUCK_SECONDS * 4) / 4)
         self.stuck: dict[str, bool] = {}
         """Filled by the readers: where executors are, and whether that is in setup()."""
+        self.holding: Holding | None = None
+        """Where the client claims splits."""
         self._latest_stuck: list[str] = []
         self._since: float | None = None
         self._report_at = self._stuck_report_at = 0.0

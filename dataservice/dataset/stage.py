@@ -20,7 +20,7 @@ from dataservice.dataset.shards import ReadShards
 from dataservice.dataset.step import Items, Step
 from dataservice.errors import FailedPrecondition, ResourceExhausted
 
-# Sequence version 1.
+# Part of the sequence.
 SPLIT_SIZE = 32
 LONG_SPLIT_SIZE = 4096
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.dataset.scope import ENDLESS
+from dataservice.rpc.modes import COPY_BITS
 
 GATHER_SECONDS = 2.0
 """After a start without a journal: time for the clients of an earlier process to come back with their boards."""
@@ -58,7 +59,35 @@ class Claims:
             member.epoch = check_in.epoch
             if check_in.HasField("exhausted") and check_in.exhausted in self.board.next_splits:
                 self.board.next_splits[check_in.exhausted] = ENDLESS
+        for number, unread in check_in.handed_back.items():
+            if number not in self.board.handed_back:
+                self._take_back(check_in.token, number, unread)
         return member
+
+    def _take_back(self, token: int, number: int, unread: pb.Unread) -> None:
+        member = self.board.members[token]
+        if unread.of_request:
+            granted = self._taken_by(token, unread.of_request)
+            if granted is None and member.sequence == unread.of_request:
+                stop = member.first_split + member.splits
+                granted = pb.Unread(
+                    epoch=unread.epoch, first_split=member.first_split, stop_split=stop, cursor=unread.cursor
+                )
+            if member.sequence < unread.of_request:  # if that request is still on its way, it gets nothing
+                member.sequence = unread.of_request
+                member.first_split = ENDLESS
+            if granted is None:
+                return
+            unread = granted
+        if unread.epoch in self.board.next_splits and unread.first_split < ENDLESS:
+            own = self.board.handed_back[number]
+            own.CopyFrom(unread)
+            own.ClearField("taker")
+            own.ClearField("taker_sequence")
+
+    def _taken_by(self, token: int, sequence: int) -> pb.Unread | None:
+        ranges = self.board.handed_back.values()
+        return next((one for one in ranges if (one.taker, one.taker_sequence) == (token, sequence)), None)
 
     def _adopt(self, theirs: pb.Board) -> None:
         """Claims only ever move on, so boards merge by taking the furthest of everything."""
@@ -66,6 +95,9 @@ class Claims:
         for epoch, split in theirs.next_splits.items():
             board.next_splits[epoch] = max(board.next_splits[epoch], split)
         board.forgotten_below = max(board.forgotten_below, theirs.forgotten_below)
+        for number, unread in theirs.handed_back.items():
+            if not board.handed_back[number].taker:
+                board.handed_back[number].CopyFrom(unread)
         if theirs.version <= self._adopted:
             return
         self._adopted, board.version = theirs.version, max(board.version, theirs.version)
@@ -79,14 +111,35 @@ class Claims:
                 own.epoch, own.sequence = member.epoch, member.sequence
                 own.first_split, own.splits = member.first_split, member.splits
 
+    @property
+    def is_open(self) -> bool:
+        """False while an earlier process's claims may be unknown."""
+        return not self._absent and self._clock() >= self._opens_at
+
+    def claim_handed_back(self, request: pb.ClaimSplitsRequest) -> pb.Unread | None:
+        """Once the board is open. A repeated request gets the same range."""
+        token, sequence = request.check_in.token, request.check_in.sequence
+        taken = self._taken_by(token, sequence)
+        if taken is not None or sequence <= self.board.members[token].sequence:
+            return taken
+        epoch = request.check_in.epoch >> COPY_BITS
+        free = [one for one in self.board.handed_back.values() if not one.taker and one.epoch >> COPY_BITS == epoch]
+        if not free:
+            return None
+        taken = min(free, key=lambda one: (one.epoch, one.first_split))
+        taken.taker = token
+        taken.taker_sequence = sequence
+        self._commit()
+        return taken
+
     def claim(self, request: pb.ClaimSplitsRequest) -> tuple[int, int] | None:
         """The first split and the count. None while an earlier process's claims may be unknown."""
         self.check_in(request.job_client_id, request.check_in)
         token, epoch = request.check_in.token, request.check_in.epoch
         member = self.board.members[token]
-        if self._absent or self._clock() < self._opens_at:
+        if not self.is_open:
             return None
-        if request.check_in.sequence != member.sequence:
+        if request.check_in.sequence > member.sequence:
             if request.begins:
                 self._forget_epochs(token if request.again else None)
             over = epoch < self.board.forgotten_below
@@ -116,6 +169,8 @@ class Claims:
         for epoch in sorted(board.next_splits)[:-_KEPT_EPOCHS]:
             del board.next_splits[epoch]
             board.forgotten_below = epoch + 1
+        for number in [number for number, one in board.handed_back.items() if one.epoch not in board.next_splits]:
+            del board.handed_back[number]
 
     def drop(self, client_id: int) -> None:
         self._remove([token for token, member in self.board.members.items() if member.job_client_id == client_id])

@@ -252,6 +252,12 @@ class Dispatcher:
 
     def claim_splits(self, request: pb.ClaimSplitsRequest) -> pb.ClaimSplitsResponse:
         running, epoch = self._running[self.job_of(request.job_client_id)], request.check_in.epoch
+        if request.takes_handed_back:
+            running.claims.check_in(request.job_client_id, request.check_in)
+            unread = running.claims.claim_handed_back(request) if running.claims.is_open else None
+            return pb.ClaimSplitsResponse(
+                splits=int(running.claims.is_open), board=running.claims.board, handed_back=unread
+            )
         first_split, splits = running.claims.claim(request) or (0, 0)
         response = pb.ClaimSplitsResponse(first_split=first_split, splits=splits, board=running.claims.board)
         lowest = running.claims.lowest_wanted(epoch)

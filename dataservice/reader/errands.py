@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.errors import DataServiceError, InvalidArgument
+from dataservice.errors import Cancelled, DataServiceError, InvalidArgument
 from dataservice.reader.links import Bell
 
 if TYPE_CHECKING:
     from dataservice.rpc.channel import Channel
 
-COPY_BITS = 20
-"""On a job's board, each copy of an epoch has a turn of its own."""
 
 _RETRY_SECONDS = 0.05
 
@@ -36,6 +34,16 @@ class Member:
     board: pb.Board = field(default_factory=pb.Board)
     came_late: bool = False
     """Whether its first epoch had begun before it came."""
+    handed_back: dict[int, pb.Unread] = field(default_factory=dict)
+    """What the dispatcher has yet to confirm."""
+
+    def hand_back(self, unread: list[pb.Unread]) -> None:
+        self.handed_back.update({secrets.randbits(62): one for one in unread})
+
+    def confirm(self, check_in: pb.CheckIn) -> None:
+        """The dispatcher has answered a request with this check-in."""
+        for number in check_in.handed_back:
+            self.handed_back.pop(number, None)
 
     def check_in(self) -> pb.CheckIn:
         return pb.CheckIn(
@@ -45,6 +53,7 @@ class Member:
             first_epoch=self.first_epoch,
             exhausted=self.exhausted,
             board=self.board,
+            handed_back=dict(self.handed_back),
         )
 
     def learn(self, board: pb.Board) -> None:
@@ -88,7 +97,10 @@ class Errand(Generic[Response]):
             self.pause()
         elif not self.under_way and self._client.id and time.monotonic() >= self._retry_at:
             self.under_way = True
-            self._client.channel.begin(self._name, request(), self._response, self._timeout, self._done)
+            try:
+                self._client.channel.begin(self._name, request(), self._response, self._timeout, self._done)
+            except Cancelled as error:  # the job has moved or ended, and the reader learns why when it waits
+                self._done(error)
         return None
 
     def pause(self) -> None:

@@ -13,6 +13,7 @@ from dataservice.dataset.trace import counts_of
 from dataservice.reader.delivery import Delivery
 from dataservice.reader.errands import Errand, JobClient, Member
 from dataservice.reader.follow import Follower, Reading
+from dataservice.reader.holding import Holding
 from dataservice.wire.messages import address_message, records_of
 
 _MERGE_SECONDS = 0.2
@@ -111,7 +112,9 @@ class SharingFollower(Follower):
 class ClaimingFollower(SharingFollower):
     """It is sent only the splits that it has claimed. `turn` names the epoch on the job's board."""
 
-    def __init__(self, reading: Reading, ledger: Ledger, client: JobClient, member: Member, turn: int) -> None:
+    def __init__(
+        self, reading: Reading, ledger: Ledger, client: JobClient, member: Member, turn: int, holding: Holding
+    ) -> None:
         super().__init__(reading, ledger, ledger.recorder(ledger.address), client)
         self._member, self._turn, self._recorded = member, turn, False
         self._again, member.furthest = turn <= member.furthest, max(turn, member.furthest)
@@ -121,6 +124,9 @@ class ClaimingFollower(SharingFollower):
         self._sequence = self._claimed_to = self._size = 0
         self._claimed_at, self._dispatchers_cursor = 0.0, ""
         self._got_any = False
+        self._holding = holding
+        self._granted: collections.deque[pb.Unread] = collections.deque()
+        """The same claims, as the holding knows them."""
 
     @property
     def _count(self) -> int:
@@ -146,6 +152,7 @@ class ClaimingFollower(SharingFollower):
             quick, self._claimed_at = now - self._claimed_at < _CLAIM_SECONDS, now
             grown = self._size * 2 if quick else self._size // 2
             self._size = max(1, min(grown if self._got_any else 1, _MAX_CLAIM))
+            self._holding.asked(self._turn, self._sequence, self._dispatchers_cursor)
         check_in = self._member.check_in()
         check_in.sequence, check_in.epoch = self._sequence, self._turn
         return pb.ClaimSplitsRequest(
@@ -165,11 +172,20 @@ class ClaimingFollower(SharingFollower):
             return
         self._sequence, self._claimed_to = 0, answer.first_split + answer.splits
         self._dispatchers_cursor = answer.cursor or self._dispatchers_cursor
+        granted = None
         if answer.first_split < self._count:
+            granted = pb.Unread(
+                epoch=self._turn,
+                first_split=answer.first_split,
+                stop_split=self._claimed_to,
+                cursor=self._dispatchers_cursor,
+            )
+            self._granted.append(granted)
             if not self._claims:
                 self._cursor = self._needed = answer.first_split
             self._claims.append((answer.first_split, self._claimed_to))
             self.tell_all(GetElementRequest(claims=self._edges()))
+        self._holding.answered(granted)
         self._reading.bell.ring()
 
     def _edges(self) -> GetElementRequest.Claims:
@@ -193,10 +209,13 @@ class ClaimingFollower(SharingFollower):
         if not self._claims:
             return
         part = delivery.part.within(self._cursor, self._claims[0][1])
-        self._ready.append(delivery.piece(part))
+        piece = delivery.piece(part)
+        self._holding.gave(self._granted[0], range(part.first, part.stop), 0, piece.count, piece.failure is not None)
+        self._ready.append(piece)
         self._cursor, self._got_any = part.stop, True
         if self._cursor == self._claims[0][1]:
             self._claims.popleft()
+            self._granted.popleft()
             self._cursor = self._claims[0][0] if self._claims else self._cursor
             self.tell_all(GetElementRequest(claims=self._edges()))  # the frames up to the next one leave the budget
         self._needed = self._cursor
@@ -210,3 +229,4 @@ class ClaimingFollower(SharingFollower):
 
     def _finish(self) -> None:
         self._member.exhausted = self._turn
+        self._holding.ends_at(self._turn, self._count)

@@ -8,6 +8,9 @@ from dataservice.errors import InvalidArgument
 if TYPE_CHECKING:
     from dataservice._protos.dispatcher_pb2 import GetOrCreateJobRequest
 
+COPY_BITS = 20
+"""On a job's board, each copy of an epoch has a turn of its own."""
+
 
 class ProcessingMode(enum.Enum):
     DISTRIBUTED_EPOCH = 1

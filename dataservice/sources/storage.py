@@ -15,7 +15,6 @@ from dataservice.sources.paths import inode_of
 from dataservice.sources.remote import RemoteFile
 
 _END_BYTES = 4096
-_ROUNDED_NANOSECONDS = 2 * 10**9  # by which an archive or a copying tool may round a file's time down
 
 
 class Bytes(Protocol):
@@ -54,12 +53,6 @@ class LocalFile:
         if is_copy and file.path not in self._files.copies:
             if file.ends and file.ends != self.ends():
                 raise file.changed(f"the copy on {socket.gethostname()} has other contents")
-            is_compared_whole = file.ends and file.size <= 2 * _END_BYTES
-            if status.st_mtime_ns < file.version - _ROUNDED_NANOSECONDS and not is_compared_whole:
-                raise FailedPrecondition(
-                    f"the copy of {file.path} on {socket.gethostname()} is older than the file on {self._files.host}, "
-                    "so it may lack an edit. Copy it again, or `touch` the copy if you know that the two are equal"
-                )
             self._files.copies[file.path] = status.st_mtime_ns
         if not is_copy or self._files.copies[file.path] != status.st_mtime_ns:
             raise file.changed("it has been written to")

@@ -206,11 +206,20 @@ def test_a_rank_that_recomputes_other_samples_than_the_others_used_raises(server
 def test_a_missing_rank_and_ranks_in_different_epochs_are_named(cluster, caplog, monkeypatch):
     monkeypatch.setattr(ranks_module, "_REPORT_SECONDS", (0.5, 60))
     with ranks(Dataset.range(99), cluster, 4, [0, 1, 3], job_name="peek") as loaders:
-        next(iter(loaders[0]))
+        loaders[0].set_epoch(1)
         running = list(map(iter, loaders))
         list(map(next, running))
         wait_until(lambda: "in the job 'peek', rank 2 of 4 is missing" in caplog.text)
         wait_until(lambda: "different epochs (ranks 1, 3 in epoch 0, rank 0 in epoch 1)" in caplog.text)
+
+
+def test_ranks_that_a_peek_has_put_in_different_epochs_raise(cluster, monkeypatch):
+    monkeypatch.setattr(ranks_module, "_REPORT_SECONDS", (0.5, 60))
+    with ranks(Dataset.range(99).repeat(), cluster, 2) as loaders:
+        next(iter(loaders[0]))
+        running = list(map(iter, loaders))
+        with pytest.raises(errors.FailedPrecondition, match=r"different epochs.*set_epoch on every rank"):
+            wait_until(lambda: not list(map(next, running * 100)))
 
 
 @pytest.mark.parametrize("lead", [0, 1])

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.equality import assert_same
 from support.faults import FaultyCluster
 from support.pipelines import pipelines, split_sizes
-from support.processes import Tally, statuses, wait_until
+from support.processes import Tally, run_python, statuses, wait_until
 
 import dataservice as ds
 from dataservice import Dataset, errors
@@ -102,6 +102,50 @@ def test_a_finished_script_gets_data_again_and_a_lone_client_can_repeat_an_epoch
             assert list(loader) == list(Dataset.range(99).shuffle())
             loader.set_epoch(0)
             assert list(loader) == list(Dataset.range(99).shuffle())
+
+
+@settings(max_examples=settings().max_examples // 3, phases=[Phase.generate])
+@given(
+    case=pipelines(),
+    split_size=split_sizes,
+    leavers=st.lists(st.tuples(st.integers(1, 70), st.sampled_from(["close", "break"])), min_size=1, max_size=3),
+    workers=st.sampled_from([1, 3]),
+)
+def test_what_a_client_leaves_unread_goes_to_the_others(clusters, case, split_size, leavers, workers):
+    dataset = case.dataset.with_options(split_size=split_size)
+    with clients(dataset, clusters(workers), len(leavers) + 1) as (last, *others):
+        received = []
+        for loader, (count, how) in zip(others, leavers, strict=True):
+            elements = iter(loader)
+            received += itertools.islice(elements, count)
+            loader.close() if how == "close" else elements.close()
+        assert sorted([*received, *last]) == sorted(case.model)
+
+
+@pytest.mark.parametrize("journal", [False, True])
+@pytest.mark.parametrize("mode", ["distributed_epoch", "parallel_epochs"])
+def test_what_was_handed_back_outlasts_a_dispatcher_and_can_be_handed_back_again(journal, mode):
+    dataset = Dataset.from_shards(range(6), lambda n: range(500 * n, 500 * n + 500)).filter(lambda x: x + 1).map(abs)
+    with (
+        FaultyCluster(workers=1, journal=journal) as cluster,
+        clients(dataset, cluster.address, 3, processing_mode=mode) as (first, second, third),
+    ):
+        received = list(itertools.islice(first, 1000))
+        cluster.kill_dispatcher(random.Random(0))
+        cluster.mend()
+        received += itertools.islice(second, 1995)
+        assert sorted([*received, *third]) == list(range(3000))
+
+
+def test_a_program_that_ends_in_its_loop_hands_back_what_it_has_not_read(cluster):
+    program = f"""if True:
+        import dataservice as ds
+        elements = iter(ds.Dataset.range(3200).distribute({cluster.address!r}, job_name="early end"))
+        print(*[next(elements) for _ in range(50)])"""
+    with clients(Dataset.range(3200), cluster, 1, job_name="early end") as (stayed,):
+        assert stayed.epoch == 0
+        received = map(int, run_python("-c", program).stdout.split())
+        assert sorted([*received, *stayed]) == list(range(3200))
 
 
 def test_the_others_go_on_without_what_a_dead_client_had_claimed(cluster):

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -74,3 +75,23 @@ def test_a_member_that_was_given_up_does_not_run_again_what_the_others_have_fini
     for epoch, first in enumerate([ENDLESS, ENDLESS, 2]):
         away.move_to(epoch)
         assert job.claim(away, begins=epoch > 0) == (first, 2)
+
+
+@pytest.mark.parametrize("arrives", ["before", "after", "never"])
+def test_a_request_whose_answer_a_leaving_member_never_heard_loses_no_split(arrives):
+    job = Job(2)
+    stayed, left = job.members
+    stayed.move_to(0)
+    assert job.claim(stayed) == (0, 2)
+    left.move_to(0)
+    late = pb.ClaimSplitsRequest(job_client_id=left.token + job.restarts, check_in=left.check_in(), splits=2)
+    if arrives == "before":
+        job.claims.claim(late)
+    left.hand_back([pb.Unread(epoch=0, of_request=left.sequence)])
+    job.check_in(left)
+    job.check_in(left)  # the answer to the first may be lost
+    if arrives == "after":
+        job.claims.claim(late)
+    unread = [(one.first_split, one.stop_split) for one in job.claims.board.handed_back.values()]
+    stayed.move_to(0)
+    assert (unread, job.claim(stayed)) == (([(2, 4)], (4, 2)) if arrives == "before" else ([], (2, 2)))

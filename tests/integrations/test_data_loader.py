@@ -532,6 +532,31 @@ def test_rank_zeros_state_never_gives_another_rank_its_draws(monkeypatch, caplog
         assert ("seeded otherwise" in caplog.text) == own_generator
 
 
+@pytest.mark.parametrize("steps", [0, 3])
+def test_rank_zeros_state_gives_another_rank_its_own_order_in_a_later_epoch_or_raises(monkeypatch, steps):
+    def rank(index):
+        monkeypatch.setenv("RANK", str(index))
+        return ds.DataLoader(range(20), 2, True, generator=torch.Generator().manual_seed(index), num_workers=0)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for index in (1, 0):
+        loader = rank(index)
+        assert flat(loader) != flat(loader)
+        batches = iter(loader)
+        list(itertools.islice(batches, steps))
+        state = loader.state_dict()
+        if index == 1:
+            expected = flat(batches), flat(loader)
+    torch.rand(1, generator=loader.generator)  # nobody else can know of this draw
+    unknowable = loader.state_dict() if not steps else None
+    resumed = rank(1)
+    resumed.load_state_dict(state)
+    assert (flat(resumed), flat(resumed)) == expected
+    if unknowable:
+        with pytest.raises(errors.FailedPrecondition, match="Load on each rank the state that it saved"):
+            rank(1).load_state_dict(unknowable)
+
+
 def test_ranks_agree_on_the_seed_before_they_know_that_they_are_ranks():
     received = []
     for rank in range(2):

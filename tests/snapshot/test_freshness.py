@@ -59,6 +59,14 @@ def test_a_remote_source_that_is_edited_is_read_again():
         assert list(stored)[5000] == label
 
 
+def test_a_hugging_face_dataset_with_one_other_label_is_read_again():
+    datasets = pytest.importorskip("datasets")
+    for label, expected_folders in ((1, 1), (1, 1), (2, 2)):
+        table = datasets.Dataset.from_dict({"label": [0, label, 0, 0, 0, 0]})
+        assert Dataset.from_huggingface(table).snapshot("stored")[1] == {"label": label}
+        assert folders() == expected_folders
+
+
 def unnamed():
     """No string in the code names the file."""
     return "".join(["voca", "bulary"][part] for part in (0, 1))

@@ -163,17 +163,6 @@ def test_another_hosts_own_copy_is_accepted_if_it_is_alike(write, monkeypatch, c
         list(dataset)
 
 
-def test_another_hosts_copy_from_before_an_edit_is_refused(write, monkeypatch):
-    stale = write(TEXT)
-    os.utime(stale, (1e9, 1e9))
-    path = write(TEXT.replace(b" 7919000\n", b" 7919001\n"))
-    dataset = pickle.loads(pickle.dumps(ds.Dataset.from_text(path)))
-    stale.replace(path)
-    monkeypatch.setattr(socket, "gethostname", lambda: "another")
-    with pytest.raises(ds.errors.FailedPrecondition, match=r"on another is older.*Copy it again"):
-        list(dataset)
-
-
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_the_outline_follows_names_sizes_and_options_but_not_the_folder(write, tmp_path, pack):
     def outline(folder, **options):

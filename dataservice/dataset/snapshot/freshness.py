@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator
 
 from dataservice.dataset.file_reads import Stamp, stamp_of
+from dataservice.dataset.files import FromHuggingFace
 from dataservice.dataset.fingerprint import Fingerprints, is_installed
 from dataservice.dataset.identity import source_files
 from dataservice.dataset.plan import Plan
@@ -38,6 +39,7 @@ class Freshness:
         self._key = key
         self._file_lists = list(source_files(plan.steps[-1]))
         self._sources = list(itertools.chain.from_iterable(self._file_lists))
+        self._tables = [step.code for step in plan.steps if isinstance(step, FromHuggingFace)]
         self._fingerprints = fingerprints
 
     def choose(self, path: str) -> tuple[str, bytes]:
@@ -62,6 +64,8 @@ class Freshness:
         recorded = "contents" if self._facts["contents"] and facts.get("contents") else "times"
         if facts.get(recorded) != self._facts[recorded]:
             return "a source file"
+        if facts.get("tables") != self._facts["tables"]:
+            return "a Hugging Face dataset"
         return dependencies.changed_file(folder, thorough=True)
 
     def _newer_input(self, folder: str) -> str | None:
@@ -75,6 +79,9 @@ class Freshness:
         for files in self._file_lists:
             if (newer := files.first_newer_than(began)) is not None:
                 return newer
+        for path in (file["filename"] for table in self._tables for file in table.cache_files):
+            if (stamp := stamp_of(path)) and stamp.modified_ns > began:
+                return str(path)
         # A named file may be a log that the pipeline wrote as it ran, so these count from the snapshot's end.
         ended = max(times)
         return next((path for path, stamp in self._named.items() if stamp.modified_ns > ended), None)
@@ -89,7 +96,8 @@ class Freshness:
             digests = [one.version if one.remote else dependencies.content_digest(one.path) for one in sources]
             contents = _digest(digests)
         times = _digest([(file.size, file.version) for file in sources])
-        return {"times": times, "contents": contents}
+        # The key holds only a few rows of a Hugging Face dataset. The library's fingerprint covers all of it.
+        return {"times": times, "contents": contents, "tables": _digest([one._fingerprint for one in self._tables])}
 
     def _record(self) -> bytes:
         writer = dependencies.RecordWriter()
