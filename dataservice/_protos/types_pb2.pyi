@@ -536,6 +536,7 @@ class Count(google.protobuf.message.Message):
     UNFETCHED_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
     STEP_SECONDS_FIELD_NUMBER: builtins.int
+    READS_FIELD_NUMBER: builtins.int
     @property
     def address(self) -> global___Address: ...
     first_split: builtins.int
@@ -554,6 +555,9 @@ class Count(google.protobuf.message.Message):
     @property
     def step_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """from an executor to its supervisor: `seconds`, by account"""
+    @property
+    def reads(self) -> global___Reads:
+        """likewise, for a run that began early"""
     def __init__(
         self,
         *,
@@ -568,11 +572,51 @@ class Count(google.protobuf.message.Message):
         unfetched: global___Error | None = ...,
         sizes: builtins.bytes = ...,
         step_seconds: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        reads: global___Reads | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "notes", b"notes", "unfetched", b"unfetched"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "seconds", b"seconds", "shard_ended", b"shard_ended", "sizes", b"sizes", "splits", b"splits", "step_seconds", b"step_seconds", "unfetched", b"unfetched"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["address", b"address", "notes", b"notes", "reads", b"reads", "unfetched", b"unfetched"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bytes", b"bytes", "elements", b"elements", "first_split", b"first_split", "notes", b"notes", "reads", b"reads", "seconds", b"seconds", "shard_ended", b"shard_ended", "sizes", b"sizes", "splits", b"splits", "step_seconds", b"step_seconds", "unfetched", b"unfetched"]) -> None: ...
 
 global___Count = Count
+
+@typing_extensions.final
+class Reads(google.protobuf.message.Message):
+    """The files that user code has read."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class File(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PATH_FIELD_NUMBER: builtins.int
+        STAMP_FIELD_NUMBER: builtins.int
+        path: builtins.bytes
+        stamp: builtins.str
+        """its size, times and inode before it was read. Empty if it did not exist"""
+        def __init__(
+            self,
+            *,
+            path: builtins.bytes = ...,
+            stamp: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["path", b"path", "stamp", b"stamp"]) -> None: ...
+
+    FILES_FIELD_NUMBER: builtins.int
+    INCOMPLETE_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reads.File]: ...
+    incomplete: builtins.bool
+    """it has read something else too"""
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[global___Reads.File] | None = ...,
+        incomplete: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["files", b"files", "incomplete", b"incomplete"]) -> None: ...
+
+global___Reads = Reads
 
 @typing_extensions.final
 class Records(google.protobuf.message.Message):

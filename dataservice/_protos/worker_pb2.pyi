@@ -247,7 +247,7 @@ class GetElementRequest(google.protobuf.message.Message):
     step_out: builtins.bool
     """like close, from a follower that goes on elsewhere and may come back"""
     begun: builtins.bool
-    """the loop has come to an epoch that was followed early"""
+    """the loop has come to an epoch that was followed early. Answered by fresh, or an error"""
     @property
     def returned(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetElementRequest.Slot]:
         """shared memory that the reader no longer refers to"""
@@ -340,6 +340,7 @@ class GetElementResponse(google.protobuf.message.Message):
     GOODBYE_FIELD_NUMBER: builtins.int
     STUCK_FIELD_NUMBER: builtins.int
     IN_SETUP_FIELD_NUMBER: builtins.int
+    FRESH_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     opening: builtins.int
     request_id: builtins.int
@@ -368,6 +369,8 @@ class GetElementResponse(google.protobuf.message.Message):
     stuck: builtins.str
     """where an executor has been for long"""
     in_setup: builtins.bool
+    fresh: builtins.bool
+    """nothing has changed that the opening's early work read"""
     def __init__(
         self,
         *,
@@ -388,9 +391,10 @@ class GetElementResponse(google.protobuf.message.Message):
         goodbye: builtins.bool = ...,
         stuck: builtins.str = ...,
         in_setup: builtins.bool = ...,
+        fresh: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["error", b"error", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "fresh", b"fresh", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
 
 global___GetElementResponse = GetElementResponse
 

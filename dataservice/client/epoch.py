@@ -24,6 +24,7 @@ MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
 _MAX_EMPTY_PIECES = 64
+_FRESH_SECONDS = 2.0  # for the workers to say whether their early work is still valid
 
 
 class Stretch(NamedTuple):
@@ -104,10 +105,15 @@ class Epoch:
             if not followers.all_open:
                 self.waiter.bell.wait(left if followers.running else 0)
 
-    def begin(self) -> None:
-        """After `open_early`."""
+    def begin(self) -> bool:
+        """After `open_early`. False if the work that was done early may be stale, so that none of it may be used."""
         assert self.waiter is not None
-        self.waiter.followers.begin()
+        followers = self.waiter.followers
+        followers.begin()
+        deadline = time.monotonic() + _FRESH_SECONDS
+        while (are_fresh := followers.are_fresh) is None and (left := deadline - time.monotonic()) > 0:
+            self.waiter.bell.wait(left)
+        return bool(are_fresh) and self._error is None
 
     @property
     def reshuffles(self) -> bool:

@@ -41,16 +41,19 @@ class NextEpoch:
         return (run := self._run) is not None and not run.is_under_way
 
     def claim(self, place: Place, job: Job | None, options: ReadOptions) -> Epoch | None:
-        """As each epoch begins. Gives the one that was prepared, if it is this."""
+        """As each epoch begins. Gives the one that was prepared, if it is this and its work is still valid."""
         with self._lock:
             self._latest, self._step = place.epoch, int(place.epoch != self._latest or place.position > 0)
             run, self._run = self._run, None
-        if run is not None and run.origin == Place(place.epoch) == place and run.is_for(job, options):
-            run.begin()
-            return run
-        if run is not None:
-            run.close()
-        return None
+        if run is None:
+            return None
+        is_usable = False
+        try:
+            is_usable = run.origin == Place(place.epoch) == place and run.is_for(job, options) and run.begin()
+        finally:
+            if not is_usable:
+                run.close()
+        return run if is_usable else None
 
     def close(self) -> None:
         """Safe in a finalizer."""

@@ -5,6 +5,8 @@ import itertools
 import json
 import threading
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,9 +86,10 @@ _watchdog = _Watchdog()
 
 
 class Fetcher:
-    """For one task. It keeps its connections to the workers that hold inputs."""
+    """For one task. It keeps its connections to the workers that hold inputs, and makes each within `connecting`."""
 
-    def __init__(self) -> None:
+    def __init__(self, connecting: Callable[[], AbstractContextManager[None]]) -> None:
+        self._connecting = connecting
         self._connections: dict[int, Connection] = {}
         self._used_at: dict[int, float] = {}
 
@@ -132,7 +135,8 @@ class Fetcher:
             if task_id not in holders:
                 raise Unavailable("a worker that held an earlier stage's output has left")
             if task_id not in self._connections:
-                self._connections[task_id] = connect(holders[task_id], run.transport, run.compression)
+                with self._connecting():
+                    self._connections[task_id] = connect(holders[task_id], run.transport, run.compression)
             self._connections[task_id].send(GetElementRequest(task_id=task_id, opening=run.opening, fetch=order.fetch))
         for task_id, order in orders.items():
             _watchdog.watch(self._connections[task_id], run.timeout_seconds)

@@ -44,6 +44,8 @@ class Followers:
         self.running: set[Follower] = set()
         self.early = False
         """Whether the loop is still in the epoch before."""
+        self.lost_early_opening = False
+        """Whether an opening gave pieces early and has ended since, so that no worker can vouch for them."""
         self.receipts: list[Receipt] | None = None
         """While frames are taken ahead of the loop, their receipts are kept here until it comes to them."""
         self.unflushed: set[Connection] = set()
@@ -72,9 +74,18 @@ class Followers:
         return all(follower.file_frames() for follower in self.running)
 
     def begin(self) -> None:
+        """Asks the workers whether their early work is still valid. No frame may be used before `are_fresh`."""
         self.early = False
         for follower in self.running:
             follower.tell_all(GetElementRequest(begun=True))
+
+    @property
+    def are_fresh(self) -> bool | None:
+        """None until every worker has answered."""
+        answers = [follower.is_fresh for follower in self.running]
+        if self.lost_early_opening or False in answers:
+            return False
+        return None if None in answers else True
 
     def flush(self) -> None:
         """Before a wait, since the workers may need the receipts to go on."""
@@ -145,6 +156,17 @@ class Follower:
     @property
     def is_open(self) -> bool:
         return bool(self._followed)
+
+    @property
+    def is_fresh(self) -> bool | None:
+        """Whether every worker has answered `begun` with `fresh`. None while one may still do so."""
+        replies = [(connection, reply.response) for connection, reply in list(self._inbox.replies)]
+        if any(response.HasField("error") for _, response in replies):
+            return False
+        silent = self._followed.keys() - {connection for connection, response in replies if response.fresh}
+        if any(connection.closed or connection.retired for connection in silent):
+            return False
+        return None if silent else True
 
     @property
     def sees_its_end(self) -> bool:
@@ -244,7 +266,7 @@ class Follower:
                 return str(error)
             if response.stuck:
                 self._reading.stuck[response.stuck] = response.in_setup
-            else:
+            elif not response.fresh:
                 self._reading.skips.record(skips_of(response.skips))
                 if response.end_of_sequence:
                     self._split_count, self._last_records = response.split_count, response.records
@@ -444,6 +466,8 @@ class Follower:
             self._ledger.expect_repeats()
 
     def _close(self) -> None:
+        if self._reading.followers.early and (self._ready or self._needed > self._recorder.start.split):
+            self._reading.followers.lost_early_opening = True
         self._links.inboxes.pop(self._opening, None)
         self._inbox = Inbox(self._reading.bell)
         self._arrived.clear()

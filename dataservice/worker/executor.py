@@ -32,7 +32,7 @@ from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import run_seconds
-from dataservice.worker import black_box
+from dataservice.worker import black_box, early_reads
 
 _MAPPED_SLOTS = 256
 _YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again
@@ -47,7 +47,7 @@ class LoadedTask:
         self._file = link.receive_descriptor()
         self._arenas: dict[int, Arena] = {}
         self._shards: dict[tuple[int, Address], OpenShard] = {}
-        self._fetcher = Fetcher()
+        self._fetcher = Fetcher(early_reads.own_connection)
         self._stopwatches: dict[int, Stopwatch] = collections.defaultdict(Stopwatch)
         self.environment = load.dataset.environment
         self._place = f"on the worker at {load.worker_address}"
@@ -201,7 +201,18 @@ def _map_blob(file: BlobFile, size: int) -> Buffer:
     return Buffer.map(file.descriptor, 0, size, copy_on_write=True) if size else Buffer.allocate(0)
 
 
+def _run(task: LoadedTask, run: Command.Run) -> types_pb2.Count:
+    if not run.early:
+        return task.run(run)
+    reads = early_reads.RunReads()
+    with reads.noting():
+        count = task.run(run)
+    count.reads.CopyFrom(reads.message())
+    return count
+
+
 def serve(link: Link) -> None:
+    early_reads.note_own_sockets()
     tasks: dict[int, LoadedTask] = {}
     current = None
     while True:
@@ -212,7 +223,7 @@ def serve(link: Link) -> None:
             if command.task_id != current:
                 tasks[command.task_id].use_variables()
                 current = command.task_id
-            link.send(tasks[command.task_id].run(command.run).SerializeToString())
+            link.send(_run(tasks[command.task_id], command.run).SerializeToString())
         elif action == "load":
             tasks[command.task_id] = LoadedTask(command.load, link)
         elif action == "close_shard" and command.task_id in tasks:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 1.0
 _COUNT_SECONDS = 0.025
 _DRAIN_POLL_SECONDS = 0.1
+_MAX_UNCHECKED_EPOCHS = 2
 _PAUSED_SECONDS = 1.0
 _LONG_LEASE_SECONDS = (0.15, 0.5)
 
@@ -57,6 +58,8 @@ class Opening:
         self.budget = self.inputs_budget = 0
         self.early = start is not None
         """Whether every client that has followed it is still in the epoch before."""
+        self.early_reads = types_pb2.Reads()
+        """What its early runs have read, and nobody has checked yet."""
         self.transport, self.compression = "auto", "auto"
         self.split_count: int | None = None
         """Known once every split has been leased."""
@@ -216,6 +219,8 @@ class Opening:
 
         Small splits get more, or the executors would catch up in a burst, and take the loop's core from it.
         """
+        if self.task.unchecked_epochs >= _MAX_UNCHECKED_EPOCHS:
+            return 0
         readers, root, executors = set(self.audience()), self.root, self.task.executors
         before = [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]
         if any(one.split_count is None or any(stream.queue for stream in one.busy_streams()) for one in before):

@@ -162,6 +162,7 @@ class Pool:
             splits=len(work),
             end=work.end,
             inputs=work.inputs,
+            early=opening.early,
             slot=run.slot.number,
             enough_bytes=min(2 * RUN_BYTES, budget or 2 * RUN_BYTES),
             transport=opening.transport,

@@ -12,7 +12,7 @@ from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from dataservice.wire.messages import address_of, error_of
 from dataservice.wire.pace import LINGER_SECONDS
-from dataservice.worker import blame
+from dataservice.worker import blame, early_reads
 from dataservice.worker.delivery import Addressed, Followed, Pull, Pulled
 from dataservice.worker.inquiries import Inquiries
 from dataservice.worker.opening import Opening, Reader, Selection
@@ -20,6 +20,8 @@ from dataservice.worker.pool import Executor, Pool, Process, Run
 from dataservice.worker.pools import Granter, Pools
 from dataservice.worker.shared import Cache, Shared
 from dataservice.worker.task import Task
+
+_STALE = "what was read ahead for this epoch may have changed since"
 
 logger = logging.getLogger("dataservice.worker")
 
@@ -106,9 +108,22 @@ class Supervisor:
             task.openings[number] = Followed(task, number, address, follow, reader)
         opening = task.openings[number]
         opening.budget, opening.inputs_budget = follow.budget_bytes, follow.inputs_budget_bytes
-        opening.transport, opening.early = follow.transport or "auto", opening.early and follow.early
+        opening.transport = follow.transport or "auto"
+        if not follow.early and not self._end_early_work(opening):
+            raise Unavailable(_STALE)
         if isinstance(opening, Shared) and request.opening not in task.followers:
             opening.attach(request.opening, reader, follow)
+
+    def _end_early_work(self, opening: Opening) -> bool:
+        """Once a loop has begun its epoch. Closes the opening, and returns False, if early work may be stale."""
+        opening.early = False
+        reads = opening.early_reads
+        opening.early_reads = types_pb2.Reads()
+        if early_reads.is_unchanged(reads):
+            return True
+        opening.task.unchecked_epochs += reads.incomplete
+        self._close(opening, Unavailable(_STALE))
+        return False
 
     def _hear(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         """From a follower."""
@@ -120,7 +135,8 @@ class Supervisor:
         if action == "taken_split":
             own.taken(request.taken_split)
         elif action == "begun":
-            opening.early = False
+            if self._end_early_work(opening):
+                reader.tell(GetElementResponse(task_id=task.id, opening=request.opening, fresh=True))
         elif action == "awaited":
             self._help(reader, request, opening)
         elif action == "passed" and (follower is None or follower.has_seen_all_work()):
@@ -226,6 +242,11 @@ class Supervisor:
         for account, seconds in count.step_seconds.items():
             run.opening.task.progress.step_seconds[account] += seconds
         count.ClearField("step_seconds")
+        if count.HasField("reads") and not run.opening.closed:
+            run.opening.early_reads.MergeFrom(count.reads)
+            count.ClearField("reads")
+            if not run.opening.early:  # the epoch began while it ran
+                self._end_early_work(run.opening)
         if run.void_at is not None or (count.HasField("unfetched") and run.twin is not None):
             self._give_up(run)
         elif count.HasField("unfetched"):

@@ -1,7 +1,14 @@
 import os
 import signal
+import socket
+import socketserver
+import subprocess
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from support.equality import assert_same
 from support.processes import Gate, Tally, statuses, wait_until
@@ -120,6 +127,115 @@ def test_a_budget_below_one_split_computes_nothing_unasked(cluster, tmp_path):
         for text in ("old", "new", "newer"):
             (tmp_path / "data").write_text(text)
             assert set(loader) == {text}
+
+
+def natively(path):
+    with pa.OSFile(str(path)) as file:
+        return file.read().decode()
+
+
+READERS = {
+    "open": lambda path: Dataset.range(64).map(lambda x: path.read_text()),
+    "threads": lambda path: Dataset.range(64).map(lambda x: path.read_text(), threads=4),
+    "native code": lambda path: Dataset.range(64).map(lambda x: natively(path)),
+    "a child process": lambda path: Dataset.range(2).map(lambda x: subprocess.check_output(["cat", path], text=True)),
+    "an open file": lambda path: Dataset.range(64).map(
+        lambda x, file: os.pread(file.fileno(), 9, 0).decode(), setup=lambda: path.open("rb")
+    ),
+    "a memory map": lambda path: Dataset.range(64).map(
+        lambda x, array: array.tobytes().decode(), setup=lambda: np.memmap(path, mode="r")
+    ),
+    "an earlier stage": lambda path: Dataset.range(64).map(lambda x: path.read_text()).resplit(8).map(str),
+    "a stage in the client": lambda path: Dataset.range(64).map(lambda x: path.read_text()).filter(bool).skip(1),
+    "a shard": lambda path: Dataset.from_shards([path], lambda shard: [shard.read_text()] * 64),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_file_that_is_rewritten_between_epochs_is_read_anew(clusters, tmp_path, reader):
+    path, tally = tmp_path / "data", Tally(tmp_path)
+    dataset = READERS[reader](path)
+    if reader != "a stage in the client":
+        dataset = dataset.map(lambda text: tally.add(f"{ds.context().epoch} {text}").split()[1])
+    path.write_text("one")
+    with dataset.distribute(clusters(2), timeout=60) as loader:
+        assert set(loader) == {"one"}
+        wait_until(lambda: 1 in epochs_in(tally) or has_buffered(clusters(2)))
+        for text in ("two", "six", "ten"):
+            with path.open("r+") as file:
+                file.write(text)
+            assert set(loader) == {text}
+
+
+def has_buffered(cluster):
+    return any(task.buffered_bytes for status in statuses(cluster) for task in status.tasks)
+
+
+def test_a_file_that_is_rewritten_while_early_work_runs_is_read_anew(cluster, tmp_path):
+    path, gate = tmp_path / "data", Gate(tmp_path)
+
+    def read(x):
+        text = path.read_text()
+        if ds.context().epoch == 1:
+            gate.wait()
+        return text
+
+    path.write_text("old")
+    with Dataset.range(3).map(read).distribute(cluster, timeout=60) as loader, ThreadPoolExecutor(1) as pool:
+        assert set(loader) == {"old"}
+        gate.wait_for_arrival()
+        path.write_text("new")
+        second = pool.submit(set, loader)
+        wait_until(lambda: loader.epoch == 2)
+        gate.open()
+        assert second.result() == {"new"}
+
+
+def test_an_answer_from_a_server_is_never_fetched_early_and_used(tmp_path):
+    answers, tally = [b"old"], Tally(tmp_path)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            while self.request.recv(1):
+                self.request.sendall(answers[-1])
+
+    def ask(x, connection):
+        connection.sendall(b"?")
+        answer = connection.recv(3)
+        tally.add(ds.context().epoch)
+        return answer
+
+    with socketserver.ThreadingUnixStreamServer(address := f"\0{uuid.uuid4()}", Handler) as server:
+
+        def connect():
+            connection = socket.socket(socket.AF_UNIX)
+            connection.connect(address)
+            return connection
+
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with ds.LocalCluster(1, 1) as cluster, Dataset.range(9).map(ask, setup=connect).distribute(cluster) as loader:
+            assert set(loader) == {b"old"}
+            wait_until(lambda: 1 in epochs_in(tally))
+            answers.append(b"new")
+            assert set(loader) == {b"new"}
+        server.shutdown()
+
+
+def test_ranks_read_a_rewritten_file_anew_and_use_early_work_on_one_that_is_unchanged(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(next_epoch, "_ANSWER_SECONDS", 30)
+    path, tally = tmp_path / "data", Tally(tmp_path)
+    data = Dataset.range(64).map(lambda x: tally.add(f"{ds.context().epoch} {path.read_text()}").split()[1])
+    options = {"job_name": tmp_path.name, "num_consumers": 2, "timeout": 60}
+    with (
+        data.distribute(cluster, consumer_index=0, **options) as first,
+        data.distribute(cluster, consumer_index=1, **options) as second,
+    ):
+        for epoch, text in enumerate(["old", "new", None]):
+            if text is not None:
+                path.write_text(text)
+            assert set(zip(first, second, strict=True)) == {(text or "new",) * 2}
+            wait_until(lambda epoch=epoch: epoch + 1 in epochs_in(tally))
+    assert epochs_in(tally).count(2) == 64
 
 
 def test_it_survives_the_loss_of_the_executor_that_began_it(tmp_path):
