@@ -1,7 +1,81 @@
-"""The loops that a stage runs once for each element."""
+"""The loops that a stage runs once for each element, and its calls of user code.
+
+User code may fork. `call`, `call_with`, `Guarded` and `Mapped` end a child that comes back from the code that forked it.
+"""
 
 cimport cython
 from libc.stdint cimport int64_t
+
+from dataservice import forked_child
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void *before, void *in_parent, void (*in_child)() noexcept nogil)
+
+cdef int forks = 0  # that lie between the program's first process and this one
+
+
+cdef void count_fork() noexcept nogil:
+    global forks
+    forks += 1
+
+
+pthread_atfork(NULL, NULL, count_fork)
+
+
+cpdef call_with(function, tuple arguments):
+    """`function(*arguments)`, which returns or raises only in the process that called it."""
+    cdef int forks_before = forks
+    try:
+        result = function(*arguments)
+    except BaseException as error:
+        if forks != forks_before:
+            forked_child.end(error)
+        raise
+    if forks != forks_before:
+        forked_child.end(None)
+    return result
+
+
+@cython.binding(False)
+def call(function, argument, /):
+    """Like `call_with` for one argument. It builds no tuple, so it takes half the time."""
+    cdef int forks_before = forks
+    try:
+        result = function(argument)
+    except BaseException as error:
+        if forks != forks_before:
+            forked_child.end(error)
+        raise
+    if forks != forks_before:
+        forked_child.end(None)
+    return result
+
+
+@cython.final
+cdef class Guarded:
+    """Iterates over user code. Each `next` returns or raises only in the process that called it."""
+
+    cdef object iterator
+
+    def __init__(self, iterable):
+        self.iterator = call_with(iter, (iterable,))
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        cdef int forks_before = forks
+        try:
+            element = next(self.iterator, self)
+        except BaseException as error:
+            if forks != forks_before:
+                forked_child.end(error)
+            raise
+        if forks != forks_before:
+            forked_child.end(None)
+        if element is self:
+            raise StopIteration
+        return element
 
 
 @cython.final
@@ -58,10 +132,18 @@ cdef class Mapped:
         self.at += 1
         if type(element) is self.failure:
             return element
+        cdef int forks_before = forks
         try:
-            return self.function(element, *self.extra) if self.extra else self.function(element)
-        except self.errors as error:
+            element = self.function(element, *self.extra) if self.extra else self.function(element)
+        except BaseException as error:
+            if forks != forks_before:
+                forked_child.end(error)
+            if not isinstance(error, self.errors):
+                raise
             return self.fail(error, self.positions[self.at - 1])
+        if forks != forks_before:
+            forked_child.end(None)
+        return element
 
 
 def pour(items, add, Py_ssize_t room, type stop_at):

@@ -7,11 +7,12 @@ from cpython.exc cimport PyErr_SetFromErrno
 from cpython.ref cimport Py_INCREF
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
-from posix.mman cimport MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.mman cimport MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
 from layout cimport ALIGNMENT, DATA_START, FRAME_LIMIT, aligned
 
+import os
 import sys
 
 from dataservice.errors import ResourceExhausted
@@ -28,6 +29,7 @@ cdef enum:
     ROWS_AHEAD = 8
     # Below this, handing the GIL over costs more than the copy.
     RELEASE_GIL_BYTES = 32768
+    FIRST_PRIVATE_BYTES = 65536
 
 MAX_FRAME_BYTES = FRAME_LIMIT
 
@@ -102,30 +104,63 @@ cdef class Loan:
 
 
 cdef class Arena:
-    """Hands out consecutive parts of one region of a shared file, and maps more of it as needed."""
+    """Hands out consecutive parts of one region of a shared file, and maps more of it as needed.
 
-    def __cinit__(self, int descriptor, size_t start):
-        self.descriptor, self.start = descriptor, start
-        self.mapping = Buffer.map(descriptor, start, 1 << 20)
+    Without a file, it uses memory of this process. That memory moves when it grows, so only a FrameWriter may use it.
+    """
+
+    def __cinit__(self, int descriptor=-1, size_t start=0):
+        self.descriptor = descriptor
+        self.start = start
+        if descriptor < 0:
+            self.limit = FRAME_LIMIT
+            self.mapping = Buffer.allocate(FIRST_PRIVATE_BYTES)
+        else:
+            self.limit = min(os.fstat(descriptor).st_size - start, MAX_FRAME_BYTES)
+            self.mapping = Buffer.map(descriptor, start, 1 << 20)
         self.reset()
 
     def reset(self):
         self.outgrown = []
         self.used = DATA_START
+        self.overflowed = False
+
+    def stop_sharing(self):
+        """For a forked child. What it writes to the arena from now on does not reach the file."""
+        cdef Buffer mapping
+        cdef int flags = MAP_PRIVATE | MAP_FIXED
+        cdef void *data
+        if self.descriptor < 0:
+            return
+        for mapping in (self.mapping, *self.outgrown):
+            data = mmap(mapping.data, mapping.size, PROT_READ | PROT_WRITE, flags, self.descriptor, self.start)
+            if data == MAP_FAILED:
+                PyErr_SetFromErrno(OSError)
+        self.descriptor = -1
+
+    def size_error(self):
+        """The error for a frame that does not fit."""
+        return size_error(self.limit)
 
     def view(self):
         return memoryview(self.mapping)[:self.used]
 
     cdef Py_ssize_t reserve(self, size_t size) except -1:
         cdef size_t offset = aligned(self.used), capacity = self.mapping.size
-        if size > FRAME_LIMIT - offset:
-            refuse_size()
+        cdef Buffer grown
+        if offset > self.limit or size > self.limit - offset:
+            self.overflowed = True
+            raise size_error(self.limit)
         if offset + size > capacity:
             while capacity < offset + size:
                 capacity *= 2
-            # Earlier arrays keep the old mapping, which shows the same pages.
-            self.outgrown.append(self.mapping)
-            self.mapping = Buffer.map(self.descriptor, self.start, capacity)
+            if self.descriptor < 0:
+                grown = Buffer.allocate(capacity)
+                copy_bytes(grown.data, self.mapping.data, self.used)
+            else:
+                grown = Buffer.map(self.descriptor, self.start, capacity)
+                self.outgrown.append(self.mapping)  # earlier arrays keep the old mapping, which shows the same pages
+            self.mapping = grown
         memset(self.mapping.data + self.used, 0, offset - self.used)
         self.used = offset + size
         return offset
@@ -141,11 +176,20 @@ cdef class Arena:
         return -1
 
 
-cdef int refuse_size() except -1:
-    raise ResourceExhausted(
+cdef object size_error(size_t limit):
+    if limit < FRAME_LIMIT:
+        return ResourceExhausted(
+            f"the output of one split is larger than {limit:,} bytes, which is the worker's file size limit "
+            "(ulimit -f). Raise that limit, or use smaller batches or smaller splits (with_options(split_size=...))"
+        )
+    return ResourceExhausted(
         f"the output of one split is larger than {FRAME_LIMIT >> 30} GiB. Use smaller batches, smaller splits "
         "(with_options(split_size=...)), or Dataset.from_shards for long files"
     )
+
+
+cdef int refuse_size() except -1:
+    raise size_error(FRAME_LIMIT)
 
 
 cdef void copy_bytes(char *target, const char *source, size_t size) noexcept:

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import math
 import os
+import resource
 import signal
 import socket
 import struct
@@ -14,7 +15,20 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from dataservice.errors import ResourceExhausted
+
 IS_LINUX = sys.platform == "linux"
+
+# Some builds of Python, such as conda-forge's, lack these names and os.memfd_create. The values are the kernel's.
+_MFD_CLOEXEC = 0x1
+_MFD_ALLOW_SEALING = 0x2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 0x2
+_F_SEAL_GROW = 0x4
+_F_SEAL_WRITE = 0x8
+_F_OFD_GETLK = 36
+_F_OFD_SETLK = 37
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, process id
 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MADV_REMOVE = 9
@@ -23,7 +37,7 @@ _UNBOUND = ("", "false", "disabled", "none")
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 """By these, an OpenMP library pins the thread that loads it to one core."""
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memory_file(name: str) -> int:
@@ -31,14 +45,54 @@ def memory_file(name: str) -> int:
     if not IS_LINUX:
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())
-    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    descriptor: int = _libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), name)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
     return descriptor
 
 
 def freeze(descriptor: int) -> None:
     if IS_LINUX:
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_WRITE | _F_SEAL_GROW)
+
+
+def file_size_limit() -> int:
+    """The size in bytes that `ulimit -f` allows a file of this process. It holds for memory files too."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def check_file_size(size: int, what: str) -> None:
+    """Raises if `ulimit -f` forbids a memory file of this size. `what` names the file's user in the error."""
+    limit = file_size_limit()
+    if size > limit:
+        raise ResourceExhausted(
+            f"{what} needs a memory file of {size:,} bytes, and the file size limit (ulimit -f) is {limit:,} bytes. "
+            "Raise that limit"
+        )
+
+
+def open_with_lock(descriptor: int, byte: int) -> int:
+    """Opens a memory file once more, and locks one byte through the new descriptor.
+
+    The kernel keeps the lock until every copy of that descriptor is closed and every mapping of one is gone, in all
+    processes. A copy that is still on its way through a socket counts too. The lock does not hinder reads or writes.
+    """
+    opened = os.open(path_of(descriptor), os.O_RDWR | os.O_CLOEXEC)
+    try:
+        fcntl.fcntl(opened, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    except OSError:
+        os.close(opened)
+        raise
+    return opened
+
+
+def is_locked(descriptor: int, byte: int) -> bool:
+    """Whether the lock that `open_with_lock` took on this byte still exists."""
+    found = fcntl.fcntl(descriptor, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def path_of(descriptor: int) -> str:

@@ -13,6 +13,8 @@ cdef class Arena:
     cdef Buffer mapping
     cdef list outgrown
     cdef readonly size_t used
+    cdef readonly size_t limit
+    cdef readonly bint overflowed  # whether anything did not fit since the last reset
 
     cdef Py_ssize_t reserve(self, size_t size) except -1
     cdef Py_ssize_t offset_of(self, const char *data, size_t size) noexcept

@@ -65,6 +65,7 @@ class Command(google.protobuf.message.Message):
         ONE_BY_ONE_FIELD_NUMBER: builtins.int
         TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
         ORDER_FIELD_NUMBER: builtins.int
+        SLOT_HAS_OWN_FILE_FIELD_NUMBER: builtins.int
         opening: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
@@ -83,6 +84,8 @@ class Command(google.protobuf.message.Message):
         """for a silent worker that holds inputs"""
         @property
         def order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+        slot_has_own_file: builtins.bool
+        """its descriptor follows. Else the slot lies in the task's shared file"""
         def __init__(
             self,
             *,
@@ -100,9 +103,10 @@ class Command(google.protobuf.message.Message):
             one_by_one: builtins.bool = ...,
             timeout_seconds: builtins.float = ...,
             order: collections.abc.Iterable[builtins.bytes] | None = ...,
+            slot_has_own_file: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "opening", b"opening", "order", b"order", "slot", b"slot", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "opening", b"opening", "order", b"order", "slot", b"slot", "slot_has_own_file", b"slot_has_own_file", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
 
     @typing_extensions.final
     class CloseShard(google.protobuf.message.Message):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dataservice._native import routing
+from dataservice._native import loops, routing
 from dataservice._native.collate import Collator
 from dataservice.dataset import breadcrumb
 from dataservice.dataset.columns import Table
@@ -125,7 +125,7 @@ class Batch(Step):
             if type(row) is Failure:
                 return row
         try:
-            return collate(rows)
+            return loops.call(collate, rows)
         except USER_ERRORS as error:
             return self.fail(error, list(members), scope)
 

@@ -1,5 +1,6 @@
 """An exception from user code, as a value that takes the failed element's place."""
 
+import signal
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,9 @@ class Failure:
         if isinstance(error, StopIteration):  # it would end the loop in silence
             error = RuntimeError("user code raised StopIteration")
             error.__cause__ = self.error
+        elif isinstance(error, SystemExit) and not _is_from_signal_handler(error):  # it would end the program
+            error = UserCodeError(f"user code called sys.exit({_message(error)})")
+            error.__cause__ = self.error
         plain = type(error).__str__ in (BaseException.__str__, OSError.__str__, ImportError.__str__)
         if plain and len(error.args) == 1 and _message(error) == error.args[0] and not hasattr(error, "msg"):
             if not error.args[0].endswith(f"({self.place})"):
@@ -76,6 +80,14 @@ class Failure:
             text = f"{text[: _MAX_TEXT // 2]}\n[...]\n{text[-_MAX_TEXT // 2 :]}"
         name = f"{type(self.error).__qualname__}: {_message(self.error)}"
         return _revive, (_pickle_error(self.error), name, self.place, text)
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """In the inline run, the program's own handler may call sys.exit() while a step is running."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers]  # looks into a functools.partial
+    codes = [getattr(function, "__code__", None) for function in functions]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _message(error: BaseException) -> str:

@@ -1,13 +1,16 @@
 """The sources that can give any element by its index."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from dataservice._native import loops
 from dataservice.dataset import breadcrumb
 from dataservice.dataset.columns import Table
-from dataservice.dataset.failure import USER_ERRORS
+from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.scope import Positions, Scope
 from dataservice.dataset.step import Step, finite
 
@@ -62,13 +65,11 @@ class FromSequence(Source):
         return itertools.chain.from_iterable(self._read_in_bulk(indices, scope) for indices in groups)
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        sequence = self.code
-        for index in positions.tolist():
-            try:
-                element = sequence[index]
-            except USER_ERRORS as error:
-                element = self.fail(error, [index], scope)
-            yield element
+        def fail(error: BaseException, index: int) -> Failure:
+            return self.fail(error, [index], scope)
+
+        get_item = functools.partial(operator.getitem, self.code)
+        return loops.Mapped(get_item, (), positions, iter(positions.tolist()), Failure, USER_ERRORS, fail)
 
     def _read_in_bulk(self, indices: list[int], scope: Scope) -> Iterator[Any]:
         try:
@@ -92,7 +93,7 @@ class FromSequence(Source):
         return elements if found else [self.fail(error, indices, scope), *elements[1:]]
 
     def _get_items(self, indices: list[int]) -> list[Any]:
-        returned = self.code.__getitems__(list(indices))
+        returned = loops.call(self.code.__getitems__, list(indices))
         elements = list(returned)
         if isinstance(returned, dict) or len(elements) != len(indices):
             raise TypeError(f"{self.name}.__getitems__ must return a list with one element for each index")

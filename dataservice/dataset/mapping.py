@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from dataservice._native import loops
 from dataservice._native.keys import derive
 from dataservice._native.loops import Mapped
 from dataservice.dataset import breadcrumb, seeding
@@ -81,7 +82,7 @@ class Map(CallStep):
 
     def prepare(self) -> None:
         if self._extra is None:
-            self._extra = () if self.code[1] is None else (_run_once(self.code[1]),)
+            self._extra = () if self.code[1] is None else (loops.call(_run_once, self.code[1]),)
 
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         if type(self).transform is Map.transform and self.threads == 1 and not self.random:
@@ -115,7 +116,8 @@ class Map(CallStep):
         for position, element in items:
             if type(element) is not Failure:
                 try:
-                    element = function(element, *(extra if arguments is None else arguments(position)))
+                    more = extra if arguments is None else arguments(position)
+                    element = loops.call_with(function, (element, *more)) if more else loops.call(function, element)
                 except USER_ERRORS as error:
                     element = self.fail(error, [position], scope)
             yield position, element
@@ -157,7 +159,7 @@ class Filter(CallStep):
         keep = self.code
         for position, element in items:
             try:
-                if type(element) is not Failure and not keep(element):
+                if type(element) is not Failure and not loops.call(keep, element):
                     continue
             except USER_ERRORS as error:
                 element = self.fail(error, [position], scope)
@@ -184,7 +186,7 @@ class FlatMap(CallStep):
                 yield position, element
                 continue
             try:
-                for part in self._expand(element):
+                for part in loops.Guarded(loops.call(self._expand, element)):
                     yield position, part
             except USER_ERRORS as error:
                 yield position, self.fail(error, [position], scope)

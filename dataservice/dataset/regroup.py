@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dataservice._native import loops
 from dataservice.dataset.failure import USER_ERRORS, Failure
 from dataservice.dataset.index import divide_up
 from dataservice.dataset.padding import pad
@@ -76,7 +77,7 @@ class MapSplit(Regroup):
                 yield element
 
         try:
-            for result in self.code(elements()):
+            for result in loops.Guarded(loops.call(self.code, elements())):
                 yield position, result
         except USER_ERRORS as error:
             yield position, self.fail(error, [position], scope)
@@ -112,7 +113,7 @@ class BucketByLength(Regroup):
         return True
 
     def _examine(self, element: Any) -> Any:
-        return float(self.code[0](element)), element
+        return float(loops.call(self.code[0], element)), element
 
     def _regroup(self, items: Items, scope: Scope) -> Items:
         buckets: list[list[_Member]] = [[] for _ in self.batch_sizes]
@@ -172,6 +173,6 @@ class BucketByLength(Regroup):
     def _collate(self, batch: list[_Member], scope: Scope) -> Any:
         rows, collate = [member.element for member in batch], self.code[1]
         try:
-            return pad(rows, 0, 1) if collate is None else collate(rows)
+            return pad(rows, 0, 1) if collate is None else loops.call(collate, rows)
         except USER_ERRORS as error:
             return self.fail(error, [member.position for member in batch], scope)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dataservice._native import loops
 from dataservice._native.keys import permute
 from dataservice.dataset import seeding
 from dataservice.dataset.failure import USER_ERRORS, Failure, name_samples, record_origin
@@ -67,7 +68,7 @@ class ReadShards(Step):
         shards, read = self.code
         count = 0
         try:
-            for record in read(shards[number]):
+            for record in loops.Guarded(loops.call(read, shards[number])):
                 yield record
                 count += 1
         except USER_ERRORS as error:

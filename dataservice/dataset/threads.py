@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from dataservice._native import loops
+
 
 class Call:
     __slots__ = ("_arguments", "_context", "_done", "cancelled", "error", "result")
@@ -22,7 +24,7 @@ class Call:
     def run(self) -> None:
         try:
             if not self.cancelled:
-                self.result = self._context.run(*self._arguments)
+                self.result = loops.call_with(self._context.run, self._arguments)
         except BaseException as error:
             self.error = error
         self._arguments = ()

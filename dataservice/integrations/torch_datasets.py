@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import itertools
+import operator
 import os
 import pickle
 import types
@@ -17,6 +18,7 @@ import torch.distributed
 from torch.utils.data import default_convert
 from torch.utils.data._utils import worker
 
+from dataservice._native import loops
 from dataservice._native.memory import Arena
 from dataservice.dataset import breadcrumb, seeding
 from dataservice.dataset.failure import USER_ERRORS, Failure
@@ -57,7 +59,7 @@ class Reader:
 
     def _collate(self, samples: Any, arena: Arena | None) -> Any:
         if self.collate_fn is not None:
-            return self.collate_fn(samples)
+            return loops.call(self.collate_fn, samples)
         return collate(samples, arena) if self.batched else default_convert(samples)
 
 
@@ -89,7 +91,7 @@ class MapReader(Reader):
             for index in indices:
                 if type(index) is int and 0 <= index < ENDLESS:
                     cell[0] = index
-                samples.append(dataset[index])
+                samples.append(loops.call_with(operator.getitem, (dataset, index)))
         except USER_ERRORS as error:
             return Failure(error, f"in {label}, at {_named([index])}")
         return samples
@@ -102,7 +104,7 @@ class MapReader(Reader):
                 if breadcrumb.one_by_one:
                     with seeding.generators_kept():
                         self.dataset.__getitems__([index])
-            return self.dataset.__getitems__(indices)
+            return loops.call(self.dataset.__getitems__, indices)
         except USER_ERRORS as error:
             culprits = itertools.islice(filter(self._fails_alone, indices), 1)
             return Failure(error, f"in {label}, at {_named(list(culprits) or indices)}")
@@ -140,8 +142,8 @@ class IterableReader(Reader):
                 dataset.set_epoch(context.epoch)
             if self.worker_init_fn is not None and place is not None:
                 with seeding.generators_kept():  # seeds by rank would give each machine another sequence
-                    self.worker_init_fn(shard)
-            samples = iter(dataset)
+                    loops.call(self.worker_init_fn, shard)
+            samples = loops.Guarded(dataset)
         while True:
             with as_worker, _as_rank(self.rank):
                 batch = list(itertools.islice(samples, self.batch_size))

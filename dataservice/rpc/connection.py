@@ -23,6 +23,7 @@ from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataLoss, FailedPrecondition, Internal, Unavailable
 from dataservice.rpc.addresses import split_address, uses_tls
 from dataservice.rpc.doorway import knock
+from dataservice.wire import children
 from dataservice.wire.buffers import BufferPool, SlotMappings, discard
 from dataservice.wire.compression import expand_block
 from dataservice.wire.messages import PROTOCOL_VERSION, error_of, picked
@@ -34,6 +35,7 @@ _CONNECT_SECONDS = 4.0
 _SEND_SECONDS = 30
 _RETURN_SECONDS = 0.05  # a receipt waits for the slot of the batch before, or the worker would take a fresh one
 _KNOWN_RETURNS = 1024
+_CHILDREN_SECONDS = 0.5  # between two looks at whether forked children have ended
 
 
 class _Link(Protocol):
@@ -52,6 +54,16 @@ class Reply(NamedTuple):
     frame: Frame | None
 
 
+class _Inherited(NamedTuple):
+    """A slot that this process has let go of, and that the children forked during its loan may still read."""
+
+    after_fork: int
+    until_fork: int
+    task_id: int
+    file: SlotMappings
+    message: bytes
+
+
 class Connection:
     """One thread receives, and calls `finish` at the end. Any thread may send or close, even from a finalizer."""
 
@@ -61,6 +73,8 @@ class Connection:
         """Whether the worker has left in good order."""
         self._link, self._pool, self._process = link, BufferPool(), os.getpid()
         self._files: dict[int, SlotMappings] = {}
+        self._inherited: collections.deque[_Inherited] = collections.deque()
+        self._look_at_children_at = 0.0
         self._outbox: collections.deque[GetElementRequest] = collections.deque()
         self.post, self.flush = link.post, link.flush
         """For parts of requests that may wait a moment. Protobuf reads joined parts as one message."""
@@ -102,6 +116,8 @@ class Connection:
         self.flush()
 
     def receive(self) -> Reply:
+        if self._inherited:
+            self._return_inherited()
         try:
             head, payload = self._link.receive(self._pool.allocate)
         except Unavailable:
@@ -135,15 +151,32 @@ class Connection:
         file = self._files.get(task_id)
         if file is None:
             raise DataLoss("a worker offered a slot before its shared file")
-        give_back = functools.partial(self._give_back, task_id, _return_of(task_id, slot), owned)
+        give_back = functools.partial(self._give_back, task_id, file, _return_of(task_id, slot), owned, children.latest)
         memory = file.borrow(slot, response.slot_bytes, give_back)
         return Frame(memory if owned else memoryview(memory).toreadonly())
 
-    def _give_back(self, task_id: int, part: bytes, owned: bool, buffer: Buffer) -> None:
-        """A worker leaves alone the slots that it cannot get back, so their memory is ours to free."""
-        returned = task_id in self._files and self.post(part)
+    def _give_back(
+        self, task_id: int, file: SlotMappings, message: bytes, owned: bool, forks_before: int, buffer: Buffer
+    ) -> None:
+        """A worker leaves alone the slots that it cannot get back, so the memory of an owned one is ours to free."""
+        if children.latest != forks_before and children.any_running(forks_before, children.latest):
+            self._inherited.append(_Inherited(forks_before, children.latest, task_id, file, message))
+            return
+        returned = self._files.get(task_id) is file and self.post(message)
         if not returned and owned and os.getpid() == self._process:  # a forked child's copy is not the last one
             discard(buffer)
+
+    def _return_inherited(self) -> None:
+        now = time.monotonic()
+        if now < self._look_at_children_at:
+            return
+        self._look_at_children_at = now + _CHILDREN_SECONDS
+        for _ in range(len(self._inherited)):
+            slot = self._inherited.popleft()
+            if children.any_running(slot.after_fork, slot.until_fork):
+                self._inherited.append(slot)
+            elif self._files.get(slot.task_id) is slot.file:
+                self.post(slot.message)
 
     def close(self) -> None:
         self.closed = True

@@ -59,7 +59,7 @@ class SlotMappings:
     def map(self, slot: int, size: int) -> Buffer:
         buffer = self._cache.pop(slot, None)
         if buffer is None or buffer.size < size:
-            if size > SLOT_STRIDE or (slot + 1) * SLOT_STRIDE > os.fstat(self.descriptor).st_size:
+            if size > SLOT_STRIDE or slot * SLOT_STRIDE + size > os.fstat(self.descriptor).st_size:
                 raise DataLoss(f"slot {slot}, of {size} bytes, lies outside its shared file")
             buffer = Buffer.map(self.descriptor, slot * SLOT_STRIDE, min(2 * rounded_up(size), SLOT_STRIDE))
         self._cache[slot] = buffer

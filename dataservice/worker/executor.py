@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from dataservice import linux, pickling
+from dataservice._native import loops
 from dataservice._native.encode import FrameWriter
 from dataservice._native.frame import Frame
 from dataservice._native.link import Link
@@ -38,14 +39,24 @@ _MAPPED_SLOTS = 256
 _YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again
 
 
+_arena_in_use: Arena | None = None
+
+
 class _FetchFailed(Exception):
     pass
+
+
+class _RunTooLarge(Exception):
+    """The splits of a run did not fit into one slot together. Each may still fit alone."""
 
 
 class LoadedTask:
     def __init__(self, load: Command.Load, link: Link) -> None:
         self._file = link.receive_descriptor()
+        self._link = link
         self._arenas: dict[int, Arena] = {}
+        self._own_files: dict[int, int] = {}
+        """The descriptors of the mapped slots that lie outside the shared file."""
         self._shards: dict[tuple[int, Address], OpenShard] = {}
         self._fetcher = Fetcher()
         self._stopwatches: dict[int, Stopwatch] = collections.defaultdict(Stopwatch)
@@ -66,7 +77,7 @@ class LoadedTask:
         self._loaded_for = breadcrumb.epoch = epoch
         blobs = [_map_blob(file, blob.size) for file, blob in zip(self._blobs, self._dataset.blobs, strict=True)]
         try:
-            self._plan = definition.unpack(self._dataset, blobs)
+            self._plan = loops.call_with(definition.unpack, (self._dataset, blobs))
         except BaseException as error:
             self._plan = Failure(error, f"while the dataset was loaded {self._place_of(error)}")
 
@@ -74,7 +85,19 @@ class LoadedTask:
         return self._place + environment.differences(self.environment, error)
 
     def run(self, run: Command.Run) -> types_pb2.Count:
-        address, arena = address_of(run.address), self._arena(run.slot)
+        global _arena_in_use
+        arena = _arena_in_use = self._arena(run)
+        run.enough_bytes = min(run.enough_bytes, arena.limit // 2)
+        try:
+            return self._fill(arena, run)
+        except _RunTooLarge:
+            run.splits = 1  # the supervisor queues the others again
+            return self._fill(arena, run)
+        finally:
+            _arena_in_use = None
+
+    def _fill(self, arena: Arena, run: Command.Run) -> types_pb2.Count:
+        address = address_of(run.address)
         writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
         breadcrumb.leave(breadcrumb.IN_SETUP)
         breadcrumb.one_by_one = run.one_by_one
@@ -101,8 +124,10 @@ class LoadedTask:
                 outcome = Outcome(1, setup_failure)
             else:
                 with self._stopwatches[stage.number].running(stage, run.splits):
-                    outcome = self._run_stage(stage, address, run, arena, writer, enough)
+                    outcome = loops.call_with(self._run_stage, (stage, address, run, arena, writer, enough))
             failure = outcome.failure
+            if arena.overflowed and (run.splits > 1 or failure is None):  # ignore_errors may have skipped the error
+                raise arena.size_error()
             if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
                 failure.place += f", {self._place_of(failure.error)}"
             notes = notes_message(outcome)
@@ -111,6 +136,8 @@ class LoadedTask:
             unfetched = error_message(Unavailable(f"{error}, from an executor {self._place}"))
             return types_pb2.Count(address=run.address, first_split=run.first_split, unfetched=unfetched)
         except BaseException as error:
+            if arena.overflowed and run.splits > 1:
+                raise _RunTooLarge from None
             outcome = Outcome(1, Failure(error, f"in split {run.first_split} of stage {address.stage} {self._place}"))
             writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
             writer.end_split()
@@ -165,12 +192,26 @@ class LoadedTask:
             inputs.streams.clear()
             self._fetcher.return_slots()
 
-    def _arena(self, slot: int) -> Arena:
-        known = self._arenas.pop(slot, None)
-        self._arenas[slot] = known or Arena(self._file, slot * SLOT_STRIDE)
+    def _arena(self, run: Command.Run) -> Arena:
+        arena = self._arenas.pop(run.slot, None)
+        if run.slot_has_own_file:
+            descriptor = self._link.receive_descriptor()
+            if arena is None:
+                self._own_files[run.slot] = descriptor
+                arena = Arena(descriptor, 0)
+            else:
+                os.close(descriptor)
+        elif arena is None:
+            arena = Arena(self._file, run.slot * SLOT_STRIDE)
+        self._arenas[run.slot] = arena
         if len(self._arenas) > _MAPPED_SLOTS:
-            del self._arenas[next(iter(self._arenas))]
-        return self._arenas[slot]
+            self._unmap(next(iter(self._arenas)))
+        return arena
+
+    def _unmap(self, slot: int) -> None:
+        del self._arenas[slot]
+        if slot in self._own_files:
+            os.close(self._own_files.pop(slot))
 
     def close_shard(self, opening: int, address: Address) -> None:
         if (opening, address) in self._shards:
@@ -183,6 +224,8 @@ class LoadedTask:
     def close(self) -> None:
         self._close_shards()
         self._fetcher.close()
+        for slot in list(self._arenas):
+            self._unmap(slot)
         os.close(self._file)
 
 
@@ -212,6 +255,14 @@ def serve(link: Link) -> None:
             gc.collect()  # functions and their globals form cycles, which hold the task's arrays
 
 
+def _detach_forked_child(link_descriptor: int) -> None:
+    """Runs in each process that user code forks."""
+    # The child must not keep the socket open, or the executor's death would go unseen.
+    os.dup2(os.open(os.devnull, os.O_RDWR), link_descriptor, inheritable=False)
+    if _arena_in_use is not None:
+        _arena_in_use.stop_sharing()
+
+
 def main() -> None:
     linux.die_with_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -219,8 +270,7 @@ def main() -> None:
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
     black_box.install(int(sys.argv.pop()))
-    # A process that user code forks must not keep the socket open, or our death would go unseen.
-    os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor, False))
+    os.register_at_fork(after_in_child=lambda: _detach_forked_child(descriptor))
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     with contextlib.suppress(Unavailable):

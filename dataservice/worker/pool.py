@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -25,13 +25,18 @@ _ABANDONED_SETUP_SECONDS = 30.0
 _numbers = itertools.count()
 
 
+class File(Protocol):
+    @property
+    def descriptor(self) -> int: ...
+
+
 class Process(Protocol):
     """An executor's process. Its methods do not wait."""
 
     pid: int
 
-    def send(self, command: Command, task: Task | None = None) -> None:
-        """With a task, its descriptors follow."""
+    def send(self, command: Command, files: Sequence[File] = ()) -> None:
+        """The descriptors of the files follow the command."""
 
     def stop(self) -> None: ...
 
@@ -68,9 +73,9 @@ class Executor:
     crumb: tuple[int, float] = (0, 0.0)
     """Its breadcrumb when it was last looked at, and since when it has been that."""
 
-    def send(self, command: Command, task: Task | None = None) -> None:
+    def send(self, command: Command, files: Sequence[File] = ()) -> None:
         if self.process is not None:
-            self.process.send(command, task)
+            self.process.send(command, files)
 
 
 class Pool:
@@ -151,10 +156,11 @@ class Pool:
             executor.loaded.add(task.id)
             load = Command.Load(dataset=task.dataset, worker_address=self._address)
             load.executor, load.executors = self.executors.index(executor), len(self.executors)
-            executor.send(Command(task_id=task.id, load=load), task)
+            executor.send(Command(task_id=task.id, load=load), [task.slots, *task.blobs])
         executor.began_at = executor.began_at if executor.runs else self._clock()
         executor.runs.append(run)
         budget = opening.budget if stream is opening.root else opening.inputs_budget
+        own_file = task.slots.own_files.get(run.slot.number)
         command = Command.Run(
             opening=max(opening.number, 0),
             address=stream.address_message,
@@ -163,6 +169,7 @@ class Pool:
             end=work.end,
             inputs=work.inputs,
             slot=run.slot.number,
+            slot_has_own_file=own_file is not None,
             enough_bytes=min(2 * RUN_BYTES, budget or 2 * RUN_BYTES),
             transport=opening.transport,
             compression=opening.compression,
@@ -171,7 +178,7 @@ class Pool:
             timeout_seconds=task.timeout_seconds,
             order=opening.order[work.first : work.stop],
         )
-        executor.send(Command(task_id=task.id, run=command))
+        executor.send(Command(task_id=task.id, run=command), () if own_file is None else [own_file])
         return run
 
     def idle_executors(self) -> list[Executor]:
@@ -189,7 +196,8 @@ class Pool:
                 continue
             for run in executor.runs:
                 alone = run.twin is None and run.void_at is None and not run.stream.sequential
-                if idle and alone and run.opening is opening and not run.stream.finished:
+                # Twins of work that kills its executors would replace each other without end.
+                if idle and alone and run.opening is opening and not (run.stream.finished or run.work.crashes):
                     run.twin = self._start(idle.pop(), opening, run.stream, run.work)
                     run.twin.twin = run
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
@@ -16,12 +16,10 @@ from dataservice._protos.types_pb2 import Count
 from dataservice.dataset import breadcrumb
 from dataservice.errors import DataServiceError
 from dataservice.rpc.tokens import Token
-from dataservice.wire.blobs import BlobFile
 from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, for_executor
 from dataservice.worker.black_box import STACK_SIGNAL, BlackBox
 from dataservice.worker.outbox import Outbox
-from dataservice.worker.slots import SlotFile
-from dataservice.worker.task import Task
+from dataservice.worker.pool import File
 
 # By default glibc returns each large sample's memory to the system, and the next sample faults it in again.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -44,11 +42,10 @@ class ExecutorProcess:
         self._thread = threading.Thread(target=self._supervise, name="executor-results", daemon=True)
         self._thread.start()
 
-    def send(self, command: Command, task: Task | None = None) -> None:
+    def send(self, command: Command, files: Sequence[File] = ()) -> None:
         data = command.SerializeToString()
-        if task is None and self._outbox.idle and self._link.send_at_once(data):
+        if not files and self._outbox.idle and self._link.send_at_once(data):
             return
-        files: list[SlotFile | BlobFile] = [] if task is None else [task.slots, *task.blobs]
 
         def send() -> None:
             try:

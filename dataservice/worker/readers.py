@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from google.protobuf.message import DecodeError
@@ -19,7 +21,7 @@ from dataservice.wire.compression import Compressor
 from dataservice.wire.messages import check_version, error_message, picked
 from dataservice.worker.opening import Selection
 from dataservice.worker.outbox import Outbox
-from dataservice.worker.slots import Slot
+from dataservice.worker.slots import Slot, SlotFile
 from dataservice.worker.supervisor import Supervisor
 
 logger = logging.getLogger("dataservice.worker")
@@ -36,6 +38,16 @@ class ServedLink(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass
+class _Loans:
+    """What one reader has borrowed of one task's file."""
+
+    file: SlotFile
+    borrower: int
+    slots: dict[int, list[Slot]] = field(default_factory=dict)
+    """By number, with one entry for each loan."""
+
+
 class ReaderConnection:
     """`serve` runs in a thread of its own. The supervisor calls the other methods under its lock."""
 
@@ -48,8 +60,8 @@ class ReaderConnection:
         self._packed: Outbox | None = None
         self._link_is_free = threading.Event()
         self._link_is_free.set()
-        self._loans: dict[int, dict[int, list[tuple[Slot, bool]]]] = {}
-        """By task and slot: the slot, and whether the reader owns it. A task is here once its file was sent."""
+        self._loans: dict[int, _Loans] = {}
+        """By task. A task is here once its file was sent."""
 
     def serve(
         self, supervisor: Supervisor, await_task: Callable[[int, float], bool], refusal: DataServiceError | None
@@ -68,7 +80,7 @@ class ReaderConnection:
             with self._lock:
                 supervisor.reader_left(self)
                 for task_id in list(self._loans):
-                    self._write_off(task_id)
+                    self._strand(task_id)
             self._outbox.close()
             if self._packed is not None:
                 self._packed.close()
@@ -127,36 +139,53 @@ class ReaderConnection:
 
     # Loans of shared memory
 
-    def _lend(self, response: GetElementResponse, slot: Slot, owned: bool) -> None:
+    def _lend(self, response: GetElementResponse, slot: Slot, owned: bool) -> bool:
+        """Returns False if the slot cannot be lent to this reader. The caller then sends a copy."""
+        if not self._shares_memory or slot.number in slot.file.own_files:
+            return False
+        if owned and slot.reader_pins:  # an owner may write to the slot or free it, and another is still reading it
+            return False
+        loans = self._loans.get(response.task_id)
+        descriptor = None
+        if loans is None:
+            try:
+                borrower, descriptor = slot.file.open_for_borrower()
+            except OSError:  # too many files are open, or /proc is not mounted
+                return False
+            loans = self._loans[response.task_id] = _Loans(slot.file, borrower)
+        slot.pin_for_reader()
+        loans.slots.setdefault(slot.number, []).append(slot)
         response.slot, response.slot_bytes, response.read_only = slot.number, slot.size, not owned
-        response.file_follows = response.task_id not in self._loans
-        slot.pins += 1
-        self._loans.setdefault(response.task_id, {}).setdefault(slot.number, []).append((slot, owned))
-        if response.file_follows:
-            self._send_with(slot, lambda: self._send_file(response, slot.file.descriptor))
-        else:
+        if descriptor is None:
             self.tell(response)
+        else:
+            response.file_follows = True
+            self._send_with(slot, lambda: self._send_file(response, descriptor))
+        return True
 
     def _send_file(self, response: GetElementResponse, descriptor: int) -> None:
-        self._send(response)
-        self._link.send_descriptor(descriptor)
+        try:
+            self._send(response)
+            self._link.send_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
 
     def _take_back(self, task_id: int, number: int) -> None:
-        loans = self._loans.get(task_id, {})
-        if number in loans:
-            loans[number].pop()[0].unpin()
-            if not loans[number]:
-                del loans[number]
+        loans = self._loans.get(task_id)
+        if loans is None or number not in loans.slots:
+            return
+        slot = loans.slots[number].pop()
+        if not loans.slots[number]:
+            del loans.slots[number]
+        slot.unpin_for_reader()
 
-    def _write_off(self, task_id: int) -> None:
-        for loans in self._loans.pop(task_id).values():
-            for slot, owned in loans:
-                slot.abandoned |= owned
-                slot.unpin()
+    def _strand(self, task_id: int) -> None:
+        loans = self._loans.pop(task_id)
+        loans.file.strand(loans.borrower, [slot for same_number in loans.slots.values() for slot in same_number])
 
     def task_ended(self, task_id: int) -> None:
         if task_id in self._loans:
-            self._write_off(task_id)
+            self._strand(task_id)
             self.tell(GetElementResponse(task_id=task_id, task_ended=True))
 
     # Sending
@@ -174,16 +203,13 @@ class ReaderConnection:
 
     def hand_over(self, response: GetElementResponse, slot: Slot) -> None:
         """The reader gets the whole frame for its own."""
-        if self._shares_memory:
-            self._lend(response, slot, owned=True)
-        else:
+        if not self._lend(response, slot, owned=True):
             frame = slot.file.frame(slot)
             self._send_with(slot, lambda: self._send(response, frame))
 
     def show(self, response: GetElementResponse, slot: Slot, selection: Selection, whole: bool) -> None:
         """The reader gets a copy of some elements, or with `whole` may be shown the frame to pick them itself."""
-        if whole and self._shares_memory:
-            self._lend(response, slot, owned=False)
+        if whole and self._lend(response, slot, owned=False):
             return
         frame, (split, elements, with_notes) = slot.file.frame(slot), selection
         if whole and elements == list(range(len(frame))):
@@ -198,9 +224,7 @@ class ReaderConnection:
         """The reader gets a copy of the elements that the response's part picks. On this host, it makes that."""
         if not (response.part.picked or noted):
             self.tell(response)
-        elif self._shares_memory:
-            self._lend(response, slot, owned=False)
-        else:
+        elif not self._lend(response, slot, owned=False):
             frame = slot.file.frame(slot)
             self._send_with(slot, lambda: self._send(response, picked(frame, response.part, self._pool.allocate)))
 
@@ -208,14 +232,14 @@ class ReaderConnection:
         def send_and_unpin() -> None:
             try:
                 send()
-            except Exception as error:
+            except (DataServiceError, MemoryError) as error:  # a reader may have asked for too large a selection
                 if not isinstance(error, Unavailable):
                     logger.exception("could not send a frame")
                 self._link.close()
             with self._lock:
-                slot.unpin()
+                slot.unpin_for_reader()
 
-        slot.pins += 1
+        slot.pin_for_reader()
         self._outbox.put(send_and_unpin)
 
     def _send(self, response: GetElementResponse, frame: Frame | None = None) -> None:

@@ -275,6 +275,8 @@ class Supervisor:
                 report = f"an executor {cause} {blame.place(run, process.breadcrumb)}"
                 logger.warning("%s", blame.with_stack(report, process.stack()))
                 run.work = dataclasses.replace(run.work, crashes=(*run.work.crashes, process.breadcrumb))
+                if run.twin is not None:
+                    run.twin.work = dataclasses.replace(run.twin.work, crashes=run.work.crashes)
             if run.void_at is not None or run.twin is not None:
                 self._give_up(run)
             elif blamed and blame.is_hopeless(run.work.crashes):

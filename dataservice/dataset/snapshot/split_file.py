@@ -11,7 +11,6 @@ Each block is checked and compressed by itself, so one element costs two small r
 import bisect
 import collections
 import json
-import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +18,6 @@ from typing import Any
 import lz4.block
 import numpy as np
 
-from dataservice import linux
 from dataservice._native.decode import FrameReader
 from dataservice._native.encode import FrameWriter
 from dataservice._native.frame import Frame
@@ -45,7 +43,6 @@ _MAX_LZ4_BYTES = 2_113_929_216
 _MAX_EXPANSION = 256
 _SAMPLE_BYTES = 1 << 15
 _WORTHWHILE = 0.75  # a smaller gain is not worth undoing in every epoch
-_ARENA_BYTES = 1 << 32
 
 
 def newer_format(path: str, version: object) -> FailedPrecondition:
@@ -86,7 +83,7 @@ class SplitWriter:
         self._blocks: list[tuple[int, int, int, bytes]] = []
         self._frame: FrameWriter | None = None
         self._arena: Arena | None = None
-        self._descriptor, self._pickled = -1, False
+        self._pickled = False
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -95,9 +92,7 @@ class SplitWriter:
         if type(element) is Failure:
             self.failures[len(self)], element = element, None
         if self._arena is None:
-            self._descriptor = linux.memory_file("dataservice-snapshot")
-            os.ftruncate(self._descriptor, _ARENA_BYTES)
-            self._arena = Arena(self._descriptor, 0)
+            self._arena = Arena()
         if self._frame is None:
             self._frame = FrameWriter(self._arena, Address(), 0, self._dumps)
         self._frame.add(element, 0)
@@ -119,9 +114,7 @@ class SplitWriter:
             self._blocks.append((len(self) - len(frame), len(data), *_pack(data, _commonest_width(Frame(data)))))
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-        self._descriptor, self._arena = -1, None
+        self._arena = None
 
     def chunks(self, name: str, skips: Sequence[Any] = ()) -> list[bytes]:
         """The file. Whoever sets `origins` and adds nothing stores only those."""

@@ -135,7 +135,12 @@ class Store:
         logger.warning("%s. It is computed again", damage)
 
     def _unwritable(self, error: OSError) -> DataServiceError:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if error.errno == errno.EFBIG:
+            return ResourceExhausted(
+                f"the snapshot cannot be written to {self.folder}: {error.strerror}. "
+                "Raise the file size limit (ulimit -f), or use smaller splits (with_options(split_size=...))"
+            )
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         return (ResourceExhausted if full else FailedPrecondition)(
             f"the snapshot cannot be written to {self.folder}: {error.strerror}. "
             f"{'Make room there' if full else 'Make that folder writable'} and run again, which keeps what is "
