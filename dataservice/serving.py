@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from dataservice import last_error
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument
 from dataservice.rpc import tls, tokens
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
@@ -171,6 +172,9 @@ class Shell:
     def __init__(self, role: str, options: argparse.Namespace, stop: Callable[[], object]) -> None:
         self._role, self._port, self._stop = role, options.port, stop
         self._lifeline = None if options.lifeline is None else socket.socket(fileno=options.lifeline)
+        if self._lifeline is not None:
+            self._lifeline.setblocking(True)  # either process may have called socket.setdefaulttimeout()
+        last_error.fail_on_thread_errors()
         level = logging.INFO if self._lifeline is None else logging.WARNING
         logging.basicConfig(level=level, format="%(asctime)s %(name)s %(levelname)s %(message)s")
         self.terminated = False
@@ -201,9 +205,15 @@ class Shell:
         self.terminated = number == signal.SIGTERM
         self._stop()
 
+    def try_listen(self, port: int) -> socket.socket:
+        """On "::" it accepts IPv4 too, as gRPC does. Raises OSError."""
+        both_families = self.host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server((self.host, port), family=self.family, backlog=1024, dualstack_ipv6=both_families)
+
     def listen(self, port: int) -> socket.socket:
+        """Ends the process if it cannot."""
         try:
-            return socket.create_server((self.host, port), family=self.family, backlog=1024)
+            return self.try_listen(port)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             sys.exit(f"dataservice {self._role}: cannot listen on {join_address(self.host, port)}: {reason}")

@@ -7,9 +7,9 @@ import functools
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 
+from dataservice import last_error
 from dataservice.dispatcher import __main__ as dispatcher
 from dataservice.worker import __main__ as worker
 
@@ -26,15 +26,14 @@ def main() -> None:
 def _run(server: Callable[[list[str]], None], flags: list[str]) -> None:
     """The program starts both again if this process ends, so neither may go on after the other has failed."""
     try:
-        server(flags)
+        last_error.run(functools.partial(server, flags))
     except SystemExit as refusal:
         if refusal.code:
             print(refusal.code, file=sys.stderr, flush=True)
         os._exit(1)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    except BaseException as error:
+        last_error.fail(error)
 
 
 if __name__ == "__main__":
-    main()
+    last_error.run(main)

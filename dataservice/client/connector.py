@@ -178,7 +178,9 @@ class Connector:
             readers = self._readers(options.share, world)
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
         service = self._service
-        site = site_on_demand(world, self.executors) if service is None else site_of(service, options.timeout)
+        site = (
+            site_on_demand(world, self.executors, self.meter) if service is None else site_of(service, options.timeout)
+        )
         request = pb.GetOrCreateJobRequest()
         request.CopyFrom(creation)
         links = Links(settings.transport, settings.compression)

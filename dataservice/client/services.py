@@ -1,17 +1,18 @@
 """Turns the `service` argument into a dispatcher's address, and something that looks after its servers."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from dataservice import linux
+from dataservice.cluster import restarts
 from dataservice.cluster.embedded import embedded_cluster, node_cluster
-from dataservice.cluster.local import LocalCluster, check_open, check_running, revive
+from dataservice.cluster.local import LocalCluster, check_open, check_running
 from dataservice.cluster.resolver import ClusterResolver
 from dataservice.errors import DataServiceError
 from dataservice.integrations.world import World
+from dataservice.reader.meter import Meter
 from dataservice.rpc.addresses import split_address
 
 Service: TypeAlias = str | LocalCluster | ClusterResolver
@@ -38,6 +39,8 @@ def check_service(service: Service) -> None:
 
 def site_of(service: Service, timeout: float | None) -> Site:
     check_service(service)
+    if isinstance(service, str):
+        service = restarts.owners.get(service, service)
     if isinstance(service, LocalCluster):
         return Site(service.address, functools.partial(check_running, service))
     return _resolved(service, timeout) if isinstance(service, ClusterResolver) else Site(service)
@@ -53,8 +56,12 @@ def _resolved(resolver: ClusterResolver, timeout: float | None) -> Site:
         nonlocal asked_at
         if time.monotonic() - asked_at > _RESOLVE_AGAIN_SECONDS:
             asked_at = time.monotonic()
-            with contextlib.suppress(DataServiceError):
+            try:
                 return dispatcher_address(resolver)
+            except restarts.ServerFailed:
+                raise
+            except DataServiceError:
+                return None
         return None
 
     return Site(address, ask_again)
@@ -69,9 +76,24 @@ def shares_machine(world: World) -> bool:
     return linux.IS_LINUX and world.size > 1 and bool(world.run)
 
 
-def site_on_demand(world: World, executors: int | None) -> Site:
+def site_on_demand(world: World, executors: int | None, meter: Meter) -> Site:
     if shares_machine(world):
         shared = node_cluster(world.run, executors)
-        return Site(shared.ensure(), shared.ensure)
+        return Site(shared.ensure(), _tending(meter, shared.note_progress, shared.ensure))
     cluster = embedded_cluster(executors)
-    return Site(cluster.address, functools.partial(revive, cluster))
+    return Site(cluster.address, _tending(meter, cluster.note_progress, cluster.revive))
+
+
+def _tending(meter: Meter, note_progress: Callable[[], None], revive: Callable[[], object]) -> Callable[[], object]:
+    """A server that is killed is restarted any number of times, as long as the loop gets elements in between."""
+    elements_before = meter.usage().elements
+
+    def tend() -> object:
+        nonlocal elements_before
+        elements = meter.usage().elements
+        if elements != elements_before:
+            elements_before = elements
+            note_progress()
+        return revive()
+
+    return tend

@@ -11,7 +11,8 @@ import time
 import weakref
 from pathlib import Path
 
-from dataservice import arguments, linux
+from dataservice import arguments, last_error, linux
+from dataservice.cluster import restarts
 from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
 from dataservice.rpc import tokens
 from dataservice.rpc.addresses import split_address
@@ -24,6 +25,7 @@ REFUSAL = "refused: "
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 0.8
+_EXIT_SECONDS = 5.0
 _MOST_EXECUTORS_TOGETHER = 4
 
 _lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -42,11 +44,18 @@ class _Server:
     """It sees its lifeline close however this program ends, also by `kill -9`."""
 
     process: "subprocess.Popen[bytes]"
+    error_file: last_error.ErrorFile
 
     def __init__(self, role: str, *flags: str) -> None:
         self.role, self.flags = role, flags
         self.lifeline, self.theirs = socket.socketpair()
+        self.lifeline.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        self.restarts = restarts.Restarts(time.monotonic)
         _lifelines.add(self.lifeline)
+
+    def describe_end(self) -> str:
+        """Completes a sentence about the server, once its process has ended."""
+        return last_error.with_last_error(last_error.describe_status(self.process.wait()), self.error_file.text())
 
     def address(self) -> str:
         self.lifeline.settimeout(_START_SECONDS)
@@ -55,9 +64,15 @@ class _Server:
             line = lines.readline().strip()
         if line.startswith(REFUSAL):
             raise FailedPrecondition(line.removeprefix(REFUSAL))
-        if not line:
-            raise Unavailable(f"the {self.role} did not start. Its own message is on standard error")
-        return line
+        if line:
+            return line
+        try:
+            self.process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            raise Unavailable(f"the {self.role} did not start within {_START_SECONDS:g} s") from None
+        raise Unavailable(f"the {self.role} did not start: it {self.describe_end()}")
 
 
 def _launch(servers: list[_Server], token: tokens.Token) -> list[_Server]:
@@ -67,17 +82,28 @@ def _launch(servers: list[_Server], token: tokens.Token) -> list[_Server]:
         command += [f"dataservice.{server.role}", "--port=0", f"--lifeline={server.theirs.fileno()}", *server.flags]
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
     with contextlib.ExitStack() as stack:
-        process = subprocess.Popen(
+        descriptors = [stack.enter_context(server.theirs).fileno() for server in servers]
+        error_file = last_error.ErrorFile()
+        process = error_file.start(
             command,
-            stdin=subprocess.DEVNULL,
-            pass_fds=[stack.enter_context(server.theirs).fileno() for server in servers],
+            descriptors,
+            {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", HANDED_TOKEN_VARIABLE: token.reveal()},
             cwd="/",  # -m would let files in the working directory hide modules
-            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", HANDED_TOKEN_VARIABLE: token.reveal()},
-            start_new_session=True,  # Ctrl-C is for the program alone
         )
     for server in servers:
         server.process = process
+        server.error_file = error_file
     return servers
+
+
+def _successor(server: _Server, dispatcher_address: str) -> _Server:
+    """The next life of a server, not yet launched. A dispatcher keeps its port."""
+    flags = [flag for flag in server.flags if not flag.startswith("--port=")]
+    if server.role == "dispatcher":
+        flags.append(f"--port={split_address(dispatcher_address)[1]}")
+    successor = _Server(server.role, *flags)
+    successor.restarts = server.restarts
+    return successor
 
 
 def _work_dir_flags(work_dir: str | os.PathLike[str] | None) -> list[str]:
@@ -133,6 +159,7 @@ class LocalCluster:
             self._address = dispatcher.address()
             tokens.remember(self._address, self._token.reveal())
             self._await(self._servers[1:])
+            restarts.owners[self._address] = self
         except BaseException:
             self.close()
             raise
@@ -148,6 +175,8 @@ class LocalCluster:
 
     def close(self) -> None:
         with self._lock:
+            for address in [address for address, owner in restarts.owners.items() if owner is self]:
+                del restarts.owners[address]
             self._finalizer()
 
     def __enter__(self) -> "LocalCluster":
@@ -180,11 +209,49 @@ class LocalCluster:
 class EmbeddedCluster(LocalCluster):
     """With few executors, one process serves as dispatcher and worker. That saves a process's memory.
 
-    With more, the two would compete for one GIL.
+    With more, the two would compete for one GIL. Unlike those of other LocalClusters, its servers are restarted.
     """
 
     def __init__(self, executors: int | None) -> None:
+        self.failure: restarts.ServerFailed | None = None
+        """Why a server is no longer restarted."""
         super().__init__(1, executors)
+
+    def note_progress(self) -> None:
+        """A training loop has received elements since the last call."""
+        with self._lock:
+            for server in self._servers:
+                server.restarts.note_progress()
+
+    def revive(self) -> None:
+        """Starts each server that has ended again, the dispatcher on its old port. Raises if one cannot stay up."""
+        with self._lock:
+            check_open(self)
+            for process in dict.fromkeys(server.process for server in self._servers):
+                if self.failure is None and process.poll() is not None:
+                    self._restart([server for server in self._servers if server.process is process])
+            if self.failure is not None:
+                raise restarts.ServerFailed(*self.failure.args)
+
+    def _restart(self, ended: list[_Server]) -> None:
+        """The servers are those of one process."""
+        name = "the " + " with the ".join(server.role for server in ended)
+        status = ended[0].process.returncode
+        if not ended[0].restarts.note_end(status):
+            self.failure = restarts.given_up(name, ended[0].describe_end())
+            return
+        news = f"{name} ended with status {status}. Starting it again"
+        logger.warning("%s", last_error.with_last_error(news, ended[0].error_file.text()))
+        started = _launch([_successor(server, self._address) for server in ended], self._token)
+        for old, new in zip(ended, started, strict=True):
+            old.lifeline.close()
+            self._servers[self._servers.index(old)] = new
+        with contextlib.suppress(Unavailable):  # it has ended again, which the next call counts
+            for server in started:
+                if server.role == "dispatcher":
+                    server.address()
+                else:
+                    self._await([server])
 
     @property
     def _together(self) -> bool:
@@ -197,24 +264,14 @@ def check_open(cluster: LocalCluster) -> None:
 
 
 def check_running(cluster: LocalCluster) -> None:
-    check_open(cluster)
-    if any(server.process.poll() is not None for server in cluster._servers[:1]):
-        raise FailedPrecondition("the dispatcher of this LocalCluster has died")
-
-
-def revive(cluster: LocalCluster) -> None:
-    """Starts each server that has died again, the dispatcher on its old port."""
+    """Raises if the dispatcher has ended, or if a worker has failed and no other is left."""
     with cluster._lock:
         check_open(cluster)
-        servers = cluster._servers
-        for process in dict.fromkeys(server.process for server in servers if server.process.poll() is not None):
-            numbers = [number for number, server in enumerate(servers) if server.process is process]
-            roles = " with the ".join(servers[number].role for number in numbers)
-            logger.warning("the %s ended with status %d. Starting it again", roles, process.returncode)
-            port = f"--port={split_address(cluster.address)[1]}"
-            again = [_Server(servers[at].role, *servers[at].flags, *[port] * (at == 0)) for at in numbers]
-            for number, server in zip(numbers, _launch(again, cluster._token), strict=True):
-                servers[number].lifeline.close()
-                servers[number] = server
-            for server in again:
-                server.address() if server.role == "dispatcher" else cluster._await([server])
+        dispatcher, *workers = cluster._servers
+    if dispatcher.process.poll() is not None:
+        raise restarts.ServerFailed(f"the dispatcher of this LocalCluster has died: it {dispatcher.describe_end()}")
+    if any(worker.process.poll() is None for worker in workers):
+        return
+    for worker in reversed(workers):
+        if restarts.is_own_failure(worker.process.returncode):
+            raise restarts.ServerFailed(f"this LocalCluster has no worker left. A worker {worker.describe_end()}")

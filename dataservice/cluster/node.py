@@ -1,22 +1,32 @@
-"""One cluster for all the ranks of a run on this machine. A keeper process holds it until the last rank has gone."""
+"""One cluster for all the ranks of a run on this machine. A keeper process holds it until the last rank has gone.
+
+Each rank has a connection to the keeper. The keeper first sends a line with the dispatcher's address. A rank sends a
+byte to say that its loop has received elements. If a server cannot stay up, the keeper sends the error and ends.
+"""
 
 import contextlib
 import errno
 import hashlib
 import os
 import selectors
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 
-from dataservice import linux
-from dataservice.cluster.local import EmbeddedCluster, revive
+from dataservice import last_error, linux
+from dataservice.cluster import restarts
+from dataservice.cluster.local import EmbeddedCluster
 from dataservice.errors import Unavailable
 
 _START_SECONDS = 120.0
 _TEND_SECONDS = 0.5
+_EXIT_SECONDS = 5.0
+_MESSAGE_BYTES = 1 << 16
+_PROGRESS = b"p"
+_KEEPER = "the process that keeps the workers of this machine's ranks"
 
 
 class NodeCluster:
@@ -26,7 +36,11 @@ class NodeCluster:
         name = hashlib.sha256(repr((os.getuid(), sys.executable, run, executors)).encode()).hexdigest()[:32]
         self._name, self._executors = linux.local_socket_address(f"dataservice-node-{name}") or "", executors
         self._lock = threading.Lock()
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._keeper: tuple[subprocess.Popen[bytes], last_error.ErrorFile] | None = None
+        """The present keeper, if this rank has started it."""
+        self._restarts = restarts.Restarts(time.monotonic)
+        self.failure: restarts.ServerFailed | None = None
+        """Why the cluster is no longer restarted."""
         self._hold: socket.socket | None = None
         self.address = ""
         os.register_at_fork(after_in_child=self._let_go)
@@ -36,22 +50,60 @@ class NodeCluster:
             self._hold.close()
             self._hold = None
 
-    def _is_held(self) -> bool:
-        try:
-            return self._hold is not None and self._hold.recv(1, socket.MSG_DONTWAIT) != b""
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+    def note_progress(self) -> None:
+        """The training loop has received elements since the last call."""
+        with self._lock:
+            self._restarts.note_progress()
+            if self._hold is not None:
+                with contextlib.suppress(OSError):
+                    self._hold.send(_PROGRESS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def ensure(self) -> str:
         """Returns the dispatcher's address. That changes only if the keeper was killed."""
         with self._lock:
+            self._check_keeper()
+            if self.failure is not None:
+                raise restarts.ServerFailed(*self.failure.args)
             deadline = time.monotonic() + _START_SECONDS
-            while not self._is_held():
-                self._let_go()
+            while self._hold is None:
                 started = self._start_keeper()
-                if not self._join() and (started or time.monotonic() > deadline):
-                    raise Unavailable("the workers for this machine's ranks did not start. See standard error")
+                if self._join():
+                    break
+                if started:
+                    raise Unavailable(f"{_KEEPER} did not start: it {self._keeper_end()[1]}")
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"{_KEEPER} did not start within {_START_SECONDS:g} s")
             return self.address
+
+    def _check_keeper(self) -> None:
+        """Lets go of a keeper that has ended, and sets `failure` if no other is to be started."""
+        if self._hold is None:
+            return
+        try:
+            message = self._hold.recv(_MESSAGE_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        self._let_go()
+        status, description = self._keeper_end()
+        if message:
+            self.failure = restarts.ServerFailed(message.decode(errors="replace"))
+        elif not self._restarts.note_end(status):
+            self.failure = restarts.given_up(_KEEPER, description)
+
+    def _keeper_end(self) -> tuple[int, str]:
+        """Returns the keeper's status, and words that complete a sentence about it."""
+        if self._keeper is None:
+            return -signal.SIGKILL, "was started by another rank, which knows why it ended"
+        process, error_file = self._keeper
+        self._keeper = None
+        try:
+            status = process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            status = process.wait()
+        return status, last_error.with_last_error(last_error.describe_status(status), error_file.text())
 
     def _start_keeper(self) -> bool:
         """The first rank to bind the name does. The others queue on the socket until the keeper answers."""
@@ -63,18 +115,12 @@ class NodeCluster:
                     raise
                 return False
             listener.listen(1024)
-            if self._keeper is not None:
-                self._keeper.poll()
             path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+            command = [sys.executable, "-m", __name__, str(listener.fileno()), str(self._executors or 0)]
+            error_file = last_error.ErrorFile()
             with linux.unpinned(with_parent=True):
-                self._keeper = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(listener.fileno()), str(self._executors or 0)],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[listener.fileno()],
-                    cwd="/",
-                    env={**os.environ, "PYTHONPATH": path},
-                    start_new_session=True,
-                )
+                process = error_file.start(command, [listener.fileno()], {**os.environ, "PYTHONPATH": path}, cwd="/")
+            self._keeper = process, error_file
             return True
 
     def _join(self) -> bool:
@@ -94,23 +140,61 @@ class NodeCluster:
         return False
 
 
-def _keep(listener: socket.socket, executors: int | None) -> None:
-    with EmbeddedCluster(executors) as cluster, listener, selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
+class _Keeper:
+    def __init__(self, cluster: EmbeddedCluster, listener: socket.socket, selector: selectors.BaseSelector) -> None:
+        self._cluster = cluster
+        self._listener = listener
+        self._selector = selector
+        self._ranks: set[socket.socket] = set()
+
+    def run(self) -> None:
+        """Returns when the last rank has gone, or a server has been given up."""
+        self._selector.register(self._listener, selectors.EVENT_READ, self._listener)
         while True:
-            for key, _ in selector.select(_TEND_SECONDS):
-                if key.fileobj is not listener:
-                    selector.unregister(key.fileobj)
-                    key.data.close()
-                    continue
-                rank = listener.accept()[0]
-                selector.register(rank, selectors.EVENT_READ, rank)
-                with contextlib.suppress(OSError):
-                    rank.sendall(f"{cluster.address * linux.is_own_user(rank)}\n".encode())
-            if len(selector.get_map()) == 1 and not selector.select(0):
+            for key, _ in self._selector.select(_TEND_SECONDS):
+                if key.data is self._listener:
+                    self._admit()
+                else:
+                    self._hear(key.data)
+            if not self._ranks and not self._selector.select(0):
                 return
-            revive(cluster)
+            try:
+                self._cluster.revive()
+            except restarts.ServerFailed as failure:
+                for rank in self._ranks:
+                    with contextlib.suppress(OSError):
+                        rank.sendall(str(failure).encode(errors="backslashreplace"))
+                return
+
+    def _admit(self) -> None:
+        rank = self._listener.accept()[0]
+        if not linux.is_own_user(rank):
+            rank.close()
+            return
+        rank.setblocking(True)
+        self._ranks.add(rank)
+        self._selector.register(rank, selectors.EVENT_READ, rank)
+        with contextlib.suppress(OSError):
+            rank.sendall(f"{self._cluster.address}\n".encode())
+
+    def _hear(self, rank: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            if rank.recv(_MESSAGE_BYTES):
+                self._cluster.note_progress()
+                return
+        self._ranks.remove(rank)
+        self._selector.unregister(rank)
+        rank.close()
+
+
+def _main() -> None:
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    listener.setblocking(True)  # the rank may have called socket.setdefaulttimeout()
+    executors = int(sys.argv[2]) or None
+    cluster = EmbeddedCluster(executors)
+    with cluster, listener, selectors.DefaultSelector() as selector:
+        _Keeper(cluster, listener, selector).run()
 
 
 if __name__ == "__main__":
-    _keep(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]) or None)
+    last_error.run(_main)

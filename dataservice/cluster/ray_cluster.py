@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dataservice import arguments
+from dataservice.cluster import restarts
 from dataservice.cluster.local import _work_dir_flags
 from dataservice.cluster.ray_actors import HeadActor, Settings, WorkerActor
 from dataservice.cluster.ray_resolver import DEFAULT_NAME, NAMESPACE, RayClusterResolver, import_ray
@@ -76,6 +77,7 @@ class RayCluster(RayClusterResolver):
             raise
         tokens.remember(self._address, token)
         _open.add(self)
+        restarts.owners[self._address] = self
 
     def _start(self) -> str:
         started = self._head.start.remote()
@@ -97,13 +99,14 @@ class RayCluster(RayClusterResolver):
         if self not in _open:
             raise FailedPrecondition("this RayCluster has been closed")
         if not self._ray.is_initialized() or not (spec := super().cluster_spec()):
-            raise FailedPrecondition("this RayCluster has ended: its head actor has died, or Ray was shut down")
+            raise restarts.ServerFailed("this RayCluster has ended: its head actor has died, or Ray was shut down")
         return spec
 
     def close(self) -> None:
         if self not in _open:
             return
         _open.discard(self)
+        restarts.owners.pop(self._address, None)
         if self._ray.is_initialized():
             with contextlib.suppress(self._ray.exceptions.RayError):
                 self._ray.get(self._head.stop.remote(), timeout=_STOP_SECONDS)

@@ -10,6 +10,7 @@ from typing import Any
 
 from dataservice import arguments
 from dataservice.cluster.resolver import DISPATCHER, ClusterResolver
+from dataservice.cluster.restarts import ServerFailed
 from dataservice.cluster.spec import ClusterSpec
 from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
 from dataservice.rpc import tokens
@@ -67,6 +68,8 @@ class RayClusterResolver(ClusterResolver):
             except ray.exceptions.RayActorError:
                 return ClusterSpec({})
             except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), ServerFailed):
+                    raise cause from None
                 raise Unavailable(f"the cluster {self._name!r} on Ray does not answer: {error}") from None
         for address in jobs.get(DISPATCHER, ()):
             tokens.remember(address, token)

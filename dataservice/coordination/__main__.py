@@ -6,7 +6,7 @@ import contextlib
 import signal
 import time
 
-from dataservice import serving
+from dataservice import last_error, serving
 from dataservice.coordination.server import CoordinationService
 from dataservice.rpc.health import Health
 from dataservice.rpc.servers import async_server
@@ -47,4 +47,4 @@ async def _serve(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(_parse()))
+    last_error.run(lambda: asyncio.run(_serve(_parse())))

@@ -9,7 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
-from dataservice import serving
+from dataservice import last_error, serving
 from dataservice.cluster.local import REFUSAL
 from dataservice.dispatcher.blob_store import MAX_BYTES
 from dataservice.dispatcher.core import CLIENT_TIMEOUT, WORKER_TIMEOUT
@@ -83,7 +83,7 @@ def _parse(flags: list[str] | None) -> argparse.Namespace:
 def _page_listener(shell: serving.Shell, options: argparse.Namespace) -> socket.socket:
     if options.page_port is None and options.port == _PORT:
         with contextlib.suppress(OSError):
-            return socket.create_server((shell.host, _PAGE_PORT), family=shell.family)
+            return shell.try_listen(_PAGE_PORT)
     return shell.listen(options.page_port or 0)
 
 
@@ -130,6 +130,8 @@ async def _serve(options: argparse.Namespace) -> None:
         task.cancel()
     await server.stop()
     await running
+    with contextlib.suppress(asyncio.CancelledError):
+        await asked  # raises if that is how it ended
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:  # gRPC prints a traceback for each that is cancelled
         await asyncio.wait(calls, timeout=_LAST_CALLS_SECONDS)
 
@@ -139,4 +141,4 @@ def main(flags: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    last_error.run(main)

@@ -3,13 +3,11 @@
 import argparse
 import contextlib
 import logging
-import os
 import queue
 import sys
-import threading
 import time
 
-from dataservice import linux, serving
+from dataservice import last_error, linux, serving
 from dataservice.errors import DataServiceError
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
 from dataservice.worker.server import WorkerServer
@@ -92,12 +90,6 @@ def _parse(flags: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(flags)
 
 
-def _exit_on_bug(crash: threading.ExceptHookArgs) -> None:
-    """A worker that lost a thread would hang its readers. One that is gone is replaced by the others."""
-    logging.getLogger("dataservice.worker").critical("the worker failed", exc_info=crash.exc_value)
-    os._exit(70)
-
-
 def _is_told(stopped: "queue.SimpleQueue[None]", seconds: float) -> bool:
     with contextlib.suppress(queue.Empty):
         stopped.get(timeout=seconds)
@@ -113,7 +105,6 @@ def main(flags: list[str] | None = None) -> None:
         sys.exit("dataservice worker: its dispatcher uses TLS, so it needs --tls-cert and --tls-key too")
     if shell.uses_tls and options.data_port:
         sys.exit("dataservice worker: with TLS, elements go through --port. Leave out --data-port")
-    threading.excepthook = _exit_on_bug
     try:
         dispatcher = _resolve(options.dispatcher, stopped)
         server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes, options.gpus)
@@ -141,4 +132,4 @@ def main(flags: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    last_error.run(main)

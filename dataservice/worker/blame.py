@@ -1,6 +1,6 @@
 """Says at which sample an executor died or is stuck."""
 
-from dataservice import pickling
+from dataservice import last_error, pickling
 from dataservice._native.encode import FrameWriter
 from dataservice._protos import types_pb2
 from dataservice.dataset import breadcrumb
@@ -34,10 +34,11 @@ def with_stack(text: str, stack: str) -> str:
     return f"{text}. Its stack, innermost call first:\n{stack}" if stack else text
 
 
-def write_crash(run: Run, what: str, stack: str) -> types_pb2.Count:
+def write_crash(run: Run, what: str, stack: str, error_text: str) -> types_pb2.Count:
     """Fills the run's slot with a frame that raises in the reader."""
     crumb = run.work.crashes[-1]
-    failure = Failure(UserCodeError(f"{what}, {len(run.work.crashes)} times"), place(run, crumb), stack)
+    message = last_error.with_last_error(f"{what}, {len(run.work.crashes)} times", error_text)
+    failure = Failure(UserCodeError(message), place(run, crumb), stack)
     notes = types_pb2.Notes(failure=pickling.dumps(failure))
     writer = FrameWriter(run.slot.file.arena(run.slot), run.stream.address, run.work.first, pickling.dumps)
     writer.end_split()

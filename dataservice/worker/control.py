@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from dataservice import last_error
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unauthenticated, Unavailable
@@ -229,7 +230,7 @@ class Control:
 
     def get_split(self, opening: Opening, request: pb.GetSplitRequest) -> None:
         def done(answer: pb.GetSplitResponse | DataServiceError) -> None:
-            with self._lock:
+            with last_error.failing_on_errors(), self._lock:
                 self._supervisor.leased(opening, request, answer)
 
         def call() -> None:

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from dataservice import linux, pickling
+from dataservice import last_error, linux, pickling
 from dataservice._native import loops
 from dataservice._native.encode import FrameWriter
 from dataservice._native.frame import Frame
@@ -278,4 +278,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    last_error.run(main)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from dataservice import last_error
 from dataservice._protos.dispatcher_pb2 import GpuUse
 from dataservice.devices.allocator import GpuAllocator
 from dataservice.devices.background import BackgroundAllocator
@@ -63,7 +64,7 @@ class Gpus:
 
     def _submit(self, call: Callable[[], None]) -> None:
         if not self._closed:
-            self._thread.submit(call)
+            self._thread.submit(last_error.failing_on_errors()(call))
 
     def close(self) -> None:
         self._closed = True

@@ -45,6 +45,9 @@ class Process(Protocol):
     def request_stack(self) -> None: ...
     def stack(self) -> str: ...
 
+    def error_text(self) -> str:
+        """The error that ended it, if that was not in user code."""
+
 
 @dataclass(eq=False)
 class Run:

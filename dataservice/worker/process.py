@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 
+from dataservice import last_error
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice._protos.types_pb2 import Count
@@ -34,6 +34,7 @@ class ExecutorProcess:
         self, ran: Callable[[Count], None], ended: Callable[[str], None], token: Token, devices: list[str]
     ) -> None:
         self._ran, self._ended, self._token, self._devices = ran, ended, token, devices
+        self._error_file = last_error.ErrorFile()
         self.pid, self._box = 0, BlackBox()
         self._alive, self._reaping = False, threading.Lock()
         ours, self._theirs = socket.socketpair()
@@ -74,6 +75,9 @@ class ExecutorProcess:
     def stack(self) -> str:
         return self._box.stack()
 
+    def error_text(self) -> str:
+        return self._error_file.text()
+
     def join(self) -> None:
         self._thread.join()
 
@@ -90,17 +94,15 @@ class ExecutorProcess:
     def _run(self) -> str:
         descriptors = self._box.descriptor, self._theirs.fileno()
         with self._theirs:
-            process = subprocess.Popen(
+            process = self._error_file.start(
                 [sys.executable, "-m", "dataservice.worker.executor", *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                env={
+                descriptors,
+                {
                     **_MALLOC,
                     **_ONE_HASH_ORDER,
                     **for_executor(os.environ, ",".join(self._devices)),
                     HANDED_TOKEN_VARIABLE: self._token.reveal(),
                 },
-                start_new_session=True,
             )
         self.pid, self._alive = process.pid, True
         with contextlib.suppress(DataServiceError):
@@ -114,10 +116,4 @@ class ExecutorProcess:
             os.killpg(self.pid, signal.SIGKILL)
         with self._reaping:
             self._alive = False
-        code = process.wait()
-        return f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-
-
-def _signal_name(number: int) -> str:
-    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    return f"{name} (out of memory?)" if number == signal.SIGKILL else name
+        return last_error.describe_status(process.wait())

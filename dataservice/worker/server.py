@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from dataservice import linux
+from dataservice import last_error, linux
 from dataservice._native.link import Link
 from dataservice._protos.dispatcher_pb2 import GetSplitRequest, WorkerInfo
 from dataservice._protos.types_pb2 import Count, Endpoints
@@ -179,7 +179,8 @@ class WorkerServer:
             link = ServerLink(requests)
             if context.add_callback(link.close):
                 host = urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
-                self._serve(link, False, _is_own(host))
+                with last_error.failing_on_errors():
+                    self._serve(link, False, _is_own(host))
                 yield from link.chunks()
 
         def get_status(request: GetStatusRequest, context: Any) -> WorkerStatus:
@@ -187,7 +188,7 @@ class WorkerServer:
                 check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
             except FailedPrecondition as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-            with self._lock:
+            with last_error.failing_on_errors(), self._lock:
                 return self._supervisor.status()
 
         methods: dict[str, Any] = {

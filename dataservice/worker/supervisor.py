@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Callable
 
+from dataservice import last_error
 from dataservice._protos import dispatcher_pb2, types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
 from dataservice.dataset.scope import ENDLESS
@@ -273,7 +274,9 @@ class Supervisor:
             blamed = run is runs[0] and run.void_at is None and not run.stream.finished
             if blamed:
                 report = f"an executor {cause} {blame.place(run, process.breadcrumb)}"
-                logger.warning("%s", blame.with_stack(report, process.stack()))
+                logger.warning(
+                    "%s", last_error.with_last_error(blame.with_stack(report, process.stack()), process.error_text())
+                )
                 run.work = dataclasses.replace(run.work, crashes=(*run.work.crashes, process.breadcrumb))
                 if run.twin is not None:
                     run.twin.work = dataclasses.replace(run.twin.work, crashes=run.work.crashes)
@@ -281,7 +284,7 @@ class Supervisor:
                 self._give_up(run)
             elif blamed and blame.is_hopeless(run.work.crashes):
                 what = f"an executor of the worker at {self._info.address} {cause}"
-                self._finish(run, blame.write_crash(run, what, process.stack()))
+                self._finish(run, blame.write_crash(run, what, process.stack(), process.error_text()))
             else:
                 del run.stream.running[run.work.first]
                 run.stream.enqueue(run.work)
