@@ -2,6 +2,10 @@
 
     python benchmarks/chaos.py [--faults 1000] [--seed 0]
 
+The faults are divided among campaigns, each with its own cluster, pipeline and transport. In the last six, the ranks
+are processes that are also stopped and continued, and four of those have elements of 16 MB. A batch is compared by the
+SHA-256 of all its bytes.
+
 A fault's stall is the longest wait for one batch, from the fault until well past what had been prefetched. Exits with
 status 1 on any difference or error. Needs psutil.
 """
@@ -13,14 +17,19 @@ import functools
 import hashlib
 import itertools
 import logging
+import multiprocessing
 import random
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 import dataservice as ds
 
@@ -30,7 +39,10 @@ from support.faults import FaultyCluster
 EPOCHS = 2
 BUDGET = 400_000
 BATCHES_AFTER = 80  # over twice what the budget holds
+LARGE_BYTES = 16 << 20
+LARGE_BATCHES_AFTER = 36  # more than three workers compute ahead
 STRIKE_SECONDS = 25
+CLIENT_TIMEOUT = 2.0  # where ranks are stopped
 PROCESS_FAULTS = {
     "kill_executor": 3,
     "kill_worker": 4,
@@ -41,6 +53,13 @@ PROCESS_FAULTS = {
     "drain_worker": 2,
 }
 WIRE_FAULTS = {"cut": 4, "stall": 1, "flip": 5}
+RANK_FAULTS = {
+    "stop_rank": 4,
+    "stop_every_rank": 3,
+    "stop_every_rank_past_the_timeout": 6,
+    "stop_every_rank_and_kill_dispatcher": 4,
+    "stop_every_rank_and_drain_worker": 4,
+}
 
 
 def sample(index, rng):
@@ -65,8 +84,111 @@ def streamed():
     return ds.Dataset.mix({"stream": stream, "other": other}, [3, 1], stop="all").random_map(sample).batch(8)
 
 
+def large_sample(index: int) -> np.ndarray:
+    """No two samples have a word in common, and no word is zero."""
+    words = LARGE_BYTES // 8
+    return np.arange(index * words + 1, (index + 1) * words + 1, dtype=np.int64)
+
+
+def large() -> ds.Dataset:
+    """Each frame has an element for each of three ranks, so that they all copy from one slot."""
+    return ds.Dataset.range(120).shuffle().map(large_sample).with_options(split_size=3)
+
+
+PIPELINES = (indexed, filtered, streamed, large)
+
+
+class Campaign(NamedTuple):
+    build: Callable[[], ds.Dataset]
+    transport: str
+    ranks: int
+    journal: bool
+    in_processes: bool = False
+    """Whether each rank is a process, which faults may stop."""
+
+    def __str__(self) -> str:
+        ranks = f"{self.ranks} ranks in processes" if self.in_processes else f"{self.ranks} ranks"
+        return f"{self.build.__name__}, {self.transport}, {ranks}, journal={self.journal}"
+
+
+def all_campaigns() -> list[Campaign]:
+    campaigns = []
+    for number in range(18):
+        transport = ("tcp", "grpc", "shm")[(number + number // 3) % 3]
+        ranks = 3 if number // 3 % 3 == 2 or number == 1 else 1
+        campaigns.append(Campaign(PIPELINES[number % 3], transport, ranks, journal=number % 2 == 1))
+    return [
+        *campaigns,
+        Campaign(large, "shm", 3, journal=False, in_processes=True),
+        Campaign(large, "shm", 3, journal=True, in_processes=True),
+        Campaign(large, "tcp", 3, journal=False, in_processes=True),
+        Campaign(large, "grpc", 3, journal=True, in_processes=True),
+        Campaign(filtered, "shm", 3, journal=True, in_processes=True),
+        Campaign(streamed, "shm", 3, journal=False, in_processes=True),
+    ]
+
+
 def digest(batch):
     return hashlib.sha256(batch).digest()
+
+
+class Rank:
+    """A loader in this process."""
+
+    def __init__(self, build: Callable[[], ds.Dataset], address: str, options: dict[str, Any]) -> None:
+        self._loader = build().distribute(address, **options)
+
+    def digests(self, epoch: int) -> Iterator[bytes]:
+        self._loader.set_epoch(epoch)
+        return map(digest, self._loader)
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+class RankProcess:
+    """A loader in a process of its own, which takes a batch whenever it is asked to."""
+
+    def __init__(self, build: Callable[[], ds.Dataset], address: str, options: dict[str, Any]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        arguments = theirs, build, address, options, logging.getLogger().level
+        self._child = context.Process(target=serve_rank, args=arguments, daemon=True)
+        self._child.start()
+        theirs.close()
+        self.process = psutil.Process(self._child.pid)
+
+    def digests(self, epoch: int) -> Iterator[bytes]:
+        self._pipe.send(epoch)
+        return iter(self._next_digest, None)
+
+    def _next_digest(self) -> bytes | None:
+        self._pipe.send("next")
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._child.join()
+            raise RuntimeError(f"a rank ended with status {self._child.exitcode}") from None
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.join()
+        self._pipe.close()
+
+
+def serve_rank(
+    pipe: Connection, build: Callable[[], ds.Dataset], address: str, options: dict[str, Any], log_level: int
+) -> None:
+    """A number starts that epoch. "next" is answered with the next batch's digest, or with None at the epoch's end."""
+    logging.basicConfig(level=log_level, format="%(asctime)s rank: %(message)s")
+    rank = Rank(build, address, options)
+    digests: Iterator[bytes] = iter(())
+    while True:
+        request = pipe.recv()
+        if request == "next":
+            pipe.send(next(digests, None))
+        else:
+            digests = rank.digests(request)
 
 
 @functools.cache
@@ -74,76 +196,91 @@ def inline(build, epoch):
     return [digest(batch) for batch in build().with_options(epoch=epoch)]
 
 
-def compared(loaders, build):
-    """Whether each batch equals the inline run's, without end. Several loaders are ranks, which take turns."""
+def compared(ranks, build):
+    """Whether each batch equals the inline run's, without end. The ranks take turns."""
     for epoch in itertools.cycle(range(EPOCHS)):
-        for loader in loaders:
-            loader.set_epoch(epoch)
-        rounds = itertools.zip_longest(*loaders)
-        found = (digest(batch) for batches in rounds for batch in batches if batch is not None)
+        rounds = itertools.zip_longest(*[rank.digests(epoch) for rank in ranks])
+        found = (one for digests in rounds for one in digests if one is not None)
         yield from itertools.starmap(bytes.__eq__, itertools.zip_longest(found, inline(build, epoch), fillvalue=b""))
 
 
-def suffer(cluster, batches, rng, transport):
+def suffer(cluster, batches, rng, transport, batches_after):
     """One fault. Returns its name, the stall and the number of differences, or no name if it never struck."""
-    (name,) = rng.choices(*zip(*(PROCESS_FAULTS | WIRE_FAULTS).items(), strict=True))
+    weights = PROCESS_FAULTS | WIRE_FAULTS | (RANK_FAULTS if cluster.ranks else {})
+    (name,) = rng.choices(list(weights), list(weights.values()))
     if name in WIRE_FAULTS:
         port = "control" if transport == "shm" or rng.random() < 0.3 else transport
         struck = cluster.on_wire(name, rng, port)
         name = f"{name} ({'control' if port == 'control' else 'elements'})"
     else:
         struck = getattr(cluster, name)(rng) or (lambda: True)
-    stall, differences, left, began = 0.0, 0, BATCHES_AFTER, time.perf_counter()
+    stall, differences, left, began = 0.0, 0, batches_after, time.perf_counter()
     while left:
         asked = time.perf_counter()
         differences += not next(batches)
         stall = max(stall, time.perf_counter() - asked)
         left -= struck()
-        if left == BATCHES_AFTER and asked - began > STRIKE_SECONDS:
+        if left == batches_after and asked - began > STRIKE_SECONDS:
             return None, stall, differences
     return name, stall, differences
 
 
-def campaign(rng, faults, build, transport, ranks, journal, stalls, log):
+def start_ranks(campaign: Campaign, cluster: FaultyCluster, stack: contextlib.ExitStack) -> list[Rank | RankProcess]:
+    ranks = []
+    for index in range(campaign.ranks):
+        options = {"transport": campaign.transport, "timeout": 60}
+        if campaign.build is not large:
+            options["prefetch_bytes"] = BUDGET
+        if campaign.ranks > 1:
+            options |= {
+                "job_name": "j",
+                "num_consumers": campaign.ranks,
+                "consumer_index": index,
+                "remainder": "uneven",
+            }
+        kind = RankProcess if campaign.in_processes else Rank
+        ranks.append(stack.enter_context(contextlib.closing(kind(campaign.build, cluster.address, options))))
+    if campaign.in_processes:
+        cluster.ranks = [rank.process for rank in ranks]
+    return ranks
+
+
+def run_campaign(campaign, rng, faults, stalls, log):
+    """Returns the number of differences."""
     differences = 0
-    options = {"transport": transport, "prefetch_bytes": BUDGET, "timeout": 60}
-    with FaultyCluster(journal=journal, log=log) as cluster, contextlib.ExitStack() as stack:
-        share = [
-            {"job_name": "j", "num_consumers": ranks, "consumer_index": r, "remainder": "uneven"} for r in range(ranks)
-        ]
-        loaders = [
-            stack.enter_context(build().distribute(cluster.address, **options, **own))
-            for own in (share if ranks > 1 else [{}])
-        ]
-        batches = compared(loaders, build)
+    batches_after = LARGE_BATCHES_AFTER if campaign.build is large else BATCHES_AFTER
+    client_timeout = CLIENT_TIMEOUT if campaign.in_processes else None
+    with (
+        FaultyCluster(journal=campaign.journal, log=log, client_timeout=client_timeout) as cluster,
+        contextlib.ExitStack() as stack,
+    ):
+        batches = compared(start_ranks(campaign, cluster, stack), campaign.build)
         while faults:
-            differences += BATCHES_AFTER - sum(itertools.islice(batches, BATCHES_AFTER))
-            name, stall, found = suffer(cluster, batches, rng, transport)
-            logging.info("%s: %.2f s", name, stall)
+            differences += batches_after - sum(itertools.islice(batches, batches_after))
+            name, stall, found = suffer(cluster, batches, rng, campaign.transport, batches_after)
+            logging.info("%s: %.2f s, %d differences", name, stall, found)
             differences += found
             if name is not None:
-                stalls[name][build.__name__].append(stall)
+                stalls[name][campaign.build.__name__].append(stall)
                 faults -= 1
             cluster.mend()
     return differences
 
 
-def run(faults, seed, campaigns=18, log=subprocess.DEVNULL):
+def run(faults, seed, campaigns, log=subprocess.DEVNULL):
     """Returns the number of differences, and the stalls by fault and pipeline."""
     rng, stalls = random.Random(seed), collections.defaultdict(lambda: collections.defaultdict(list))
     differences = 0
-    for number in range(campaigns):
-        build, transport = (indexed, filtered, streamed)[number % 3], ("tcp", "grpc", "shm")[(number + number // 3) % 3]
-        ranks, journal = 1 + 2 * (number // 3 % 3 == 2 or number == 1), number % 2 == 1
-        count = faults // campaigns + (number < faults % campaigns)
-        print(f"{count} faults: {build.__name__}, {transport}, {ranks} ranks, journal={journal}", file=sys.stderr)
-        differences += campaign(rng, count, build, transport, ranks, journal, stalls, log)
+    for number, campaign in enumerate(campaigns):
+        count = faults // len(campaigns) + (number < faults % len(campaigns))
+        print(f"{count} faults: {campaign}", file=sys.stderr)
+        differences += run_campaign(campaign, rng, count, stalls, log)
     return differences, stalls
 
 
 def table(stalls):
-    names = [build.__name__ for build in (indexed, filtered, streamed)]
-    yield f"| Fault | Count | {' | '.join(names)} | Longest |\n|---|--:|--:|--:|--:|--:|"
+    names = [build.__name__ for build in PIPELINES]
+    yield f"| Fault | Count | {' | '.join(names)} | Longest |\n|---|{'--:|' * (len(names) + 2)}"
     for fault, by_pipeline in sorted(stalls.items()):
         every = list(itertools.chain.from_iterable(by_pipeline.values()))
         medians = (f"{statistics.median(by_pipeline[name]):.2f}" if name in by_pipeline else "" for name in names)
@@ -154,13 +291,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--campaigns", type=int, default=18, help="each has its own cluster, pipeline and transport")
+    parser.add_argument("--campaigns", type=int, default=len(all_campaigns()), help="how many to run (default: all)")
+    parser.add_argument("--first", type=int, default=0, help="the first campaign. From 18 on, ranks are processes")
     parser.add_argument("--verbose", action="store_true", help="show each fault, and the servers' logs")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO if arguments.verbose else logging.ERROR, format="%(asctime)s %(message)s")
-    different, measured = run(
-        arguments.faults, arguments.seed, arguments.campaigns, None if arguments.verbose else subprocess.DEVNULL
-    )
+    chosen = all_campaigns()[arguments.first :][: arguments.campaigns]
+    if not chosen:
+        parser.error("--first and --campaigns leave no campaign")
+    server_log = None if arguments.verbose else subprocess.DEVNULL
+    different, measured = run(arguments.faults, arguments.seed, chosen, server_log)
     print("The median stall for each pipeline, in seconds", *table(measured), sep="\n")
     print(f"{arguments.faults:,} faults, {different} differences")
     sys.exit(bool(different))

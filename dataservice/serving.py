@@ -249,7 +249,8 @@ class Shell:
         def watch(lifeline: socket.socket) -> None:
             with contextlib.suppress(OSError):
                 lifeline.recv(1)
-            self._stop()
+            with contextlib.suppress(RuntimeError):  # the server's event loop has closed, so it is ending already
+                self._stop()
 
         if self._lifeline is not None:
             threading.Thread(target=watch, args=(self._lifeline,), name="lifeline", daemon=True).start()

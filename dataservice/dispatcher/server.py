@@ -335,6 +335,8 @@ class DispatcherServer:
                 )
             except DataServiceError as error:
                 code, message = CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
+            except grpc.aio.InternalError:  # a send failed, so the caller is gone and cannot be told
+                raise
             except Exception as error:
                 logger.exception("%s failed", name)
                 code, message = grpc.StatusCode.INTERNAL, f"the dispatcher failed in {name}: {error!r}"

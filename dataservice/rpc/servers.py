@@ -1,5 +1,6 @@
 """Makes gRPC servers that check the token before they read a request, whatever calls are added to them."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -88,6 +89,12 @@ def threaded_server(gate: Gate, health: Health, max_calls: int) -> grpc.Server:
     return grpc.server(threads, handlers, [_ThreadedGuard(gate)], SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A send fails when its caller has hung up. gRPC logs an ExecuteBatchError if it sees that before the hang-up."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 def async_server(gate: Gate, health: Health) -> grpc.aio.Server:
     """Its handlers must be coroutines."""
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     return grpc.aio.server(handlers=[health.async_handlers()], interceptors=[_AsyncGuard(gate)], options=SERVER_OPTIONS)

@@ -59,10 +59,17 @@ class Server:
 class FaultyCluster(contextlib.ExitStack):
     """Each fault is a method that takes a random.Random. It may return a function that says whether it has struck."""
 
-    def __init__(self, workers=3, executors=1, journal=False, timeout=2.0, log=None, worker_flags=()):
+    def __init__(
+        self, workers=3, executors=1, journal=False, timeout=2.0, log=None, worker_flags=(), client_timeout=None
+    ):
         super().__init__()
         self._timeout, self._wakers = timeout, []
+        self._client_timeout = client_timeout
+        self.ranks = []
+        """The processes that the faults of ranks stop. Those faults also need a `client_timeout`."""
         flags = ["--worker-timeout", str(timeout)]
+        if client_timeout is not None:
+            flags += ["--client-timeout", str(client_timeout)]
         flags += ["--work-dir", self.enter_context(tempfile.TemporaryDirectory())] * journal
         self.dispatcher = self.enter_context(contextlib.closing(Server("dispatcher", flags, log)))
         self.address = self.dispatcher.address
@@ -120,6 +127,32 @@ class FaultyCluster(contextlib.ExitStack):
 
     def freeze_dispatcher(self, rng):
         return self._freeze(self.dispatcher.process, rng.uniform(0.1, 1.3) * self._timeout)
+
+    def stop_rank(self, rng):
+        return self._freeze(rng.choice(self.ranks), rng.uniform(0.1, 2.5) * self._client_timeout)
+
+    def _stop_ranks(self, seconds):
+        for rank in self.ranks:
+            has_struck = self._freeze(rank, seconds)
+        return has_struck
+
+    def stop_every_rank(self, rng):
+        """For less than the client timeout."""
+        return self._stop_ranks(rng.uniform(0.1, 0.8) * self._client_timeout)
+
+    def stop_every_rank_past_the_timeout(self, rng):
+        """The dispatcher collects their job meanwhile, and the workers delete its tasks."""
+        return self._stop_ranks(rng.uniform(1.5, 2.5) * self._client_timeout)
+
+    def stop_every_rank_and_kill_dispatcher(self, rng):
+        has_struck = self.stop_every_rank_past_the_timeout(rng)
+        self.kill_dispatcher(rng)
+        return has_struck
+
+    def stop_every_rank_and_drain_worker(self, rng):
+        have_ranks_woken = self.stop_every_rank_past_the_timeout(rng)
+        has_worker_left = self.drain_worker(rng)
+        return lambda: have_ranks_woken() and has_worker_left()
 
     def drain_worker(self, rng):
         process = rng.choice(self.workers).process
