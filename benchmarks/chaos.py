@@ -105,10 +105,12 @@ class Campaign(NamedTuple):
     journal: bool
     in_processes: bool = False
     """Whether each rank is a process, which faults may stop."""
+    workers: int = 3
+    """With several, a fault of one makes a rank drop what the others are sending, which can hide damage to that."""
 
     def __str__(self) -> str:
         ranks = f"{self.ranks} ranks in processes" if self.in_processes else f"{self.ranks} ranks"
-        return f"{self.build.__name__}, {self.transport}, {ranks}, journal={self.journal}"
+        return f"{self.build.__name__}, {self.transport}, {ranks}, {self.workers} workers, journal={self.journal}"
 
 
 def all_campaigns() -> list[Campaign]:
@@ -119,7 +121,7 @@ def all_campaigns() -> list[Campaign]:
         campaigns.append(Campaign(PIPELINES[number % 3], transport, ranks, journal=number % 2 == 1))
     return [
         *campaigns,
-        Campaign(large, "shm", 3, journal=False, in_processes=True),
+        Campaign(large, "shm", 3, journal=False, in_processes=True, workers=1),
         Campaign(large, "shm", 3, journal=True, in_processes=True),
         Campaign(large, "tcp", 3, journal=False, in_processes=True),
         Campaign(large, "grpc", 3, journal=True, in_processes=True),
@@ -150,13 +152,11 @@ class RankProcess:
     """A loader in a process of its own, which takes a batch whenever it is asked to."""
 
     def __init__(self, build: Callable[[], ds.Dataset], address: str, options: dict[str, Any]) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        arguments = theirs, build, address, options, logging.getLogger().level
-        self._child = context.Process(target=serve_rank, args=arguments, daemon=True)
-        self._child.start()
-        theirs.close()
-        self.process = psutil.Process(self._child.pid)
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [sys.executable, __file__, "--serve-rank", str(theirs.fileno())]
+            self.process = psutil.Popen(command, pass_fds=[theirs.fileno()])
+        self._pipe.send((build, address, options, logging.getLogger().level))
 
     def digests(self, epoch: int) -> Iterator[bytes]:
         self._pipe.send(epoch)
@@ -167,19 +167,18 @@ class RankProcess:
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
-            self._child.join()
-            raise RuntimeError(f"a rank ended with status {self._child.exitcode}") from None
+            raise RuntimeError(f"a rank ended with status {self.process.wait()}") from None
 
     def close(self) -> None:
-        self._child.kill()
-        self._child.join()
+        if self.process.poll() is None:
+            self.process.kill()
+            self.process.wait()
         self._pipe.close()
 
 
-def serve_rank(
-    pipe: Connection, build: Callable[[], ds.Dataset], address: str, options: dict[str, Any], log_level: int
-) -> None:
+def serve_rank(pipe: Connection) -> None:
     """A number starts that epoch. "next" is answered with the next batch's digest, or with None at the epoch's end."""
+    build, address, options, log_level = pipe.recv()
     logging.basicConfig(level=log_level, format="%(asctime)s rank: %(message)s")
     rank = Rank(build, address, options)
     digests: Iterator[bytes] = iter(())
@@ -207,6 +206,8 @@ def compared(ranks, build):
 def suffer(cluster, batches, rng, transport, batches_after):
     """One fault. Returns its name, the stall and the number of differences, or no name if it never struck."""
     weights = PROCESS_FAULTS | WIRE_FAULTS | (RANK_FAULTS if cluster.ranks else {})
+    if len(cluster.workers) == 1:  # these leave no worker until the cluster is mended
+        del weights["kill_worker"], weights["drain_worker"]
     (name,) = rng.choices(list(weights), list(weights.values()))
     if name in WIRE_FAULTS:
         port = "control" if transport == "shm" or rng.random() < 0.3 else transport
@@ -251,7 +252,7 @@ def run_campaign(campaign, rng, faults, stalls, log):
     batches_after = LARGE_BATCHES_AFTER if campaign.build is large else BATCHES_AFTER
     client_timeout = CLIENT_TIMEOUT if campaign.in_processes else None
     with (
-        FaultyCluster(journal=campaign.journal, log=log, client_timeout=client_timeout) as cluster,
+        FaultyCluster(campaign.workers, journal=campaign.journal, log=log, client_timeout=client_timeout) as cluster,
         contextlib.ExitStack() as stack,
     ):
         batches = compared(start_ranks(campaign, cluster, stack), campaign.build)
@@ -294,7 +295,10 @@ if __name__ == "__main__":
     parser.add_argument("--campaigns", type=int, default=len(all_campaigns()), help="how many to run (default: all)")
     parser.add_argument("--first", type=int, default=0, help="the first campaign. From 18 on, ranks are processes")
     parser.add_argument("--verbose", action="store_true", help="show each fault, and the servers' logs")
+    parser.add_argument("--serve-rank", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.serve_rank is not None:
+        serve_rank(Connection(arguments.serve_rank))
     logging.basicConfig(level=logging.INFO if arguments.verbose else logging.ERROR, format="%(asctime)s %(message)s")
     chosen = all_campaigns()[arguments.first :][: arguments.campaigns]
     if not chosen:

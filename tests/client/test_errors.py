@@ -93,7 +93,7 @@ def test_awkward_exceptions_keep_their_type_and_attributes(run):
 
 def test_stop_iteration_and_exit_in_user_code_do_not_end_the_epoch_in_silence(run):
     assert "StopIteration" in str(until_error(run(Dataset.range(9).map(raising(StopIteration, 4)).batch(2)))[1])
-    assert type(until_error(run(Dataset.range(9).map(sys.exit)))[1]) is SystemExit
+    assert type(until_error(run(Dataset.range(9).map(sys.exit)))[1]) is errors.UserCodeError
 
 
 def test_a_failing_setup_is_reported_and_never_skipped(run):

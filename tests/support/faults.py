@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from pathlib import Path
 
 import psutil
 
@@ -21,6 +23,29 @@ def _proxy():
     while True:
         with contextlib.suppress(OSError):  # another proxy has it
             return Proxy(free_port(next(_ports_passed)))
+
+
+def _running_threads(process):
+    """The ids of those that are running, apart from the main thread."""
+    running = set()
+    for thread in Path(f"/proc/{process.pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended
+            state = (thread / "stat").read_text().rpartition(")")[2].split()[0]
+            if state == "R" and thread.name != str(process.pid):
+                running.add(thread.name)
+    return running
+
+
+def _await_receiving(ranks, seconds=2.0):
+    """Returns once a rank's background thread is seen running twice in a row, as in a long copy, or after `seconds`."""
+    deadline = time.monotonic() + seconds
+    before = set()
+    while time.monotonic() < deadline:
+        running = set().union(*map(_running_threads, ranks))
+        if running & before:
+            return
+        before = running
+        time.sleep(0.001)
 
 
 class Server:
@@ -128,31 +153,50 @@ class FaultyCluster(contextlib.ExitStack):
     def freeze_dispatcher(self, rng):
         return self._freeze(self.dispatcher.process, rng.uniform(0.1, 1.3) * self._timeout)
 
-    def stop_rank(self, rng):
-        return self._freeze(rng.choice(self.ranks), rng.uniform(0.1, 2.5) * self._client_timeout)
+    def _stop_ranks(self, ranks, seconds, meanwhile=lambda: None):
+        """Waits for a moment at which a rank is receiving, since that is when it reads a worker's memory."""
 
-    def _stop_ranks(self, seconds):
-        for rank in self.ranks:
-            has_struck = self._freeze(rank, seconds)
-        return has_struck
+        def stop_and_continue():
+            _await_receiving(ranks)
+            for rank in ranks:
+                rank.send_signal(signal.SIGSTOP)
+            meanwhile()
+            time.sleep(seconds)
+            for rank in ranks:
+                rank.send_signal(signal.SIGCONT)
+
+        thread = threading.Thread(target=stop_and_continue)
+        self._wakers.append(thread)
+        thread.start()
+        return lambda: not thread.is_alive()
+
+    def _past_client_timeout(self, rng):
+        return rng.uniform(1.5, 2.5) * self._client_timeout
+
+    def stop_rank(self, rng):
+        return self._stop_ranks([rng.choice(self.ranks)], rng.uniform(0.1, 2.5) * self._client_timeout)
 
     def stop_every_rank(self, rng):
         """For less than the client timeout."""
-        return self._stop_ranks(rng.uniform(0.1, 0.8) * self._client_timeout)
+        return self._stop_ranks(self.ranks, rng.uniform(0.1, 0.8) * self._client_timeout)
 
     def stop_every_rank_past_the_timeout(self, rng):
         """The dispatcher collects their job meanwhile, and the workers delete its tasks."""
-        return self._stop_ranks(rng.uniform(1.5, 2.5) * self._client_timeout)
+        return self._stop_ranks(self.ranks, self._past_client_timeout(rng))
 
     def stop_every_rank_and_kill_dispatcher(self, rng):
-        has_struck = self.stop_every_rank_past_the_timeout(rng)
-        self.kill_dispatcher(rng)
-        return has_struck
+        return self._stop_ranks(self.ranks, self._past_client_timeout(rng), self.dispatcher.start)
 
     def stop_every_rank_and_drain_worker(self, rng):
-        have_ranks_woken = self.stop_every_rank_past_the_timeout(rng)
-        has_worker_left = self.drain_worker(rng)
-        return lambda: have_ranks_woken() and has_worker_left()
+        """Another worker takes the place of the drained one before the ranks go on."""
+        worker = rng.choice(self.workers)
+
+        def replace():
+            worker.process.terminate()
+            worker.process.wait()
+            worker.start()
+
+        return self._stop_ranks(self.ranks, rng.uniform(0.1, 0.8) * self._client_timeout, replace)
 
     def drain_worker(self, rng):
         process = rng.choice(self.workers).process

@@ -124,3 +124,18 @@ def run_python(*arguments, **options):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def customize_servers(folder, source):
+    """Runs `source` first in every server and executor that a script in `folder` starts.
+
+    It sees `module`, the one that the process runs, such as "dataservice.worker.executor".
+    """
+    prelude = "import sys\nmodule = sys.orig_argv[2] if sys.orig_argv[1:2] == ['-m'] else None\n"
+    write_script(folder, prelude + textwrap.dedent(source), "sitecustomize.py")
+
+
+def rank_variables(rank=0, size=2):
+    """The environment of a rank of a run on one machine, whose ranks share a cluster."""
+    launcher = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size}
+    return os.environ | {name: str(value) for name, value in (launcher | {"MASTER_PORT": os.getpid()}).items()}

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 import time
 
 import psutil
@@ -10,7 +11,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 from support.isolation import check_sealed
-from support.processes import is_gone, run_python, wait_until
+from support.processes import customize_servers, is_gone, run_python, wait_until
 
 import dataservice as ds
 from dataservice import errors
@@ -137,3 +138,13 @@ def test_the_sequence_survives_a_node_and_the_dispatcher_and_servers_die_with_th
     with pytest.raises(errors.FailedPrecondition, match="head actor has died"):
         cluster.cluster_spec()
     cluster.close()
+
+
+def test_a_worker_that_keeps_failing_is_given_up_and_raises_its_error_in_the_loop(tmp_path):
+    customize_servers(tmp_path, "if module == 'dataservice.worker': sys.modules['numpy'] = None")
+    path = os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
+    with (
+        RayCluster(executors=1, worker_options={"runtime_env": {"env_vars": {"PYTHONPATH": path}}}) as cluster,
+        pytest.raises(errors.FailedPrecondition, match=r"(?s)a worker on Ray cannot stay up.*import of numpy halted"),
+    ):
+        list(ds.Dataset.range(9).distribute(cluster.address, timeout=240))
