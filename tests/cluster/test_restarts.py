@@ -124,9 +124,9 @@ runpy.run_module("dataservice.{role}", run_name="__main__")
     assert "ZeroDivisionError" in done.stderr
 
 
-def test_a_sample_that_kills_its_executor_only_after_it_was_run_again_is_given_up(cluster, tmp_path):
+def test_a_death_counts_against_its_sample_even_if_another_executor_has_begun_the_same_split(cluster, tmp_path):
     """Each executor dies once another has begun the same split, or when no other does."""
-    tally = Tally(tmp_path)
+    tally = Tally(tmp_path, epoch=0)
 
     def load(x):
         if x == 300:
@@ -139,3 +139,4 @@ def test_a_sample_that_kills_its_executor_only_after_it_was_run_again_is_given_u
 
     with pytest.raises(errors.UserCodeError, match="at sample 300"):
         list(Dataset.range(301).map(load).with_options(split_size=1).distribute(cluster, timeout=30))
+    assert len(tally.lines) == 3

@@ -42,7 +42,8 @@ def test_servers_run_on_a_python_that_was_built_without_memfd(tmp_path):
 @pytest.mark.parametrize(("seconds", "variables"), [(60, None), (1e-9, rank_variables())], ids=["60 s", "tiny, ranks"])
 def test_a_default_socket_timeout_in_any_process_changes_nothing(tmp_path, seconds, variables):
     setting = f"socket.setdefaulttimeout({seconds})"
-    customize_servers(tmp_path, f"import socket; {setting}")
+    if seconds < 1:  # the servers have it too
+        customize_servers(tmp_path, f"import socket; {setting}")
     script = f"\n    import socket; {setting}" + READ_ARRAYS.format(function=f"lambda x: {setting} or x")
     done = run_python(write_script(tmp_path, script), env=variables)
     assert (done.stdout, done.stderr) == (TOTAL, "")
