@@ -4,24 +4,22 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from dataservice import last_error
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice._protos.types_pb2 import Count
 from dataservice.dataset import breadcrumb
 from dataservice.errors import DataServiceError
 from dataservice.rpc.tokens import Token
-from dataservice.wire.blobs import BlobFile
 from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, for_executor
 from dataservice.worker.black_box import STACK_SIGNAL, BlackBox
 from dataservice.worker.outbox import Outbox
-from dataservice.worker.slots import SlotFile
-from dataservice.worker.task import Task
+from dataservice.worker.pool import File
 
 # By default glibc returns each large sample's memory to the system, and the next sample faults it in again.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -36,6 +34,7 @@ class ExecutorProcess:
         self, ran: Callable[[Count], None], ended: Callable[[str], None], token: Token, devices: list[str]
     ) -> None:
         self._ran, self._ended, self._token, self._devices = ran, ended, token, devices
+        self._error_file = last_error.ErrorFile()
         self.pid, self._box = 0, BlackBox()
         self._alive, self._reaping = False, threading.Lock()
         ours, self._theirs = socket.socketpair()
@@ -44,11 +43,10 @@ class ExecutorProcess:
         self._thread = threading.Thread(target=self._supervise, name="executor-results", daemon=True)
         self._thread.start()
 
-    def send(self, command: Command, task: Task | None = None) -> None:
+    def send(self, command: Command, files: Sequence[File] = ()) -> None:
         data = command.SerializeToString()
-        if task is None and self._outbox.idle and self._link.send_at_once(data):
+        if not files and self._outbox.idle and self._link.send_at_once(data):
             return
-        files: list[SlotFile | BlobFile] = [] if task is None else [task.slots, *task.blobs]
 
         def send() -> None:
             try:
@@ -77,6 +75,9 @@ class ExecutorProcess:
     def stack(self) -> str:
         return self._box.stack()
 
+    def error_text(self) -> str:
+        return self._error_file.text()
+
     def join(self) -> None:
         self._thread.join()
 
@@ -93,17 +94,15 @@ class ExecutorProcess:
     def _run(self) -> str:
         descriptors = self._box.descriptor, self._theirs.fileno()
         with self._theirs:
-            process = subprocess.Popen(
+            process = self._error_file.start(
                 [sys.executable, "-m", "dataservice.worker.executor", *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                env={
+                descriptors,
+                {
                     **_MALLOC,
                     **_ONE_HASH_ORDER,
                     **for_executor(os.environ, ",".join(self._devices)),
                     HANDED_TOKEN_VARIABLE: self._token.reveal(),
                 },
-                start_new_session=True,
             )
         self.pid, self._alive = process.pid, True
         with contextlib.suppress(DataServiceError):
@@ -117,10 +116,4 @@ class ExecutorProcess:
             os.killpg(self.pid, signal.SIGKILL)
         with self._reaping:
             self._alive = False
-        code = process.wait()
-        return f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-
-
-def _signal_name(number: int) -> str:
-    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    return f"{name} (out of memory?)" if number == signal.SIGKILL else name
+        return last_error.describe_status(process.wait())
