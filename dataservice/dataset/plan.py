@@ -108,8 +108,8 @@ class Plan:
         try:
             parts = json.loads(outline)
             sequence = parts["version"]
-            kinds = {step["kind"] for step in parts["steps"]}
-            if sequence not in range(1, SEQUENCE_VERSION + 1) or not kinds <= KINDS.keys():
+            is_known = sequence in range(1, SEQUENCE_VERSION + 1)
+            if not is_known or not {step["kind"] for step in parts["steps"]} <= KINDS.keys():
                 raise FailedPrecondition("the dataset was built by another release of dataservice than this process's")
             sources = [source for step in parts["steps"] for source in step["inputs"]]
             if len(parts["steps"]) > MAX_STEPS or sorted(sources) != list(range(len(parts["steps"]) - 1)):

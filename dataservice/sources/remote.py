@@ -28,17 +28,7 @@ logger = logging.getLogger("dataservice")
 
 RETRY_SECONDS = (0.25, 1.0, 4.0, 10.0)
 
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "md5Hash",
-    "blob_id",
-    "Last-Modified",
-    "LastModified",
-    "mtime",
-    "created",
-)
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "Last-Modified", "LastModified", "mtime")
 _REFUSALS = (401, 403)
 _MIN_HIDDEN_LENGTH = 4
 

@@ -219,7 +219,7 @@ class Opening:
 
         Small splits get more, or the executors would catch up in a burst, and take the loop's core from it.
         """
-        if self.task.unchecked_epochs >= _MAX_UNCHECKED_EPOCHS:
+        if len(self.task.unchecked_epochs) >= _MAX_UNCHECKED_EPOCHS:
             return 0
         readers, root, executors = set(self.audience()), self.root, self.task.executors
         before = [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]

@@ -122,7 +122,8 @@ class Supervisor:
         opening.early_reads = types_pb2.Reads()
         if early_reads.is_unchanged(reads):
             return True
-        opening.task.unchecked_epochs += reads.incomplete
+        if reads.incomplete:
+            opening.task.unchecked_epochs.add(opening.number)
         self._close(opening, Unavailable(_STALE))
         return False
 
@@ -243,13 +244,11 @@ class Supervisor:
         for account, seconds in count.step_seconds.items():
             run.opening.task.progress.step_seconds[account] += seconds
         count.ClearField("step_seconds")
-        if count.HasField("reads") and not run.opening.closed:
-            run.opening.early_reads.MergeFrom(count.reads)
-            count.ClearField("reads")
-            if not run.opening.early:  # the epoch began while it ran
-                self._end_early_work(run.opening)
-        if run.void_at is not None or (count.HasField("unfetched") and run.twin is not None):
+        is_stale = count.HasField("reads") and not self._note_reads(run.opening, count)
+        if run.void_at is not None or ((is_stale or count.HasField("unfetched")) and run.twin is not None):
             self._give_up(run)
+        elif is_stale:
+            self._start_again(run)
         elif count.HasField("unfetched"):
             run.slot.unpin()
             if run.stream is run.opening.root and run.opening.start is None:
@@ -262,6 +261,23 @@ class Supervisor:
         if run.void_at is not None and count.splits:  # the dispatcher should know how slow this worker is
             run.stream.pace.observe(count.splits, count.seconds, count.bytes)
         self._advance(executor.pool)
+
+    @staticmethod
+    def _note_reads(opening: Opening, count: types_pb2.Count) -> bool:
+        """For a run that started early. False if the epoch began while it ran, and what it read may have changed."""
+        if opening.early:
+            opening.early_reads.MergeFrom(count.reads)
+        is_usable = opening.early or early_reads.is_unchanged(count.reads)
+        if not is_usable and count.reads.incomplete:
+            opening.task.unchecked_epochs.add(opening.number)
+        count.ClearField("reads")
+        return is_usable
+
+    @staticmethod
+    def _start_again(run: Run) -> None:
+        del run.stream.running[run.work.first]
+        run.stream.enqueue(run.work)
+        run.slot.unpin()
 
     @staticmethod
     def _give_up(run: Run) -> None:
@@ -307,9 +323,7 @@ class Supervisor:
                 what = f"an executor of the worker at {self._info.address} {cause}"
                 self._finish(run, blame.write_crash(run, what, process.stack(), process.error_text()))
             else:
-                del run.stream.running[run.work.first]
-                run.stream.enqueue(run.work)
-                run.slot.unpin()
+                self._start_again(run)
         self._advance(executor.pool)
 
     # Leaving

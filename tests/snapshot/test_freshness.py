@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
+import fsspec.implementations.memory
 import pyarrow as pa
 import pytest
 from support.processes import Tally, run_python, write_script
@@ -53,9 +54,16 @@ def test_a_source_that_is_edited_to_the_same_size_is_read_again(before, opener, 
 
 
 def test_a_remote_source_that_is_edited_is_read_again():
+    class Store(fsspec.implementations.memory.MemoryFileSystem):
+        protocol = "versioned"
+
+        def info(self, path, **options):
+            return super().info(path, **options) | {"ETag": label}
+
+    fsspec.register_implementation("versioned", Store, clobber=True)
     for label in "xy":
-        write_labels(label, fsspec.open, "memory://freshness/labels.txt")
-        stored = Dataset.from_text("memory://freshness/labels.txt").with_options(split_size=4096).snapshot("stored")
+        write_labels(label, fsspec.open, "versioned://freshness/labels.txt")
+        stored = Dataset.from_text("versioned://freshness/labels.txt").with_options(split_size=4096).snapshot("stored")
         assert list(stored)[5000] == label
 
 

@@ -119,7 +119,7 @@ def test_a_damaged_outline_is_refused(outline):
 
 def test_an_outline_of_another_release_is_refused():
     with pytest.raises(ds.errors.FailedPrecondition, match="another release"):
-        Plan.from_outline(plan_of(Dataset.range(3)).outline.replace('"version": 1', '"version": 2'))
+        Plan.from_outline(plan_of(Dataset.range(3)).outline.replace('"version": 2', '"version": 3'))
 
 
 def test_an_array_of_the_other_byte_order_keeps_it(cluster):

@@ -50,7 +50,8 @@ def worker():
 
 before = worker()
 numbers = ds.Dataset.range(64).map(steps.scale)
-loader, plain = numbers.map(hold).distribute(executors=1), numbers.distribute(executors=1)
+held = numbers.map(lambda x: x if ds.context().epoch else hold(x))  # not in an epoch that is computed early
+loader, plain = held.distribute(executors=1), numbers.distribute(executors=1)
 """)
     interrupt("for x in loader: pass")  # while it waits for the workers
     run("assert list(loader) == list(range(64))")
