@@ -27,7 +27,10 @@ _LOGIN = re.compile(
 )
 _QUERY = re.compile(rb"://[^%b?]{0,4096}\?([^%b']+)" % (_NOT_IN_URL, _NOT_IN_URL))
 _SIGNING_PARAMETER = re.compile(rb"(sig|signature|token|key|credential|password|secret)=", re.IGNORECASE)
-_CREDENTIAL_NAME = re.compile(r"(^|_)(KEY|APIKEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile(
+    r"(^|_)(KEY|PASS|DSN)(_|$)|_PWD$|(APIKEY|SECRET|TOKEN|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|CONNECTION_STRING)(_|$)",
+    re.IGNORECASE,
+)
 
 
 class SecretDict(dict[Any, Any]):

@@ -66,7 +66,7 @@ class Connector:
         """How often the dataset has changed."""
         self._made_for: object = None
         self._former: list[Job] = []
-        self._birthplace = _birthplace() if settings.in_rounds else ""
+        self.birthplace = _birthplace() if settings.in_rounds or not settings.chose_share else ""
 
     def _is_same_inline(self) -> bool:
         return not self.settings.read_options().parallel and (self.settings.in_rounds or not self.settings.job_name)
@@ -164,12 +164,12 @@ class Connector:
 
     def _name_among_ranks(self) -> str:
         """Ranks that disagree on it only compute their shares apart."""
-        known: list[Any] = [self._birthplace]
+        known: list[Any] = [self.birthplace]
         if isinstance(self._dataset, PackedDataset):
             definition = self._dataset.definition
             known += [definition.outline, [blob.digest for blob in definition.blobs[1:]]]  # pickles always differ
         digest = hashlib.sha256(ascii(known).encode()).hexdigest()[:12]
-        return f"{os.path.basename(self._birthplace)[:100]!a} {digest}".replace("'", "")
+        return f"{os.path.basename(self.birthplace)[:100]!a} {digest}".replace("'", "")
 
     def connect(self) -> ReadOptions:
         """At the start of an epoch."""

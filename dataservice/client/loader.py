@@ -320,7 +320,9 @@ class Loader:
         if not self._may_overlap or (world := current_world()).size == 1 or is_sharded(plan):
             return
         if self._same_data is None:
-            self._same_data = SameDataCheck(world, plan, epoch, self._connector.registered_id)
+            self._same_data = SameDataCheck(
+                world, self._connector.birthplace, plan, epoch, self._connector.registered_id
+            )
         self._same_data.check()
 
     @contextlib.contextmanager

@@ -20,9 +20,12 @@ _WAIT_SECONDS = 2.0
 _POLL_SECONDS = 0.01
 _ADVICE = 'Pass num_consumers="auto" to give each rank its share, or num_consumers=1 if every rank is to get all of it'
 
-_announced_loaders = 0
 _unmatched_steps: set[str] = set()
 """The pipelines for which this process has waited in vain. A loader that is built in each epoch waits once."""
+
+
+def _name(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def is_sharded(plan: Plan) -> bool:
@@ -38,14 +41,16 @@ def warn_of_same_data(world: World) -> None:
 
 
 class SameDataCheck:
-    """For one loader. `dataset_id` is given if the plan has no code."""
+    """For one loader. Ranks compare the loaders that have the same `birthplace`. A plan without code has an id."""
 
-    def __init__(self, world: World, plan: Plan, epoch: int, dataset_id: str) -> None:
+    def __init__(self, world: World, birthplace: str, plan: Plan, epoch: int, dataset_id: str) -> None:
         self._world = world
         self._announcements: Announcements = announcements_of(world)
-        self._steps = digest_of(plan)
+        self._signature = digest_of(plan)
+        self._loader = _name(birthplace)
+        self._steps = _name(birthplace, self._signature)
         identity = dataset_id or identity_of(plan)
-        self._data = hashlib.sha256(f"{identity} {epoch}".encode()).hexdigest()[:32] if identity else None
+        self._data = _name(birthplace, identity, epoch) if identity else None
         self._has_begun = False
 
     def check(self) -> None:
@@ -56,24 +61,21 @@ class SameDataCheck:
         self._refuse_same_data()
 
     def _begin(self) -> None:
-        global _announced_loaders
-        _announced_loaders += 1
-        loader = f"loader-{_announced_loaders}"
         # In this order, so that whoever sees the last has the others too.
-        for name in filter(None, (self._data, self._steps, loader)):
+        for name in filter(None, (self._data, self._steps, self._loader)):
             self._announcements.add(name)
-        has_answer = self._steps not in _unmatched_steps and self._wait_for([loader, self._steps])
+        has_answer = self._signature not in _unmatched_steps and self._wait_for(self._loader)
         self._refuse_same_data()
         if not has_answer:
-            _unmatched_steps.add(self._steps)
+            _unmatched_steps.add(self._signature)
         # Equal steps whose code differs, perhaps only in a captured argument, may still give the same data.
         if not has_answer or self._announcements.is_shared(self._steps):
             warn_of_same_data(self._world)
 
-    def _wait_for(self, names: list[str]) -> bool:
-        """Whether another rank announces any of them in time."""
+    def _wait_for(self, name: str) -> bool:
+        """Whether another rank announces it in time."""
         deadline = time.monotonic() + (_WAIT_SECONDS if self._announcements.reach_others else 0)
-        while not any(map(self._announcements.is_shared, names)):
+        while not self._announcements.is_shared(name):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_POLL_SECONDS)

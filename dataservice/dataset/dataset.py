@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
-from dataservice.dataset import building, inline, shuffling
+from dataservice.dataset import building, dividing, inline, shuffling
 from dataservice.dataset.batching import Batch, PaddedBatch, Unbatch
 from dataservice.dataset.boundary import Boundary, positional
 from dataservice.dataset.chain import Chain
@@ -305,14 +305,14 @@ class Dataset(FileSources):
         """The first `n` elements."""
         count = arguments.integer("n", n)
         taken = self._index(Take, count=count)
-        shuffling.check_cut(taken._step, "take", count)
+        dividing.check_cut(taken._step)
         return taken
 
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements."""
         count = arguments.integer("n", n)
         rest = self._index(Stride, start=count)
-        shuffling.check_cut(rest._step, "skip", count)
+        dividing.check_cut(rest._step)
         return rest
 
     def shard(self, count: int, index: int) -> "Dataset":
@@ -389,7 +389,9 @@ class Dataset(FileSources):
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        return Plan.of(self._step, self._options)
+        plan = Plan.of(self._step, self._options)
+        dividing.check_seeds(self._step, plan)
+        return plan
 
     def distribute(
         self,

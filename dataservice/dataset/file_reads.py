@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-_FILE_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_LISTING_EVENTS = frozenset({"os.listdir", "os.scandir"})
+_FILE_EVENTS = _LISTING_EVENTS | {"open", "sqlite3.connect"}
 _PROCESS_EVENTS = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spawn", "socket.connect"})
 _EVENTS = _FILE_EVENTS | _PROCESS_EVENTS
 
@@ -38,13 +39,38 @@ def stamp_of(path: str | int) -> Stamp | None:
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
+def descriptors() -> Iterator[tuple[str, str, bool]]:
+    """For each open descriptor after the standard streams: its link, its target, and whether it can be read."""
+    for number in os.listdir("/proc/self/fd"):
+        link = f"/proc/self/fd/{number}"
+        if int(number) > 2:
+            with contextlib.suppress(OSError):  # it was closed meanwhile
+                yield link, os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IRUSR)
+
+
+def bytes_read() -> tuple[int, int] | None:
+    """What this process had read from files and pipes before this call, and after it. None if the system cannot say."""
+    try:
+        with open("/proc/self/io", "rb", buffering=0) as file:
+            text = file.read(4096)
+    except OSError:
+        return None
+    count = int(text.split()[1])
+    return count, count + len(text)
+
+
 class FileReads:
     """Subclasses hear of what any thread of this process does while `watching`. Their methods must open no file."""
 
     reruns_setup = False
     """Whether `setup` must run under its watch, even if another pipeline in this process has run it."""
 
-    def on_read(self, path: str, caller: FrameType) -> None:
+    readable_bytes = 0
+    """The most that the latest watch can have read from the files that it is known to have had open."""
+    has_unseen_reads = False
+    """Whether the latest watch read more than that, as native code does when it opens a file by itself."""
+
+    def on_read(self, path: str, stamp: Stamp | None, caller: FrameType) -> None:
         """Before a file is opened for reading, or a folder is listed."""
 
     def on_write(self, path: str) -> None:
@@ -56,6 +82,8 @@ class FileReads:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         global _active, _is_hooked
+        self.readable_bytes = 0
+        before = bytes_read()
         with _changing:
             if not _is_hooked:  # a hook cannot be removed
                 sys.addaudithook(_hook)
@@ -67,6 +95,8 @@ class FileReads:
             with _changing:
                 index = _active.index(self)
                 _active = _active[:index] + _active[index + 1 :]
+            after = bytes_read()
+            self.has_unseen_reads = before is None or after is None or after[0] - before[1] > self.readable_bytes
 
 
 def active() -> tuple[FileReads, ...]:
@@ -84,11 +114,13 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         return
     path = os.fsdecode(arguments[0])
     is_written = event == "open" and _replaces_or_extends(arguments[2])
+    stamp = None if is_written else stamp_of(path)
     for watcher in _active:
         if is_written:
             watcher.on_write(path)
         else:
-            watcher.on_read(path, sys._getframe(1))
+            watcher.readable_bytes += stamp.size if stamp and event not in _LISTING_EVENTS else 0
+            watcher.on_read(path, stamp, sys._getframe(1))
 
 
 def _replaces_or_extends(flags: int) -> bool:

@@ -1,10 +1,13 @@
 """Digests functions and values, to the same bytes in every process that has the same ones."""
 
+import argparse
+import collections
 import contextlib
 import copyreg
 import dis
 import functools
 import hashlib
+import itertools
 import mmap
 import os
 import pathlib
@@ -13,7 +16,7 @@ import sys
 import sysconfig
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,7 @@ _SCALARS = frozenset({type(None), bool, float, complex, str, range, type(...)})
 _CHUNK_BYTES = 16 << 20
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _INSTALLED = {"site-packages", "dist-packages"}
+_READ_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "asdict"})
 _BOOKKEEPING = frozenset(
     {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__annotations__"}
     | {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__", "_abc_impl"}
@@ -88,8 +92,19 @@ class Fingerprints:
         self.imports: set[str] = set()
         """What those functions import as they run."""
         self.code_files: set[str] = set()
+        self._read_attributes: set[str] = set()
+        self._settings: list[tuple[str, str]] = []
+        """The attributes of the user's objects that hold a string or a path, with their values."""
         self._known: dict[int, tuple[Any, bytes]] = {}
         self._depth = 0
+
+    def used_texts(self) -> list[str]:
+        """`texts`, without the settings that no function reads, such as a log's path among a script's arguments."""
+        if self.names & _READ_ANY_ATTRIBUTE:
+            return self.texts
+        counts = collections.Counter(self.texts)
+        counts.subtract(text for name, text in self._settings if name not in self._read_attributes)
+        return [text for text, count in counts.items() if count > 0]
 
     def variables(self) -> dict[str, str]:
         """The environment variables that the user's functions may read."""
@@ -118,6 +133,12 @@ class Fingerprints:
                 self._depth -= 1
         return self._known[id(value)][1]
 
+    @contextlib.contextmanager
+    def _without_texts(self) -> Iterator[None]:
+        count = len(self.texts)
+        yield
+        del self.texts[count:]
+
     def _all(self, values: Iterable[Any]) -> bytes:
         listed = list(values)
         kinds = set(map(type, listed))
@@ -134,6 +155,9 @@ class Fingerprints:
             return self._all(value)
         if kind is dict or kind is types.MappingProxyType:
             return self._all(value) + self._all(value.values())
+        if isinstance(value, pathlib.PurePath):
+            with self._without_texts():  # its parts are no names by themselves
+                return self._object(value)
         if isinstance(value, (set, frozenset)):
             return _hash(*sorted(map(self.of, value)))
         if kind is np.ndarray or kind is np.memmap:
@@ -148,9 +172,8 @@ class Fingerprints:
         if kind is types.CodeType:
             shape = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
             body = list(map(self.of, (value.co_code, getattr(value, "co_exceptiontable", b""), value.co_consts)))
-            count = len(self.texts)
-            layout = self.of(shape), self.of((value.co_names, value.co_varnames, value.co_freevars))
-            del self.texts[count:]  # the name of a variable is not that of a file
+            with self._without_texts():  # the name of a variable is not that of a file
+                layout = self.of(shape), self.of((value.co_names, value.co_varnames, value.co_freevars))
             return _hash(*body, *layout)
         if kind is types.FunctionType:
             return self._function(value)
@@ -202,14 +225,21 @@ class Fingerprints:
         attributes = sorted({name for code in codes for name in code.co_names})
         reached = self._in_modules([*used.values(), *cells], attributes)
         defaults = function.__defaults__, function.__kwdefaults__
-        return self._all([function.__code__, defaults, cells, used, reached, vars(function)])
+        parts = [function.__code__, defaults, cells, used, reached, vars(function)]
+        if function.__name__ == "__init__" and function.__code__.co_filename == "<string>":
+            with self._without_texts():  # a dataclass's defaults are its attributes too
+                return self._all(parts)
+        return self._all(parts)
 
     def _note_code(self, codes: list[types.CodeType], instructions: list[dis.Instruction]) -> None:
         self.names.update(name for code in codes for name in code.co_names)
         self.code_files.add(codes[0].co_filename)
+        is_generated = codes[0].co_name in ("__eq__", "__hash__", "__repr__")  # a dataclass reads every field there
         module = ""
         for instruction in instructions:
-            if instruction.opname == "IMPORT_NAME":
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_generated:
+                self._read_attributes.add(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
                 module = instruction.argval
                 self.imports.add(module)
             elif instruction.opname == "IMPORT_FROM":  # the name may be a module too
@@ -230,11 +260,21 @@ class Fingerprints:
             return _hash(class_name(kind))
         self.classes.setdefault(class_name(kind), []).append(kind)
         members = {name: member for name, member in sorted(vars(kind).items()) if name not in _BOOKKEEPING}
+        self._note_settings(members)
         return self._all([class_name(kind), kind.__bases__, members])
+
+    def _note_settings(self, attributes: Mapping[str, Any]) -> None:
+        for name, text in attributes.items():
+            if isinstance(text, (str, pathlib.PurePath)):
+                self._settings.append((name, str(text)))
 
     def _object(self, value: Any) -> bytes:
         """By what a pickle would hold, or else by its attributes."""
         kind = type(value)
+        # A library's code may read any attribute of an object whose class it defines.
+        is_users = not any(_is_library(base.__module__) for base in kind.__mro__[:-1])
+        if is_users or kind in (argparse.Namespace, types.SimpleNamespace):
+            self._note_settings(getattr(value, "__dict__", {}))
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -247,3 +287,21 @@ class Fingerprints:
         except Exception:
             parts = None if _is_library(kind.__module__) else getattr(value, "__dict__", None)
         return self._all([kind, parts])
+
+
+class QuickWalk(Fingerprints):
+    """Only gathers strings and names, from the first values that it comes to. Its digests mean nothing."""
+
+    def __init__(self, most_values: int) -> None:
+        super().__init__()
+        self._left = most_values
+
+    def of(self, value: Any) -> bytes:
+        self._left -= 1
+        return super().of(value) if self._left > 0 and not isinstance(value, (bytes, bytearray)) else b""
+
+    def _all(self, values: Iterable[Any]) -> bytes:
+        return _hash(*map(self.of, itertools.islice(values, max(0, self._left))))
+
+    def _array(self, array: NDArray[Any]) -> bytes:
+        return b""

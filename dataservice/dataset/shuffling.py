@@ -1,15 +1,13 @@
-"""Builds a `shuffle`: mixes the files or shards before it, and refuses the orders that would ruin a training run."""
+"""Builds a `shuffle`: mixes the files or shards before it, and refuses a whole shuffle where none is possible."""
 
 import dataclasses
-import weakref
-from collections.abc import Hashable, Iterator
-from typing import Any, Literal
+from typing import Any
 
+from dataservice.dataset import dividing
 from dataservice.dataset.boundary import Boundary, positional
 from dataservice.dataset.file_order import InterleaveIndexedFiles
 from dataservice.dataset.files import ReadIndexedFiles
-from dataservice.dataset.index import Shuffle, Stride, Take
-from dataservice.dataset.merge import Repeat
+from dataservice.dataset.index import Shuffle
 from dataservice.dataset.plan import Options, Plan, in_version_1, revised
 from dataservice.dataset.scope import ENDLESS, Positions
 from dataservice.dataset.shards import Interleave
@@ -20,15 +18,6 @@ from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot
 from dataservice.dataset.step import Step
 from dataservice.errors import InvalidArgument
 
-Cut = Literal["take", "skip"]
-
-_cuts: "weakref.WeakKeyDictionary[Step, set[Cut]]" = weakref.WeakKeyDictionary()
-"""How each step's default shuffles have been cut so far. The key is the step before the shuffle, or the shuffle."""
-_default_shuffles: "weakref.WeakSet[Step]" = weakref.WeakSet()
-"""The shuffles that draw anew in each epoch only because `reshuffle` was not given."""
-_live_cuts: "weakref.WeakValueDictionary[Hashable, Step]" = weakref.WeakValueDictionary()
-"""By its description, each `take` and `skip` after a default shuffle that the program still holds."""
-
 
 def shuffled(step: Step, window: int | None, seed: int | None, reshuffle: bool | None) -> Step:
     order: dict[str, Any] = {"seed": seed, "reshuffle": reshuffle is None or bool(reshuffle)}
@@ -36,9 +25,7 @@ def shuffled(step: Step, window: int | None, seed: int | None, reshuffle: bool |
         _check_whole_shuffle(step)
     mixed = step if window is None else _with_mixed_shards(step, order)
     shuffle = Shuffle(inputs=(positional(mixed),), window=window, **order)
-    if reshuffle is None:
-        _default_shuffles.add(shuffle)
-        _cuts[shuffle] = _cuts.setdefault(step, set())
+    dividing.note_shuffle(shuffle, step, is_default=reshuffle is None)
     if mixed is not step and isinstance(_start_of_order(step), StagedSnapshot):
         return revised(shuffle, Shuffle(inputs=(positional(in_version_1(step)),), window=window, **order))
     return shuffle
@@ -128,41 +115,3 @@ def _mixed_snapshot(snapshot: StagedSnapshot, order: dict[str, Any]) -> Step:
     inputs = (Boundary(inputs=(stored,)),)
     mixed = InterleaveSnapshot(inputs=inputs, shards=shards, lanes=lanes, shuffled=True, size=size, **order)
     return mixed if one_each else Ungroup(inputs=(mixed,), name="", size=snapshot.length)
-
-
-# Dividing a shuffle
-
-
-def check_cut(step: Step, cut: Cut, count: int) -> None:
-    """Raises if this `take` or `skip` and an earlier one divide a shuffle that is new in each epoch by default."""
-    shuffles = list(_divided_shuffles(step.input))
-    if not shuffles:
-        return
-    other: Cut = "skip" if cut == "take" else "take"
-    description = _description(step.input)
-    # A function that builds the pipeline may be called once for each part, so equal pipelines count too.
-    if (description, other, count) in _live_cuts or any(other in _cuts[shuffle] for shuffle in shuffles):
-        raise InvalidArgument(
-            "take() and skip() divide a shuffle that is new in each epoch, so each part would leak into the other. "
-            "To divide the data once, write shuffle(reshuffle=False) before them, and shuffle the training part "
-            "again after them. If the parts are meant to change, write shuffle(reshuffle=True)"
-        )
-    _live_cuts[description, cut, count] = step
-    for shuffle in shuffles:
-        _cuts[shuffle].add(cut)
-
-
-def _divided_shuffles(last: Step) -> Iterator[Step]:
-    """The default shuffles that decide which elements come first."""
-    pending = [last]
-    while pending:
-        step = pending.pop()
-        if step in _default_shuffles:
-            yield step
-        is_cut = isinstance(step, Take) or (isinstance(step, Stride) and step.stride == 1)
-        if not (is_cut or isinstance(step, (Repeat, StagedSnapshot))):
-            pending += step.inputs
-
-
-def _description(step: Step) -> int:
-    return hash((type(step), repr(step.arguments), *map(_description, step.inputs)))

@@ -1,40 +1,32 @@
 """Finds out what a run read, when it is computed early: before the loop has begun its epoch.
 
 The program may rewrite a file between two epochs, so early work is used only if all that it read is unchanged.
-An executor lists the files that Python code opened in the run, and those that were open already. It cannot list what
-came over a connection, from another process, or from a file that native code opened. It notices those reads, and
-reports the list as incomplete. The supervisor checks the list when the epoch begins.
+An executor lists the files that Python code opened in the run, those that were open already, and those that the code
+names. It cannot list what came over a connection, from another process, or from a file that native code opened. It
+notices those reads, and reports the list as incomplete. The supervisor checks the list when the epoch begins.
 """
 
 import contextlib
 import os
-import stat
 from collections.abc import Iterator
 from types import FrameType
 
 from dataservice._protos import types_pb2
-from dataservice.dataset.file_reads import FileReads, Stamp, stamp_of
-from dataservice.dataset.fingerprint import is_installed
+from dataservice.dataset.file_reads import FileReads, Stamp, descriptors, stamp_of
+from dataservice.dataset.fingerprint import QuickWalk, is_installed
+from dataservice.dataset.named_files import NamedFiles
+from dataservice.dataset.stage import Stage
 
 _MAX_FILES = 20_000
-_FIRST_OWN_DESCRIPTOR = 3  # after the standard streams
-_COUNTERS = "/proc/self/io"
+_MAX_WALKED_VALUES = 5000
+_MAX_NAMED_FILES = 256
 
 _own_sockets: set[str] = set()
 _is_connecting = False
 
 
-def _descriptors() -> Iterator[tuple[str, str, bool]]:
-    """For each open descriptor: its path under /proc, what it refers to, and whether it can be read."""
-    for number in os.listdir("/proc/self/fd"):
-        link = f"/proc/self/fd/{number}"
-        if int(number) >= _FIRST_OWN_DESCRIPTOR:
-            with contextlib.suppress(OSError):  # it was closed meanwhile
-                yield link, os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IRUSR)
-
-
 def _sockets() -> set[str]:
-    return {target for _, target, _ in _descriptors() if target.startswith("socket:")}
+    return {target for _, target, _ in descriptors() if target.startswith("socket:")}
 
 
 def note_own_sockets() -> None:
@@ -55,32 +47,32 @@ def own_connection() -> Iterator[None]:
         _own_sockets.update(_sockets() - before)
 
 
-def _bytes_read() -> tuple[int, int] | None:
-    """What this process had read from files and pipes before this call, and after it."""
-    try:
-        with open(_COUNTERS, "rb", buffering=0) as file:
-            text = file.read(4096)
-    except OSError:
-        return None
-    count = int(text.split()[1])
-    return count, count + len(text)
+def named_files(stage: Stage) -> list[str]:
+    """The paths that the stage's code names. It may test for those files, or have native code map them."""
+    walk = QuickWalk(_MAX_WALKED_VALUES)
+    for step in stage.steps:
+        if not step.known_by_arguments:
+            walk.of(step.code)
+    paths = (path for path in NamedFiles(walk).candidates() if not os.path.isdir(path))
+    existing_first = sorted(paths, key=lambda path: not os.path.exists(path))
+    return [os.path.abspath(path) for path in existing_first[:_MAX_NAMED_FILES] if "\0" not in path]
 
 
 class RunReads(FileReads):
     """For one run in an executor."""
 
-    def __init__(self) -> None:
+    def __init__(self, named: list[str]) -> None:
+        self._named = {path: stamp_of(path) for path in named}
         self._stamps: dict[str, Stamp | None] = {}
-        self._readable_bytes = 0
-        """The most that the run can have read from the files that it is known to have had open."""
         self._is_complete = True
 
-    def on_read(self, path: str, caller: FrameType) -> None:
-        stamp = stamp_of(path)
-        self._readable_bytes += stamp.size if stamp else 0
+    def on_read(self, path: str, stamp: Stamp | None, caller: FrameType) -> None:
         absolute = os.path.abspath(path)
         if not (is_installed(absolute) or absolute.startswith("/proc/")):
             self._stamps.setdefault(absolute, stamp)
+
+    def on_write(self, path: str) -> None:
+        self._named.pop(os.path.abspath(path), None)
 
     def on_leaving_process(self) -> None:
         if not _is_connecting:
@@ -88,30 +80,24 @@ class RunReads(FileReads):
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        self._note_open_descriptors()
-        before = _bytes_read()
-        try:
-            with self.watching():
-                yield
-        finally:
-            after = _bytes_read()
-            if before is None or after is None or after[0] - before[1] > self._readable_bytes:
-                self._is_complete = False
+        with self.watching():
+            self._note_open_descriptors()
+            yield
 
     def _note_open_descriptors(self) -> None:
-        for link, target, is_readable in _descriptors():
+        for link, target, is_readable in descriptors():
             if target.startswith("socket:") and target not in _own_sockets:
                 self._is_complete = False
             has_name = target.startswith("/") and not target.endswith(" (deleted)")
             if is_readable and has_name and (stamp := stamp_of(link)) is not None:
-                self._readable_bytes += stamp.size
+                self.readable_bytes += stamp.size
                 self._stamps[target] = stamp
 
     def message(self) -> types_pb2.Reads:
-        if not self._is_complete or len(self._stamps) > _MAX_FILES:
+        if self.has_unseen_reads or not self._is_complete or len(self._stamps) > _MAX_FILES:
             return types_pb2.Reads(incomplete=True)
         reads = types_pb2.Reads()
-        for path, stamp in self._stamps.items():
+        for path, stamp in (self._named | self._stamps).items():
             reads.files.add(path=os.fsencode(path), stamp=_text_of(stamp))
         return reads
 

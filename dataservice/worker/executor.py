@@ -58,6 +58,7 @@ class LoadedTask:
         self._own_files: dict[int, int] = {}
         """The descriptors of the mapped slots that lie outside the shared file."""
         self._shards: dict[tuple[int, Address], OpenShard] = {}
+        self._named_files: dict[int, list[str]] = {}
         self._fetcher = Fetcher(early_reads.own_connection)
         self._stopwatches: dict[int, Stopwatch] = collections.defaultdict(Stopwatch)
         self.environment = load.dataset.environment
@@ -166,6 +167,14 @@ class LoadedTask:
             sizes=Frame(arena.view()).sizes,
         )
 
+    def named_files(self, run: Command.Run) -> list[str]:
+        """Those of the run's stage. An epoch that is begun early has no changes."""
+        if self._loaded_for is None:
+            self._load(run.address.epoch)
+        if isinstance(self._plan, Plan) and run.address.stage not in self._named_files:
+            self._named_files[run.address.stage] = early_reads.named_files(self._plan.stages[run.address.stage])
+        return self._named_files.get(run.address.stage, [])
+
     def _stage(self, run: Command.Run) -> Stage:
         assert isinstance(self._plan, Plan)
         plan = self._plan.variant(run.changes)
@@ -247,7 +256,7 @@ def _map_blob(file: BlobFile, size: int) -> Buffer:
 def _run(task: LoadedTask, run: Command.Run) -> types_pb2.Count:
     if not run.early:
         return task.run(run)
-    reads = early_reads.RunReads()
+    reads = early_reads.RunReads(task.named_files(run))
     with reads.noting():
         count = task.run(run)
     count.reads.CopyFrom(reads.message())

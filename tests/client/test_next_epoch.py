@@ -138,6 +138,7 @@ READERS = {
     "open": lambda path: Dataset.range(64).map(lambda x: path.read_text()),
     "threads": lambda path: Dataset.range(64).map(lambda x: path.read_text(), threads=4),
     "native code": lambda path: Dataset.range(64).map(lambda x: natively(path)),
+    "a native memory map": lambda path: Dataset.range(64).map(lambda x: pa.memory_map(str(path)).read().decode()),
     "a child process": lambda path: Dataset.range(2).map(lambda x: subprocess.check_output(["cat", path], text=True)),
     "an open file": lambda path: Dataset.range(64).map(
         lambda x, file: os.pread(file.fileno(), 9, 0).decode(), setup=lambda: path.open("rb")
@@ -165,6 +166,15 @@ def test_a_file_that_is_rewritten_between_epochs_is_read_anew(clusters, tmp_path
             with path.open("r+") as file:
                 file.write(text)
             assert set(loader) == {text}
+
+
+def test_a_file_whose_existence_the_code_tests_is_seen_to_appear(cluster, tmp_path):
+    flag = tmp_path / "flag"
+    with Dataset.range(64).map(lambda x: flag.exists()).distribute(cluster, timeout=60) as loader:
+        assert set(loader) == {False}
+        wait_until(lambda: has_buffered(cluster))
+        flag.touch()
+        assert set(loader) == {True}
 
 
 def has_buffered(cluster):

@@ -51,6 +51,7 @@ CASES = """
         "own seed": (lambda: data.shuffle(seed=rank).distribute(executors=0), "ran"),
         "own closure": (lambda: data.filter(lambda x: x % 2 == rank).distribute(executors=0), "warned"),
         "own variable": (lambda: data.map(lambda x: os.environ.get("OWN")).distribute(executors=0), "warned"),
+        "swapped files": (lambda: [x for n in (0, 1) for x in data.skip(rank ^ n).distribute(executors=0)], "ran"),
         "own epoch": (own_epoch, "warned"),
         {more}
         "one rank alone": (alone, "ran" if rank else "warned"),

@@ -360,3 +360,11 @@ def test_a_later_program_reads_a_dataset_unless_that_asks_for_a_variable_that_di
                 read(cluster, dataset_id)
         assert read(cluster, ds.register_dataset(cluster, asking_for("CHANGED", "REMOVED"))) == ["second", None]
         assert read(cluster, ds.register_dataset(cluster, ds.Dataset.range(1).map(arguments))) == [["--size=3"]]
+
+
+@pytest.mark.parametrize("name", ["PGPASSWORD", "MYSQL_PWD", "DB_PASS", "AZURE_STORAGE_CONNECTION_STRING"])
+def test_the_usual_variables_of_databases_count_as_credentials(name, monkeypatch):
+    monkeypatch.setenv(name, "a-planted-value")
+    monkeypatch.setenv("TOKENIZER_NAME", "an-ordinary-value")
+    assert "a-planted-value" in redaction.credential_variables()
+    assert "an-ordinary-value" not in redaction.credential_variables()

@@ -1,5 +1,7 @@
 """A snapshot is never served after a file that it was made from has changed."""
 
+import argparse
+import dataclasses
 import functools
 import gzip
 import os
@@ -133,6 +135,57 @@ def test_files_that_native_code_finds_by_a_folder_and_a_name_are_followed():
         Path("images/1.bin").write_text(text)
         dataset = Dataset.from_sequence(["0.bin", "1.bin"]).map(lambda name: natively("images", name))
         assert list(dataset.snapshot("stored")) == ["same", text]
+
+
+def read_natively(path):
+    with pa.OSFile(path) as file:
+        return file.read().decode()
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, name="words": natively(f"{name}.txt"),
+        lambda x: natively(os.environ["WORDS_FILE"]),
+        lambda x: read_natively(f"labels/{x}/{x}"),
+    ],
+    ids=["an ending", "a variable", "a folder"],
+)
+def test_paths_that_the_code_puts_together_for_native_code_are_followed(before, read, monkeypatch):
+    monkeypatch.setenv("WORDS_FILE", "words.txt")
+    os.makedirs("labels/1")
+    for text, expected_folders in (("cat", 1), ("cat", 1), ("dog", 2)):
+        for path in ("words.txt", "labels/1/1"):
+            Path(path).write_text(text)
+        assert list(before(Dataset.range(1, 2)).map(read).snapshot("stored")) == [text]
+        assert folders() == expected_folders
+
+
+@dataclasses.dataclass
+class Settings:
+    words: str
+    checkpoint: Path
+    log: str = "last.pt"
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, Settings])
+def test_a_file_that_only_an_unread_setting_names_is_no_dependency(kind):
+    settings = kind(words="words.txt", checkpoint=Path("last.pt"))
+    for run, (text, expected_folders) in enumerate([("cat", 1), ("cat", 1), ("dog", 2)]):
+        Path("words.txt").write_text(text)
+        Path("last.pt").write_text(f"step {run}")
+        assert list(Dataset.range(1).map(lambda x: natively(settings.words)).snapshot("stored")) == [text]
+        assert folders() == expected_folders
+
+
+def test_a_new_file_in_a_folder_that_a_library_has_searched_is_no_change():
+    os.mkdir("run")
+    dataset = Dataset.range(1).map(lambda x: len(fsspec.filesystem("file").ls("run")) * 0)
+    for number in range(2):
+        assert list(dataset.snapshot("stored")) == [0]
+        os.mkdir(f"run/checkpoint-{number}")
+    assert folders() == 1
 
 
 def test_a_listed_folder_a_database_and_a_file_that_was_missing_are_followed():

@@ -80,7 +80,8 @@ def _snapshot(step: Step, options: Options, folder: str, version: str | int | No
     fingerprints = Fingerprints()
     steps = digest_of(plan)
     key = _digest(FORMAT, _KEY_VERSION, steps, code_digests(plan, fingerprints), version)
-    key, declared = Freshness(plan, fingerprints, key).choose(folder)
+    freshness = Freshness(plan, fingerprints, key)
+    key, declared = freshness.choose(folder)
     leaves = Leaves({name: kinds[0] for name, kinds in fingerprints.classes.items() if len(kinds) == 1}, True)
     about = {
         "key": key,
@@ -92,6 +93,7 @@ def _snapshot(step: Step, options: Options, folder: str, version: str | int | No
     }
     store = Store(os.path.join(folder, key), key, leaves)
     store.declared = np.frombuffer(declared, np.uint8)
+    store.data_folders = freshness.named_files.data_folders()
     if not step.indexed:
         portable = _staged(step, options, version, store, folder="")
         store.manifest = sealed(about | {"outline": Plan.of(portable, Options()).outline})

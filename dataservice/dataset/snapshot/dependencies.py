@@ -3,6 +3,7 @@
 The records are in the snapshot's folder `dependencies`:
 
     declared.jsonl   what was known when the pipeline was built: its sources, and what its code names
+    folders.jsonl    the files in the folders that its code names, if native code was found to read files
     <random>.jsonl   what one process saw user code read and write while it computed splits
 
 Each is JSON lines of version 1. The first line is a header. Each later line is [path] for a file that was written,
@@ -26,7 +27,7 @@ from types import FrameType
 from typing import Any
 
 from dataservice.dataset import breadcrumb
-from dataservice.dataset.file_reads import FileReads, Stamp, stamp_of
+from dataservice.dataset.file_reads import FileReads, Stamp, descriptors, stamp_of
 from dataservice.dataset.files import ListedFiles
 from dataservice.dataset.fingerprint import is_installed
 from dataservice.errors import FailedPrecondition
@@ -37,6 +38,7 @@ HASHED_BYTES = 64 << 20
 """One record holds the digests of this much. A file with a digest may be copied, or written again with its content."""
 
 _VERSION = 1
+_IN_FOLDERS = "folders.jsonl"
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/run/", "/var/run/")
 _CODE_SUFFIXES = (".py", ".pyc")
 _OWN_READERS = ("dataservice.sources.", "dataservice.dataset.snapshot.store", __name__)
@@ -80,11 +82,16 @@ class RecordWriter:
 
 
 class Recorder(FileReads):
-    """Notes what user code reads in this process, while it computes splits of the snapshot in `folder`."""
+    """Notes what user code reads in this process, while it computes splits of the snapshot in `folder`.
+
+    `data_folders` are the folders that the code names.
+    """
 
     reruns_setup = True
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, data_folders: list[str]) -> None:
+        self._folder = folder
+        self._data_folders = data_folders
         self._path = os.path.join(folder, FOLDER, f"{uuid.uuid4().hex}.jsonl")
         self._writer = RecordWriter()
         self._directory = os.getcwd()
@@ -100,13 +107,15 @@ class Recorder(FileReads):
         """A relative path stays one, since the program may be run from a copy of its folder."""
         return os.path.normpath(path) if os.path.isabs(path) else os.path.relpath(path or ".", self._directory)
 
-    def on_read(self, path: str, caller: FrameType) -> None:
+    def on_read(self, path: str, stamp: Stamp | None, caller: FrameType) -> None:
         if threading.get_ident() in self._other_threads or not _may_be_data(path) or _is_own_read(caller):
             return
+        if stamp is not None and os.path.isdir(path) and _is_library_call(caller):
+            return  # a library looks for its files there, and those that it opens are noted
         name = self._portable(path)
         if name not in self._read:
             self._read.add(name)
-            self._new_reads.append((name, stamp_of(path)))
+            self._new_reads.append((name, stamp))
 
     def on_write(self, path: str) -> None:
         if threading.get_ident() in self._other_threads or _is_own_read(sys._getframe(2)):
@@ -117,6 +126,8 @@ class Recorder(FileReads):
 
     def flush(self) -> None:
         """Before a split is stored, so that no stored split has a dependency that is not recorded."""
+        if self.has_unseen_reads and self._data_folders:
+            self._record_data_folders()
         reads = self._new_reads[:]
         writes = self._new_writes[:]
         if not reads and not writes:
@@ -128,6 +139,50 @@ class Recorder(FileReads):
             file.write(("" if file.tell() else self._writer.header()) + "".join(lines))
         del self._new_reads[: len(reads)]
         del self._new_writes[: len(writes)]
+
+    def _record_data_folders(self) -> None:
+        """Native code has read some file. Any in these folders may be the one. The first process lists them."""
+        path = os.path.join(self._folder, FOLDER, _IN_FOLDERS)
+        if not os.path.exists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            draft = f"{path}.{uuid.uuid4().hex}.draft"
+            writer = RecordWriter()
+            with open(draft, "w", encoding="ascii") as record:
+                record.write(writer.header())
+                for file in data_files(_files_below(self._data_folders, os.path.dirname(self._folder))):
+                    record.write(writer.line(*file))
+            os.replace(draft, path)
+        self._data_folders = []
+
+
+def _files_below(folders: list[str], snapshots: str) -> Iterator[str]:
+    for parent, children, names in itertools.chain.from_iterable(map(os.walk, folders)):
+        if os.path.abspath(parent) == snapshots or FOLDER in children:  # this snapshot, or another
+            children.clear()
+            continue
+        children[:] = [name for name in children if not name.startswith((".", "__pycache__"))]
+        yield from (os.path.join(parent, name) for name in names if not name.endswith(".log"))
+
+
+def data_files(paths: Iterable[str]) -> Iterator[tuple[str, Stamp]]:
+    """The paths that name files, other than the files that this process is writing, such as its log."""
+    logs = {target for _, target, is_readable in descriptors() if not is_readable}
+    for number in (1, 2):
+        with contextlib.suppress(OSError):
+            logs.add(os.readlink(f"/proc/self/fd/{number}"))
+    for path in paths:
+        if os.path.isfile(path) and os.path.realpath(path) not in logs and (stamp := stamp_of(path)):
+            yield path, stamp
+
+
+def _is_library_call(caller: FrameType | None) -> bool:
+    """Whether an installed package makes the call, directly or through the standard library."""
+    while caller is not None:
+        if caller.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names:
+            is_ours = caller.f_globals.get("__name__", "").startswith("dataservice.")
+            return is_installed(caller.f_code.co_filename) and not is_ours
+        caller = caller.f_back
+    return False
 
 
 def _may_be_data(path: str) -> bool:
@@ -167,7 +222,8 @@ def declared_facts(folder: str) -> dict[str, Any] | None:
 def changed_file(folder: str, thorough: bool) -> str | None:
     """The path of a dependency that has changed.
 
-    Only a `thorough` check looks at the files that the code merely names, and at contents whose stamp is the same.
+    Only a `thorough` check looks at folders, at the files that the code merely names, and at contents whose stamp is
+    the same.
     """
     try:
         names = os.listdir(os.path.join(folder, FOLDER))
@@ -177,7 +233,7 @@ def changed_file(folder: str, thorough: bool) -> str | None:
     written: set[str] = set()
     digests: dict[str, str | None] = {}
     for name in sorted(names):
-        if not name.endswith(".jsonl") or (name == DECLARED and not thorough):
+        if not name.endswith(".jsonl") or (name in (DECLARED, _IN_FOLDERS) and not thorough):
             continue
         record = os.path.join(folder, FOLDER, name)
         try:
@@ -214,7 +270,7 @@ def _has_changed(
     if now is None or facts[0] is None:
         return now is not None
     before = Stamp(*facts[0])
-    if now == before and not thorough:
+    if not thorough and (now == before or os.path.isdir(path)):
         return False
     if facts[1] is not None:
         if path not in digests:

@@ -18,6 +18,7 @@ from dataservice.dataset.file_reads import Stamp, stamp_of
 from dataservice.dataset.files import FromHuggingFace
 from dataservice.dataset.fingerprint import Fingerprints, is_installed
 from dataservice.dataset.identity import source_files
+from dataservice.dataset.named_files import NamedFiles
 from dataservice.dataset.plan import Plan
 from dataservice.dataset.snapshot import dependencies
 from dataservice.dataset.snapshot.store import MANIFEST
@@ -25,11 +26,6 @@ from dataservice.dataset.snapshot.store import MANIFEST
 logger = logging.getLogger("dataservice")
 
 _MAX_HASHED_SOURCES = 10_000
-_MAX_PATH = 4096
-_PLAIN_NAMES = 10_000  # of further strings, only those that look like a path are tried
-_MAX_NAMED_FOLDERS = 8
-_LOOKS_LIKE_PATH = re.compile(r"/|\.\w{1,12}$")
-_NO_FILES = ("/proc/", "/sys/")
 
 
 class Freshness:
@@ -40,7 +36,8 @@ class Freshness:
         self._file_lists = list(source_files(plan.steps[-1]))
         self._sources = list(itertools.chain.from_iterable(self._file_lists))
         self._tables = [step.code for step in plan.steps if isinstance(step, FromHuggingFace)]
-        self._fingerprints = fingerprints
+        self._imports = fingerprints.imports
+        self.named_files = NamedFiles(fingerprints)
 
     def choose(self, path: str) -> tuple[str, bytes]:
         """The name of the folder, and the declared record if the folder has none yet."""
@@ -106,23 +103,9 @@ class Freshness:
 
     @functools.cached_property
     def _named(self) -> dict[str, Stamp]:
-        """The files that strings in the code and its values name. Native code may read those unseen."""
-        texts = [
-            text
-            for number, text in enumerate(dict.fromkeys(self._fingerprints.texts))
-            if 0 < len(text) < _MAX_PATH and (number < _PLAIN_NAMES or _LOOKS_LIKE_PATH.search(text))
-        ]
-        folders = list(itertools.islice(filter(os.path.isdir, texts), _MAX_NAMED_FOLDERS))
-        within = (os.path.join(folder, text) for folder in folders for text in texts if not os.path.isabs(text))
-        logs = _open_for_writing()
-        named = {}
-        for text in itertools.chain(texts, within, _imported_files(self._fingerprints.imports)):
-            path = os.path.expanduser(text) if text.startswith("~/") else text
-            is_file = os.path.isfile(path) and not os.path.abspath(path).startswith(_NO_FILES)
-            is_script = path in self._fingerprints.code_files  # as `__file__`. Its code is in the key
-            if is_file and not is_script and os.path.realpath(path) not in logs and (stamp := stamp_of(path)):
-                named[path] = stamp
-        return named
+        return dict(
+            dependencies.data_files(itertools.chain(self.named_files.candidates(), _imported_files(self._imports)))
+        )
 
 
 def _digest(value: object) -> str:
@@ -155,14 +138,3 @@ def _imported_files(modules: set[str]) -> Iterator[str]:
             for folder in spec.submodule_search_locations or () if rest else ():
                 yield os.path.join(folder, *rest) + ".py"
                 yield os.path.join(folder, *rest, "__init__.py")
-
-
-def _open_for_writing() -> set[str]:
-    """The files that this process is writing, such as its log."""
-    paths = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        link = f"/proc/self/fd/{descriptor}"
-        with contextlib.suppress(OSError):
-            if not os.lstat(link).st_mode & 0o400:
-                paths.add(os.readlink(link))
-    return paths

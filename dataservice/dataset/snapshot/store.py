@@ -72,6 +72,7 @@ class Store:
         self.manifest = b""
         self.declared = np.empty(0, np.uint8)
         """The declared record of its dependencies, if the folder had none. As an array, a host holds it once."""
+        self.data_folders: list[str] = []
         self._recorder: dependencies.Recorder | None = None
         self._described = False
         self._longest_claim = 0.0
@@ -85,7 +86,7 @@ class Store:
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         """Notes the files that user code reads meanwhile. The next commit stores the notes."""
-        self._recorder = self._recorder or dependencies.Recorder(self.folder)
+        self._recorder = self._recorder or dependencies.Recorder(self.folder, self.data_folders)
         return self._recorder.watching()
 
     def _name(self, stream: str, split: int) -> str:
