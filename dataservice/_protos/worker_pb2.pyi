@@ -341,6 +341,7 @@ class GetElementResponse(google.protobuf.message.Message):
     STUCK_FIELD_NUMBER: builtins.int
     IN_SETUP_FIELD_NUMBER: builtins.int
     FRESH_FIELD_NUMBER: builtins.int
+    UNCONFIRMED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     opening: builtins.int
     request_id: builtins.int
@@ -371,6 +372,8 @@ class GetElementResponse(google.protobuf.message.Message):
     in_setup: builtins.bool
     fresh: builtins.bool
     """nothing has changed that the opening's early work read"""
+    unconfirmed: builtins.bool
+    """With fresh: no client has seen the opening confirmed yet, so use no frame until every worker has said fresh."""
     def __init__(
         self,
         *,
@@ -392,9 +395,10 @@ class GetElementResponse(google.protobuf.message.Message):
         stuck: builtins.str = ...,
         in_setup: builtins.bool = ...,
         fresh: builtins.bool = ...,
+        unconfirmed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["error", b"error", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "fresh", b"fresh", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "fresh", b"fresh", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id", "unconfirmed", b"unconfirmed"]) -> None: ...
 
 global___GetElementResponse = GetElementResponse
 

@@ -67,6 +67,8 @@ class Loader:
         """The restored epoch, if it had to be begun to see whether anything is left of it."""
         self._run: Epoch | None = None
         """The one that the loop is in."""
+        self._filler: Loader | None = None
+        """The one that fills a snapshot for this one."""
         self._closed = False
         self._may_overlap = not connector.settings.chose_share
         """Whether other ranks may get the same data without the program's having asked for that."""
@@ -94,12 +96,13 @@ class Loader:
         """A snapshot that is read by shard is filled first. A job of its own spreads that over all executors."""
 
         def run(plan: Plan) -> Generator[Any, None, None]:
-            with Loader(self._connector.beside(plan)) as loader:
-                yield from loader
+            with Loader(self._connector.beside(plan)) as self._filler:
+                self._check_usable()
+                yield from self._filler
 
         for step in self._plan().steps:
             if isinstance(step, SnapshotShards) and step.code is not None and self._job is not None:
-                step.fill(run)
+                step.fill(run, self._check_usable)
 
     @property
     def _foresees_epochs(self) -> bool:
@@ -197,6 +200,8 @@ class Loader:
     def close(self) -> None:
         """Ends the job. Batches stay valid. An iterator, in any thread, raises Cancelled."""
         self._closed = True
+        if self._filler is not None:
+            self._filler.close()
         self._finalizer()
 
     def __enter__(self) -> "Loader":
@@ -251,12 +256,15 @@ class Loader:
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
         with self._begin(place, options) as run, self._meter.following(run), self._taking(run, options) as (take, make):
+            holding = run.waiter.holding if run.waiter else None
             while (stretch := take()) is not None:
                 content, indices, made = stretch
                 for index in indices:
                     # In a list, so that this generator does not keep it alive while it is suspended.
                     made = made or [make(content, index)]
                     run.position += stride
+                    if holding is not None and holding.is_released:
+                        holding.check_delivery()
                     yield made.pop()
                     self._run = run
                     if self._closed:

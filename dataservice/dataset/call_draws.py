@@ -12,6 +12,7 @@ Outside such a call, all three give what they gave before. A call that draws not
 
 import contextvars
 import functools
+import os
 import random
 import sys
 import threading
@@ -133,6 +134,10 @@ class _SwappingLock:
         """Holds the state of all code outside the calls."""
         self._owner = self._program
 
+    def reset(self) -> None:
+        """In a forked child, where the thread that held it is gone."""
+        self._lock = threading.RLock()
+
     def acquire(self) -> bool:
         self._lock.acquire()
         wanted = _current.get(self._program)
@@ -141,6 +146,8 @@ class _SwappingLock:
             self._owner = wanted  # first, since the calls below take this lock again
             former.numpy_state = _NUMPY.get_state(legacy=False)
             if wanted.numpy_state is None:
+                # Seeding another bit generator than the default leaves the spare Gaussian of the former owner.
+                _NUMPY.set_state(former.numpy_state | {"has_gauss": 0})
                 _seed_numpy(divmod(wanted.key, 2**32))
             else:
                 _NUMPY.set_state(wanted.numpy_state)
@@ -156,6 +163,7 @@ class _SwappingLock:
 _NUMPY: Any = np.random.mtrand._rand
 _seed_numpy = np.random.seed
 _numpy_lock = _SwappingLock()
+os.register_at_fork(after_in_child=_numpy_lock.reset)
 
 
 @functools.cache

@@ -5,14 +5,17 @@ import os
 import stat
 import sys
 import threading
+import urllib.parse
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+SQLITE_LOG = "-wal"
+
 _LISTING_EVENTS = frozenset({"os.listdir", "os.scandir"})
 _FILE_EVENTS = _LISTING_EVENTS | {"open", "sqlite3.connect"}
 _PROCESS_EVENTS = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spawn", "socket.connect"})
-_EVENTS = _FILE_EVENTS | _PROCESS_EVENTS
+_EVENTS = _FILE_EVENTS | _PROCESS_EVENTS | {"mmap.__new__"}
 
 _active: tuple["FileReads", ...] = ()
 _changing = threading.Lock()
@@ -76,6 +79,9 @@ class FileReads:
     def on_write(self, path: str) -> None:
         """Before a file is opened to be written."""
 
+    def on_map(self, descriptor: int) -> None:
+        """Before a file is mapped into memory."""
+
     def on_leaving_process(self) -> None:
         """Before another process is started, or a connection is made."""
 
@@ -103,6 +109,17 @@ def active() -> tuple[FileReads, ...]:
     return _active
 
 
+counted_paths: set[str] = set()
+"""The files that a source has open. It reads them with `counted_pread`, so their whole size need not be allowed for."""
+
+
+def counted_pread(descriptor: int, size: int, offset: int) -> bytes:
+    data = os.pread(descriptor, size, offset)
+    for watcher in _active:
+        watcher.readable_bytes += len(data)
+    return data
+
+
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if not _active or event not in _EVENTS:
         return
@@ -110,17 +127,30 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         for watcher in _active:
             watcher.on_leaving_process()
         return
-    if not isinstance(arguments[0], (str, bytes, os.PathLike)):  # a descriptor
+    if event == "mmap.__new__":
+        for watcher in _active:
+            watcher.on_map(arguments[0])
         return
-    path = os.fsdecode(arguments[0])
-    is_written = event == "open" and _replaces_or_extends(arguments[2])
-    stamp = None if is_written else stamp_of(path)
-    for watcher in _active:
-        if is_written:
+    target = "." if arguments[0] is None else arguments[0]
+    if not isinstance(target, (str, bytes, os.PathLike)):  # a descriptor
+        return
+    path = os.fsdecode(target)
+    if event == "open" and _replaces_or_extends(arguments[2]):
+        for watcher in _active:
             watcher.on_write(path)
-        else:
-            watcher.readable_bytes += stamp.size if stamp and event not in _LISTING_EVENTS else 0
-            watcher.on_read(path, stamp, sys._getframe(1))
+        return
+    for read in _database_files(path) if event == "sqlite3.connect" else [path]:
+        stamp = stamp_of(read)
+        for watcher in _active:
+            if stamp is not None and event not in _LISTING_EVENTS and read not in counted_paths:
+                watcher.readable_bytes += stamp.size
+            watcher.on_read(read, stamp, sys._getframe(1))
+
+
+def _database_files(name: str) -> list[str]:
+    """A change to an SQLite database may lie in its write-ahead log alone."""
+    path = urllib.parse.unquote(urllib.parse.urlsplit(name).path) if name.startswith("file:") else name
+    return [path, path + SQLITE_LOG]
 
 
 def _replaces_or_extends(flags: int) -> bool:

@@ -139,6 +139,9 @@ class Follower:
         self._opening = self._incarnation = 0
         self._inbox = Inbox(reading.bell)
         self._followed: dict[Connection, int] = {}
+        self._confirmed: set[Connection] = set()
+        self._awaits_confirmation = False
+        """Whether the opening has early work, so that no frame may be taken until all workers have confirmed it."""
         self._unclosed: dict[int, int] = {}
         """By task, an opening whose end it may not have heard of."""
         self._arrived: dict[int, list[Delivery]] = {}
@@ -256,7 +259,7 @@ class Follower:
 
     def _read_inbox(self) -> str | None:
         while not self.file_frames():
-            response, frame = self._inbox.replies.popleft()[1]
+            connection, (response, frame) = self._inbox.replies.popleft()
             if frame is not None:
                 return f"a worker sent a frame of {frame.address} for {self._address}"
             if response.HasField("error"):
@@ -266,7 +269,10 @@ class Follower:
                 return str(error)
             if response.stuck:
                 self._reading.stuck[response.stuck] = response.in_setup
-            elif not response.fresh:
+            elif response.fresh:
+                self._confirmed.add(connection)
+                self._awaits_confirmation |= response.unconfirmed
+            else:
                 self._reading.skips.record(skips_of(response.skips))
                 if response.end_of_sequence:
                     self._split_count, self._last_records = response.split_count, response.records
@@ -276,6 +282,10 @@ class Follower:
 
     def _next_first(self) -> int | None:
         """Where a frame starts that may be taken now."""
+        if self._awaits_confirmation:
+            if not self._confirmed.issuperset(self._followed):
+                return None
+            self._awaits_confirmation = False
         if self._cursor in self._arrived:
             return self._cursor
         first = min(self._arrived, default=ENDLESS)
@@ -471,6 +481,8 @@ class Follower:
         self._links.inboxes.pop(self._opening, None)
         self._inbox = Inbox(self._reading.bell)
         self._arrived.clear()
+        self._confirmed.clear()
+        self._awaits_confirmation = False
         self._unwalked.clear()
         self._say_last(GetElementRequest(close=True))
         self._opening, self._followed = 0, {}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.dataset.scope import ENDLESS
+from dataservice.errors import Cancelled
 
 
 class _Given(NamedTuple):
@@ -36,12 +37,23 @@ class Holding:
         self._count = 0
         self._request: pb.Unread | None = None
         self._split_counts: dict[int, int] = {}
-        self._is_released = False
+        self.is_released = False
+        self._released_at = 0
+        """How many elements had been delivered then."""
         self._lock = threading.Lock()
 
     def asked(self, turn: int, sequence: int, cursor: str) -> None:
         """A request is under way. The dispatcher may grant it although its answer never comes."""
-        self._request = pb.Unread(epoch=turn, of_request=sequence, cursor=cursor)
+        with self._lock:
+            if self.is_released:
+                raise Cancelled("the loader was closed")
+            self._request = pb.Unread(epoch=turn, of_request=sequence, cursor=cursor)
+
+    def check_delivery(self) -> None:
+        """Once `is_released`, for an element that the loop has just counted. Raises if it was handed back."""
+        with self._lock:
+            if self._delivered() > self._released_at:
+                raise Cancelled("the loader was closed")
 
     def answered(self, claim: pb.Unread | None) -> None:
         with self._lock:
@@ -56,10 +68,9 @@ class Holding:
         with self._lock:
             self._given.append(_Given(self._count, count, claim, splits.start, skipped, splits.stop, failed))
             self._count += count
-            self._forget_delivered()
+            self._forget_delivered(self._delivered())
 
-    def _forget_delivered(self) -> None:
-        delivered = self._delivered()
+    def _forget_delivered(self, delivered: int) -> None:
         while len(self._given) > 1 and self._given[1].start <= delivered:
             self._given.popleft()
         while self._given and self._given[0].start <= delivered and self._claims[0] is not self._given[0].claim:
@@ -68,10 +79,11 @@ class Holding:
     def release(self) -> list[pb.Unread]:
         """All that the loop has not received. Later calls give nothing."""
         with self._lock:
-            if self._is_released:
+            if self.is_released:
                 return []
-            self._is_released = True
-            self._forget_delivered()
+            self.is_released = True
+            self._released_at = self._delivered()
+            self._forget_delivered(self._released_at)
             unread = [pb.Unread.FromString(claim.SerializeToString()) for claim in self._claims]
             if self._given:
                 self._cut_delivered(unread[0], self._given[0])
@@ -83,7 +95,7 @@ class Holding:
             return unread if self._request is None else [*unread, self._request]
 
     def _cut_delivered(self, unread: pb.Unread, current: _Given) -> None:
-        received = self._delivered() - current.start
+        received = self._released_at - current.start
         if received >= current.elements and not current.failed:
             unread.first_split = current.stop_split
             unread.skipped = 0

@@ -7,7 +7,6 @@ is delivered. The index cache remembers a sound file, so a host does that once f
 import contextlib
 import io
 import math
-import os
 import struct
 import sys
 import tokenize
@@ -323,9 +322,9 @@ def _take(local: storage.LocalFile, array: Array, rows: Positions) -> NDArray[An
         with open(local.descriptor, "rb", closefd=False) as file:
             return np.asarray(np.memmap(file, array.dtype, "r", array.offset, array.shape, "F")[rows])
     if are_consecutive(rows):
-        data = os.pread(local.descriptor, size * len(rows), array.offset + size * int(rows[0]))
+        data = local.pread(local.descriptor, size * len(rows), array.offset + size * int(rows[0]))
     else:
-        data = b"".join([os.pread(local.descriptor, size, array.offset + size * row) for row in rows.tolist()])
+        data = b"".join([local.pread(local.descriptor, size, array.offset + size * row) for row in rows.tolist()])
     return array.rows_in(data, len(rows))
 
 

@@ -5,7 +5,6 @@ of access use the same two calls, so they give the same elements.
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -155,7 +154,7 @@ class IndexedRecords(CountedFiles):
         local = LocalFile(self.files[number], self.files)
 
         def read(offset: int, size: int) -> bytes:
-            return os.pread(local.descriptor, min(size, local.file.size - offset), offset)
+            return local.pread(local.descriptor, min(size, local.file.size - offset), offset)
 
         try:
             parser, index = self._open.get(number) or self._load(number, local, self._checksums[number])

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from dataservice.dataset import file_reads
 from dataservice.errors import DataLoss, FailedPrecondition
 from dataservice.sources import compression
 from dataservice.sources.files import File, Files, in_threads
@@ -28,6 +29,8 @@ class LocalFile:
 
     def __init__(self, file: File, files: Files) -> None:
         self.file, self._files = file, files
+        self.pread = file_reads.counted_pread if file_reads.active() else os.pread
+        file_reads.counted_paths.add(file.path)
         try:
             self.descriptor = os.open(file.path, os.O_RDONLY)
         except FileNotFoundError:
@@ -37,7 +40,7 @@ class LocalFile:
             ) from None
 
     def read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self.descriptor, max(0, min(size, self.file.size - offset)), offset)
+        data = file_reads.counted_pread(self.descriptor, max(0, min(size, self.file.size - offset)), offset)
         self.check()
         return data
 
@@ -59,9 +62,10 @@ class LocalFile:
 
     def ends(self) -> int:
         offsets = (0, max(0, self.file.size - _END_BYTES))
-        return zlib.crc32(b"".join(os.pread(self.descriptor, _END_BYTES, offset) for offset in offsets)) + 1
+        return zlib.crc32(b"".join(self.pread(self.descriptor, _END_BYTES, offset) for offset in offsets)) + 1
 
     def close(self) -> None:
+        file_reads.counted_paths.discard(self.file.path)
         os.close(self.descriptor)
 
 

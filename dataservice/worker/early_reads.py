@@ -8,17 +8,21 @@ notices those reads, and reports the list as incomplete. The supervisor checks t
 
 import contextlib
 import os
+import re
+import time
 from collections.abc import Iterator
 from types import FrameType
 
 from dataservice._protos import types_pb2
-from dataservice.dataset.file_reads import FileReads, Stamp, descriptors, stamp_of
+from dataservice.dataset.file_reads import FileReads, Stamp, counted_paths, descriptors, stamp_of
 from dataservice.dataset.fingerprint import QuickWalk, is_installed
 from dataservice.dataset.named_files import NamedFiles
 from dataservice.dataset.stage import Stage
 
 _MAX_FILES = 20_000
 _MAX_WALKED_VALUES = 5000
+_WRITE_BACK_NS = 60 * 10**9
+_OWN_NAME = re.compile("[0-9a-f]{32}|[0-9a-f]{64}")  # a record index or a blob, which is written once
 _MAX_NAMED_FILES = 256
 
 _own_sockets: set[str] = set()
@@ -74,24 +78,40 @@ class RunReads(FileReads):
     def on_write(self, path: str) -> None:
         self._named.pop(os.path.abspath(path), None)
 
+    def on_map(self, descriptor: int) -> None:
+        link = f"/proc/self/fd/{descriptor}"
+        if (stamp := stamp_of(link)) is not None and _may_change_unseen(os.readlink(link), stamp):
+            self._is_complete = False
+
     def on_leaving_process(self) -> None:
         if not _is_connecting:
             self._is_complete = False
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
+        open_bytes = self._note_open_descriptors()
         with self.watching():
-            self._note_open_descriptors()
+            self.readable_bytes += open_bytes
             yield
 
-    def _note_open_descriptors(self) -> None:
+    def _note_open_descriptors(self) -> int:
+        """Returns the size of the open files that user code may read other than through a memory map."""
+        size = 0
+        files = {}
         for link, target, is_readable in descriptors():
             if target.startswith("socket:") and target not in _own_sockets:
                 self._is_complete = False
             has_name = target.startswith("/") and not target.endswith(" (deleted)")
             if is_readable and has_name and (stamp := stamp_of(link)) is not None:
-                self.readable_bytes += stamp.size
-                self._stamps[target] = stamp
+                files[target] = stamp
+        self._stamps.update(files)
+        maps = _memory_maps() if files else b""
+        for path, stamp in files.items():
+            if os.fsencode(f" {path}\n") not in maps:
+                size += 0 if path in counted_paths else stamp.size
+            elif _may_change_unseen(path, stamp):
+                self._is_complete = False
+        return size
 
     def message(self) -> types_pb2.Reads:
         if self.has_unseen_reads or not self._is_complete or len(self._stamps) > _MAX_FILES:
@@ -100,6 +120,18 @@ class RunReads(FileReads):
         for path, stamp in (self._named | self._stamps).items():
             reads.files.add(path=os.fsencode(path), stamp=_text_of(stamp))
         return reads
+
+
+def _may_change_unseen(path: str, stamp: Stamp) -> bool:
+    """A write through a memory map sets the file's time only if the page has been saved since the write before."""
+    if _OWN_NAME.fullmatch(os.path.basename(path)) or path.endswith(" (deleted)"):
+        return False
+    return time.time_ns() - stamp.modified_ns < _WRITE_BACK_NS or path.startswith("/dev/shm/")
+
+
+def _memory_maps() -> bytes:
+    with open("/proc/self/maps", "rb") as maps:
+        return maps.read()
 
 
 def _text_of(stamp: Stamp | None) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 1.0
 _COUNT_SECONDS = 0.025
 _DRAIN_POLL_SECONDS = 0.1
-_MAX_UNCHECKED_EPOCHS = 2
+_MAX_WASTED_EPOCHS = 2
 _PAUSED_SECONDS = 1.0
 _LONG_LEASE_SECONDS = (0.15, 0.5)
 
@@ -58,6 +58,9 @@ class Opening:
         self.budget = self.inputs_budget = 0
         self.early = start is not None
         """Whether every client that has followed it is still in the epoch before."""
+        self.was_early = False
+        self.is_confirmed = False
+        """Whether a client has used a frame. It has then heard from every worker that the early work is valid."""
         self.early_reads = types_pb2.Reads()
         """What its early runs have read, and nobody has checked yet."""
         self.transport, self.compression = "auto", "auto"
@@ -219,7 +222,7 @@ class Opening:
 
         Small splits get more, or the executors would catch up in a burst, and take the loop's core from it.
         """
-        if len(self.task.unchecked_epochs) >= _MAX_UNCHECKED_EPOCHS:
+        if len(self.task.wasted_openings) >= _MAX_WASTED_EPOCHS:
             return 0
         readers, root, executors = set(self.audience()), self.root, self.task.executors
         before = [one for one in self.task.openings.values() if not one.early and readers.intersection(one.audience())]

@@ -245,6 +245,10 @@ class Pool:
     def remove(self, task: Task) -> None:
         self.tasks.remove(task)
         self.idle_since = task.clock()
+        self.unload(task)
+
+    def unload(self, task: Task) -> None:
+        """After the runs that they have, the executors forget the task's dataset. A later run loads it again."""
         for executor in self.executors:
             if task.id in executor.loaded:
                 executor.loaded.remove(task.id)

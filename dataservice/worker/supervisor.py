@@ -103,6 +103,8 @@ class Supervisor:
         number = follow.shared_opening or request.opening
         if not request.opening or address.stage >= len(task.plan.variant(follow.start.changes).stages):
             raise InvalidArgument("a stream is followed under an opening above 0, and must be a stage of the dataset")
+        if number in task.stale_openings:
+            raise Unavailable(_STALE)
         if number not in task.openings and follow.shared_opening:
             task.openings[number] = Shared(task, address, follow, self._cache)
         elif number not in task.openings:
@@ -110,9 +112,16 @@ class Supervisor:
         opening = task.openings[number]
         opening.budget, opening.inputs_budget = follow.budget_bytes, follow.inputs_budget_bytes
         opening.transport = follow.transport or "auto"
+        opening.was_early |= follow.early
         if not follow.early and not self._end_early_work(opening):
             raise Unavailable(_STALE)
         if isinstance(opening, Shared) and request.opening not in task.followers:
+            if not follow.early:
+                # Its frames may be made from another worker's early work, which only that worker can check.
+                unconfirmed = opening.was_early and not opening.is_confirmed
+                reader.tell(
+                    GetElementResponse(task_id=task.id, opening=request.opening, fresh=True, unconfirmed=unconfirmed)
+                )
             opening.attach(request.opening, reader, follow)
 
     def _end_early_work(self, opening: Opening) -> bool:
@@ -122,10 +131,17 @@ class Supervisor:
         opening.early_reads = types_pb2.Reads()
         if early_reads.is_unchanged(reads):
             return True
-        if reads.incomplete:
-            opening.task.unchecked_epochs.add(opening.number)
+        opening.task.stale_openings.append(opening.number)
+        self._discard_early_state(opening)
         self._close(opening, Unavailable(_STALE))
         return False
+
+    def _discard_early_state(self, opening: Opening) -> None:
+        """User code may have cached what it read early, so the executors load the dataset again."""
+        if opening.number not in opening.task.wasted_openings:
+            opening.task.wasted_openings.add(opening.number)
+            for pool in self._pools.of(opening.task):
+                pool.unload(opening.task)
 
     def _hear(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         """From a follower."""
@@ -135,6 +151,7 @@ class Supervisor:
         if opening is None or own is None:
             return
         if action == "taken_split":
+            opening.is_confirmed |= not opening.early
             own.taken(request.taken_split)
         elif action == "begun":
             if self._end_early_work(opening):
@@ -262,14 +279,13 @@ class Supervisor:
             run.stream.pace.observe(count.splits, count.seconds, count.bytes)
         self._advance(executor.pool)
 
-    @staticmethod
-    def _note_reads(opening: Opening, count: types_pb2.Count) -> bool:
+    def _note_reads(self, opening: Opening, count: types_pb2.Count) -> bool:
         """For a run that started early. False if the epoch began while it ran, and what it read may have changed."""
         if opening.early:
             opening.early_reads.MergeFrom(count.reads)
         is_usable = opening.early or early_reads.is_unchanged(count.reads)
-        if not is_usable and count.reads.incomplete:
-            opening.task.unchecked_epochs.add(opening.number)
+        if not is_usable and not opening.closed:
+            self._discard_early_state(opening)
         count.ClearField("reads")
         return is_usable
 

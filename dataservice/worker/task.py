@@ -32,8 +32,10 @@ class Task:
         """By number. That of a pulled epoch is 0 on the wire, and the complement of the epoch here."""
         self.followers: dict[int, Follower] = {}
         """Of shared openings, by the number that each has chosen."""
-        self.unchecked_epochs: set[int] = set()
-        """The openings whose early work was thrown away because nobody could tell what it had read."""
+        self.wasted_openings: set[int] = set()
+        """Those whose early work was thrown away, in whole or in part."""
+        self.stale_openings: list[int] = []
+        """Those that were closed for that reason. No client may follow one again."""
         self.paces: dict[int, Pace] = {}
         """By stage."""
         self.long_lease = 0

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import socket
@@ -166,6 +167,67 @@ def test_a_file_that_is_rewritten_between_epochs_is_read_anew(clusters, tmp_path
             with path.open("r+") as file:
                 file.write(text)
             assert set(loader) == {text}
+
+
+@pytest.mark.parametrize("reads_natively", [False, True])
+def test_a_large_source_neither_hides_a_native_read_nor_costs_its_early_work(cluster, tmp_path, reads_natively):
+    tally, mask = Tally(tmp_path), tmp_path / "masks" / "0"
+    (tmp_path / "lines.txt").write_text(f"{mask}\n" * 20_000)
+    mask.parent.mkdir()
+    mask.write_text("old")
+    read = natively if reads_natively else len
+    lines = Dataset.from_text(tmp_path / "lines.txt").take(64)
+    with lines.map(lambda path: (read(path), tally.add(ds.context().epoch))[0]).distribute(cluster) as loader:
+        list(loader)
+        wait_until(lambda: epochs_in(tally).count(1) == 64 and has_buffered(cluster))
+        mask.write_text("new")
+        assert set(loader) == {read(str(mask))}
+        assert epochs_in(tally).count(1) == (128 if reads_natively else 64)
+
+
+def test_what_user_code_has_cached_from_early_work_goes_with_it(cluster, tmp_path):
+    path, cache = tmp_path / "data", {}
+
+    def read(x):
+        epoch = ds.context().epoch
+        if epoch not in cache:
+            cache[epoch] = path.read_text()
+        return cache[epoch]
+
+    path.write_text("old")
+    with Dataset.range(64).map(read).distribute(cluster, timeout=60) as loader:
+        assert set(loader) == {"old"}
+        wait_until(lambda: has_buffered(cluster))
+        path.write_text("new")
+        assert set(loader) == {"new"}
+
+
+@pytest.mark.parametrize("stays_mapped", [True, False])
+def test_a_write_through_a_memory_map_that_is_not_flushed_is_seen(cluster, tmp_path, stays_mapped):
+    weights = np.memmap(tmp_path / "weights", np.uint8, "w+", shape=4096)
+    weights[0] = 1
+    view = np.memmap(tmp_path / "weights", np.uint8, "r") if stays_mapped else None
+
+    def read(x):
+        return int((view if stays_mapped else np.memmap(tmp_path / "weights", np.uint8, "r"))[0])
+
+    with Dataset.range(64).map(read).distribute(cluster, timeout=60) as loader:
+        assert set(loader) == {1}
+        wait_until(lambda: has_buffered(cluster))
+        weights[0] = 2
+        assert set(loader) == {2}
+
+
+def test_ranks_get_nothing_that_one_worker_made_from_another_workers_stale_work(clusters, tmp_path):
+    path = tmp_path / "data"
+    data = Dataset.range(320).map(lambda x: path.read_text()).filter(bool).batch(8, collate=set)
+    for run in range(12):  # each job stops its early work after two wasted epochs
+        options = {"job_name": f"{tmp_path.name} {run}", "num_consumers": 4, "timeout": 60}
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+            ranks = [stack.enter_context(data.distribute(clusters(3), consumer_index=r, **options)) for r in range(4)]
+            for epoch in range(3):
+                path.write_text(text := f"{run} {epoch}")
+                assert list(pool.map(lambda rank: set().union(*rank), ranks)) == [{text}] * 4
 
 
 def test_a_file_whose_existence_the_code_tests_is_seen_to_appear(cluster, tmp_path):

@@ -137,6 +137,22 @@ def test_what_was_handed_back_outlasts_a_dispatcher_and_can_be_handed_back_again
         assert sorted([*received, *third]) == list(range(3000))
 
 
+def test_a_close_from_another_thread_neither_loses_nor_repeats(cluster):
+    def read(loader, received):
+        with contextlib.suppress(errors.Cancelled):
+            for element in loader:
+                received.append(element)
+
+    for trial in range(15):
+        with clients(Dataset.range(60_000), cluster, 2) as (closed, last), ThreadPoolExecutor(1) as pool:
+            received = []
+            reading = pool.submit(read, closed, received)
+            wait_until(lambda received=received, trial=trial: len(received) > 100 * trial)
+            closed.close()
+            reading.result()
+            assert sorted([*received, *last]) == list(range(60_000))
+
+
 def test_a_program_that_ends_in_its_loop_hands_back_what_it_has_not_read(cluster):
     program = f"""if True:
         import dataservice as ds

@@ -94,6 +94,21 @@ def test_the_programs_own_generators_go_on_as_if_nothing_had_run():
         assert twin.random() == copy.deepcopy(plain_numpy).random()
 
 
+def test_another_bit_generator_and_a_forked_child_work_too():
+    code = """
+import os, numpy as np, dataservice as ds
+def forked(x):
+    for _ in range(50):
+        np.random.rand(999)
+    if not (child := os.fork()):
+        os._exit(int(np.random.rand() > 1))
+    return os.waitpid(child, 0)[1]
+assert list(ds.Dataset.range(32).map(forked, threads=8)) == [0] * 32
+np.random.set_bit_generator(np.random.PCG64())
+assert len({tuple(ds.Dataset.range(200).map(lambda x: np.random.randn(), threads=n)) for n in (2, 8, 8)}) == 1"""
+    assert run_python("-c", code).returncode == 0
+
+
 def test_a_snapshot_keeps_its_key_once_a_threaded_map_has_run(tmp_path):
     code = """
 from random import gauss, random

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from support.processes import Tally
 
 from dataservice import Dataset, errors, from_dataset_id, register_dataset
+from dataservice.dataset.snapshot import store
 
 SIZES = [40, 0, 7, 90, 33, 1, 64, 32, 0, 5, 50, 12, 70, 3, 31, 20, 45, 9, 2, 66]
 
@@ -114,6 +116,19 @@ def test_a_loader_without_the_code_has_an_executor_fill_the_snapshot(tmp_path, c
     dataset_id = register_dataset(cluster, source.snapshot(tmp_path).shuffle(9))
     with from_dataset_id(cluster, dataset_id, timeout=60) as loader:
         assert list(loader) == list(source.shuffle(9))
+
+
+def test_a_wait_for_another_process_that_fills_ends_at_a_close_or_when_that_stores_nothing(
+    tmp_path, cluster, monkeypatch
+):
+    source = Dataset.from_shards(range(3), lambda n: range(50 * n, 50 * n + 50))
+    stored = source.snapshot(tmp_path)
+    with stored._step.code.claim("fill", 0, 0), ThreadPoolExecutor(1) as pool:
+        with stored.shuffle(9).distribute(cluster) as loader:
+            waiting = pool.submit(list, loader)
+        assert isinstance(waiting.exception(60), errors.Cancelled)
+        monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.05)
+        assert list(stored.shuffle(9)) == list(source.shuffle(9))
 
 
 def test_missing_and_damaged_files_of_a_snapshot_that_is_read_by_shard_are_made_again(tmp_path):

@@ -1,6 +1,7 @@
 """A snapshot is never served after a file that it was made from has changed."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import gzip
@@ -210,6 +211,48 @@ def test_a_listed_folder_a_database_and_a_file_that_was_missing_are_followed():
     assert stored() == [(1, 1, None)]
     Path("vocabulary").write_text("now")
     assert stored() == [(1, 1, "now")]
+
+
+def test_a_database_with_a_write_ahead_log_that_is_opened_by_uri_is_followed():
+    def count(_):
+        with contextlib.closing(sqlite3.connect(f"file:{unnamed()}?mode=ro", uri=True)) as reader:
+            return reader.execute("select count(*) from t").fetchone()[0]
+
+    with contextlib.closing(sqlite3.connect("vocabulary", isolation_level=None)) as writer:
+        writer.executescript("pragma journal_mode=wal; create table t (x)")
+        for rows in range(2):
+            dataset = Dataset.range(1).map(count).snapshot("stored")
+            assert list(dataset) == list(dataset) == [rows]
+            writer.execute("insert into t values (1)")
+
+
+@pytest.mark.parametrize("by_rename", [False, True])
+def test_a_file_that_setup_downloads_is_followed_and_a_scratch_file_is_not(by_rename):
+    def download():
+        with contextlib.suppress(FileNotFoundError):
+            return load_vocabulary()
+        target = Path(unnamed() + ".part" * by_rename)
+        target.write_text("cat")
+        target.rename(unnamed())
+        return load_vocabulary()
+
+    def through_scratch(x, words):
+        Path("scratch").write_text(f"{words} {x}")
+        return Path("scratch").read_text()
+
+    for text, expected_folders in (("cat", 1), ("cat", 1), ("dog", 2)):
+        if text == "dog":
+            Path("vocabulary").write_text(text)
+        dataset = Dataset.range(2).map(through_scratch, setup=download).snapshot("stored")
+        assert list(dataset) == list(dataset) == [f"{text} 0", f"{text} 1"]
+        assert folders() == expected_folders
+
+
+def test_python_files_that_are_data_and_a_listing_of_the_working_directory_are_followed():
+    dataset = Dataset.range(1).map(lambda x: "".join(path.read_text() for path in sorted(Path().glob("*.py"))))
+    for name, text, expected in (("a.py", "1", "1"), ("a.py", "2", "2"), ("b.py", "3", "23")):
+        Path(name).write_text(text)
+        assert list(dataset.snapshot("stored")) == [expected]
 
 
 def test_a_module_that_a_function_imports_as_it_runs_is_followed(tmp_path):

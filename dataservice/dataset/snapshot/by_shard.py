@@ -150,14 +150,23 @@ class SnapshotShards(ReadShards):
 
     # The shard index
 
-    def fill(self, run: RunPlan) -> list[_Shard]:
-        """Stores what is missing, and returns the shard index. One process fills, and the others wait for it."""
+    def fill(self, run: RunPlan, check_wanted: Callable[[], None] = lambda: None) -> list[_Shard]:
+        """Stores what is missing, and returns the shard index. `check_wanted` may raise to end a wait.
+
+        One process fills, and the others wait for as long as it keeps storing splits.
+        """
         report_at = _REPORT_SECONDS[0]
+        progress: object = None
+        progressed_at = 0.0
         for waited in waits():
             self._index = self._index or self._stored_index()
             if self._index is not None:
                 break
-            with self._store.claim("fill", 0, waited=0) as mine:
+            check_wanted()
+            if (latest := self._store.progress()) != progress:
+                progress = latest
+                progressed_at = waited
+            with self._store.claim("fill", 0, waited - progressed_at) as mine:
                 if mine:
                     self._index = self._stored_index() or self._new_index(run)
                     break

@@ -6,14 +6,18 @@ The records are in the snapshot's folder `dependencies`:
     folders.jsonl    the files in the folders that its code names, if native code was found to read files
     <random>.jsonl   what one process saw user code read and write while it computed splits
 
-Each is JSON lines of version 1. The first line is a header. Each later line is [path] for a file that was written,
-[path, null] for one that was missing, or [path, stamp, digest or null] for one that was read.
+Each is JSON lines of version 1. The first line is a header. The later lines are:
 
-A file that the pipeline also writes is no dependency: it is a log or a cache. Nor is a file that has gone, since a
-snapshot is often kept in place of its inputs.
+    [path, stamp, digest or null]   it was read, or is named
+    [path, null]                    it was missing
+    [path]                          it was written. It counts only as it was read afterwards, like a download
+    [path, "scratch"]               it was written after it was read. It never counts
+
+A file that has gone is no change, since a snapshot is often kept in place of its inputs.
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -27,7 +31,7 @@ from types import FrameType
 from typing import Any
 
 from dataservice.dataset import breadcrumb
-from dataservice.dataset.file_reads import FileReads, Stamp, descriptors, stamp_of
+from dataservice.dataset.file_reads import SQLITE_LOG, FileReads, Stamp, descriptors, stamp_of
 from dataservice.dataset.files import ListedFiles
 from dataservice.dataset.fingerprint import is_installed
 from dataservice.errors import FailedPrecondition
@@ -40,12 +44,23 @@ HASHED_BYTES = 64 << 20
 _VERSION = 1
 _IN_FOLDERS = "folders.jsonl"
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/run/", "/var/run/")
-_CODE_SUFFIXES = (".py", ".pyc")
+_USER_SETTINGS = (".aws", ".azure", ".boto", ".cache/huggingface/token", ".config", ".kube", ".netrc", ".s3cfg", ".ssh")
+_CODE_READERS = frozenset({"importlib", "linecache", "pkgutil", "tokenize", "zipimport"})
+_SCRATCH = "scratch"
 _OWN_READERS = ("dataservice.sources.", "dataservice.dataset.snapshot.store", __name__)
 
 
-def content_digest(path: str) -> str | None:
-    """Of a file's bytes, or of the names in a folder. None if it cannot be read."""
+def open_files() -> set[str]:
+    return {target for _, target, _ in descriptors()}
+
+
+def content_digest(path: str, held: set[str]) -> str | None:
+    """Of a file's bytes, or of the names in a folder. None if it cannot be read, or is among the `held` files.
+
+    Closing a file would drop the locks that this process has on it, such as those of a database.
+    """
+    if os.path.realpath(path) in held:
+        return None
     digest = hashlib.sha256()
     try:
         if os.path.isdir(path):
@@ -64,6 +79,7 @@ class RecordWriter:
 
     def __init__(self) -> None:
         self._bytes_left = HASHED_BYTES
+        self.held = open_files()
 
     @staticmethod
     def header(**facts: Any) -> str:
@@ -75,7 +91,7 @@ class RecordWriter:
         digest = None
         if stamp.size <= self._bytes_left:
             self._bytes_left -= max(stamp.size, 4096)
-            digest = content_digest(path)
+            digest = content_digest(path, self.held)
             if stamp_of(path) != stamp:  # the digest may not be of what was read
                 digest = None
         return json.dumps([path, stamp, digest]) + "\n"
@@ -95,10 +111,11 @@ class Recorder(FileReads):
         self._path = os.path.join(folder, FOLDER, f"{uuid.uuid4().hex}.jsonl")
         self._writer = RecordWriter()
         self._directory = os.getcwd()
-        self._read: set[str] = set()
-        self._written: set[str] = set()
+        self._read: dict[str, bool] = {}
+        """By path, whether it existed."""
+        self._written: set[tuple[str, ...]] = set()
         self._new_reads: list[tuple[str, Stamp | None]] = []
-        self._new_writes: list[str] = []
+        self._new_writes: list[tuple[str, ...]] = []
         # In the training program, the threads that are there already work for the program and not for the pipeline.
         others = threading.enumerate() if breadcrumb.executor is None else []
         self._other_threads = {thread.ident for thread in others} - {threading.get_ident()}
@@ -108,21 +125,31 @@ class Recorder(FileReads):
         return os.path.normpath(path) if os.path.isabs(path) else os.path.relpath(path or ".", self._directory)
 
     def on_read(self, path: str, stamp: Stamp | None, caller: FrameType) -> None:
-        if threading.get_ident() in self._other_threads or not _may_be_data(path) or _is_own_read(caller):
+        if threading.get_ident() in self._other_threads or not _may_be_data(path, caller) or _is_own_read(caller):
             return
         if stamp is not None and os.path.isdir(path) and _is_library_call(caller):
             return  # a library looks for its files there, and those that it opens are noted
         name = self._portable(path)
+        if name in self._read and not self._read[name] and stamp is not None:  # it was put there by a rename
+            self._note_write(name)
+            del self._read[name]
         if name not in self._read:
-            self._read.add(name)
+            self._read[name] = stamp is not None
             self._new_reads.append((name, stamp))
 
     def on_write(self, path: str) -> None:
         if threading.get_ident() in self._other_threads or _is_own_read(sys._getframe(2)):
             return
-        if (name := self._portable(path)) not in self._written:
-            self._written.add(name)
-            self._new_writes.append(name)
+        name = self._portable(path)
+        if self._read.get(name):
+            self._note_write(name, _SCRATCH)
+        else:
+            self._note_write(name)
+
+    def _note_write(self, *line: str) -> None:
+        if line not in self._written:
+            self._written.add(line)
+            self._new_writes.append(line)
 
     def flush(self) -> None:
         """Before a split is stored, so that no stored split has a dependency that is not recorded."""
@@ -132,7 +159,8 @@ class Recorder(FileReads):
         writes = self._new_writes[:]
         if not reads and not writes:
             return
-        lines = [json.dumps([path]) + "\n" for path in writes]
+        self._writer.held = open_files()
+        lines = [json.dumps(line) + "\n" for line in writes]
         lines += [self._writer.line(path, stamp) for path, stamp in reads]
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         with open(self._path, "a", encoding="ascii") as file:
@@ -185,15 +213,13 @@ def _is_library_call(caller: FrameType | None) -> bool:
     return False
 
 
-def _may_be_data(path: str) -> bool:
+def _may_be_data(path: str, caller: FrameType) -> bool:
     """Not code, and not the settings or credentials of the system or of the user."""
     absolute = os.path.abspath(path)
-    hidden = os.path.join(os.path.expanduser("~"), ".")
-    is_setting = absolute.startswith(_SYSTEM_FOLDERS) or (
-        absolute.startswith(hidden) and not absolute.startswith(f"{hidden}cache/")
-    )
-    is_code = absolute.endswith(_CODE_SUFFIXES) or is_installed(absolute)
-    return not (is_setting or is_code or absolute in sys.path or absolute == os.getcwd())
+    home = os.path.expanduser("~")
+    is_setting = absolute.startswith((*_SYSTEM_FOLDERS, *(os.path.join(home, name) for name in _USER_SETTINGS)))
+    is_code = is_installed(absolute) or caller.f_globals.get("__name__", "").partition(".")[0] in _CODE_READERS
+    return not (is_setting or is_code)
 
 
 def _is_own_read(caller: FrameType | None) -> bool:
@@ -229,25 +255,64 @@ def changed_file(folder: str, thorough: bool) -> str | None:
         names = os.listdir(os.path.join(folder, FOLDER))
     except OSError:
         return None
-    changed: list[str] = []
-    written: set[str] = set()
-    digests: dict[str, str | None] = {}
+    check = _Check(thorough)
     for name in sorted(names):
-        if not name.endswith(".jsonl") or (name in (DECLARED, _IN_FOLDERS) and not thorough):
-            continue
-        record = os.path.join(folder, FOLDER, name)
-        try:
-            lines = _lines(record)
-            header = next(lines, None) or {}
-            is_own_host = header.get("host") == socket.gethostname()
-            for path, *facts in lines:
-                if not facts:
-                    written.update((os.path.abspath(path), os.path.dirname(os.path.abspath(path))))
-                elif _has_changed(path, facts, is_own_host, thorough, digests):
-                    changed.append(path)
-        except (AttributeError, TypeError, ValueError):  # nobody knows any more what it listed
-            return record
-    return next((path for path in changed if os.path.abspath(path) not in written), None)
+        is_observed = name not in (DECLARED, _IN_FOLDERS)
+        if name.endswith(".jsonl") and (thorough or is_observed):
+            record = os.path.join(folder, FOLDER, name)
+            try:
+                check.read(record, is_observed)
+            except (AttributeError, TypeError, ValueError):  # nobody knows any more what it listed
+                return record
+    return check.first_change()
+
+
+class _Check:
+    """Compares the records of one snapshot with the files as they are now."""
+
+    def __init__(self, thorough: bool) -> None:
+        self._thorough = thorough
+        self._changed: list[tuple[str, bool]] = []
+        """Each with whether user code was seen to read it."""
+        self._written: set[str] = set()
+        self._scratch: set[str] = set()
+        self._digest = functools.cache(functools.partial(content_digest, held=open_files()))
+
+    def read(self, record: str, is_observed: bool) -> None:
+        lines = _lines(record)
+        header = next(lines, None) or {}
+        is_own_host = header.get("host") == socket.gethostname()
+        for path, *facts in lines:
+            if facts in ([], [_SCRATCH]):
+                absolute = os.path.abspath(path)
+                (self._scratch if facts else self._written).add(absolute)
+                self._scratch.add(os.path.dirname(absolute))  # its listing changes with the pipeline's own files
+            elif self._has_changed(path, facts, is_own_host):
+                self._changed.append((path, is_observed and facts[0] is not None))
+
+    def first_change(self) -> str | None:
+        for path, was_read in self._changed:
+            absolute = os.path.abspath(path)
+            # Within a run, another executor may be writing the same download.
+            is_own = absolute in self._written and not (was_read and self._thorough)
+            if not is_own and absolute not in self._scratch:
+                return path
+        return None
+
+    def _has_changed(self, path: str, facts: list[Any], is_own_host: bool) -> bool:
+        now = stamp_of(path)
+        if now is None or (path.endswith(SQLITE_LOG) and not now.size):  # any reader makes an empty log
+            return False
+        if facts[0] is None:
+            return True
+        before = Stamp(*facts[0])
+        if not self._thorough and (now == before or os.path.isdir(path)):
+            return False
+        if facts[1] is not None and (digest := self._digest(path)) is not None:
+            return bool(digest != facts[1])
+        # Another host may have a copy of its own, with a time of its own.
+        is_copy = not is_own_host and now.inode != before.inode
+        return now.size != before.size or (now.modified_ns != before.modified_ns and not is_copy)
 
 
 def _lines(path: str) -> Iterator[Any]:
@@ -261,24 +326,6 @@ def _lines(path: str) -> Iterator[Any]:
                     f"{path} has version {value['version']}, and this release reads {_VERSION}. Upgrade dataservice"
                 )
             yield value
-
-
-def _has_changed(
-    path: str, facts: list[Any], is_own_host: bool, thorough: bool, digests: dict[str, str | None]
-) -> bool:
-    now = stamp_of(path)
-    if now is None or facts[0] is None:
-        return now is not None
-    before = Stamp(*facts[0])
-    if not thorough and (now == before or os.path.isdir(path)):
-        return False
-    if facts[1] is not None:
-        if path not in digests:
-            digests[path] = content_digest(path)
-        return digests[path] not in (facts[1], None)
-    # Another host may have a copy of its own, with a time of its own.
-    is_copy = not is_own_host and now.inode != before.inode
-    return now.size != before.size or (now.modified_ns != before.modified_ns and not is_copy)
 
 
 def check_unchanged(folder: str, sources: Iterable[ListedFiles]) -> None:

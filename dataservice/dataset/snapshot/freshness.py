@@ -90,7 +90,7 @@ class Freshness:
         is_small = len(sources) <= _MAX_HASHED_SOURCES and sum(one.size for one in sources) <= dependencies.HASHED_BYTES
         contents = None
         if is_small:
-            digests = [one.version if one.remote else dependencies.content_digest(one.path) for one in sources]
+            digests = [one.version if one.remote else dependencies.content_digest(one.path, set()) for one in sources]
             contents = _digest(digests)
         times = _digest([(file.size, file.version) for file in sources])
         # The key holds only a few rows of a Hugging Face dataset. The library's fingerprint covers all of it.

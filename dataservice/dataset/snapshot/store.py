@@ -95,6 +95,12 @@ class Store:
     def path(self, stream: str, split: int) -> str:
         return f"{self.folder}/{stream}/{split // _SPLITS_IN_FOLDER}/{split}.split"
 
+    def progress(self) -> int:
+        """A number that changes whenever a split of elements is stored."""
+        with contextlib.suppress(OSError), os.scandir(os.path.join(self.folder, ELEMENTS)) as folders:
+            return max((folder.stat().st_mtime_ns for folder in folders), default=0)
+        return 0
+
     def has(self, stream: str, split: int) -> bool:
         return os.path.exists(self.path(stream, split))
 
