@@ -39,12 +39,13 @@ class TorchDrawError(FailedPrecondition):
 class CallDraws:
     """The generators of one call. `key_words` are hashed into their seed."""
 
-    __slots__ = ("_generator", "_key_words", "_leave_torch", "numpy_state", "torch_error")
+    __slots__ = ("_generator", "_key_words", "_leave_torch", "has_ended", "numpy_state", "torch_error")
 
     def __init__(self, *key_words: int) -> None:
         self._key_words = key_words
         self._generator: random.Random | None = None
         self._leave_torch: Callable[[], object] | None = None
+        self.has_ended = False
         self.numpy_state: Any = None
         self.torch_error: TorchDrawError | None = None
 
@@ -67,6 +68,7 @@ class CallDraws:
             if self._leave_torch is not None:
                 self._leave_torch()
             _current.reset(token)
+            self.has_ended = True
             if self.torch_error is not None:  # even if the function caught it
                 raise self.torch_error
 
@@ -125,6 +127,13 @@ def _on_own_generator(function: Callable[..., Any]) -> Callable[..., Any]:
     return redirected
 
 
+def _seed_numpy(seed: int) -> None:
+    np.random.mtrand.seed(seed)
+    # Seeding any bit generator but the default one keeps the spare Gaussian of the former owner.
+    if not isinstance(np.random.mtrand.get_bit_generator(), np.random.MT19937):
+        _NUMPY.set_state(_NUMPY.get_state(legacy=False) | {"has_gauss": 0})
+
+
 class _SwappingLock:
     """The lock of NumPy's global generator. Whoever holds it finds its own state in that generator."""
 
@@ -144,11 +153,10 @@ class _SwappingLock:
         if wanted is not self._owner:
             former = self._owner
             self._owner = wanted  # first, since the calls below take this lock again
-            former.numpy_state = _NUMPY.get_state(legacy=False)
+            if not former.has_ended:
+                former.numpy_state = _NUMPY.get_state(legacy=False)
             if wanted.numpy_state is None:
-                # Seeding another bit generator than the default leaves the spare Gaussian of the former owner.
-                _NUMPY.set_state(former.numpy_state | {"has_gauss": 0})
-                _seed_numpy(divmod(wanted.key, 2**32))
+                _seed_numpy(wanted.key >> 32)
             else:
                 _NUMPY.set_state(wanted.numpy_state)
         return True
@@ -161,7 +169,6 @@ class _SwappingLock:
 
 
 _NUMPY: Any = np.random.mtrand._rand
-_seed_numpy = np.random.seed
 _numpy_lock = _SwappingLock()
 os.register_at_fork(after_in_child=_numpy_lock.reset)
 
