@@ -591,16 +591,20 @@ class Reads(google.protobuf.message.Message):
 
         PATH_FIELD_NUMBER: builtins.int
         STAMP_FIELD_NUMBER: builtins.int
+        IS_ONLY_NAMED_FIELD_NUMBER: builtins.int
         path: builtins.bytes
         stamp: builtins.str
         """its size, times and inode before it was read. Empty if it did not exist"""
+        is_only_named: builtins.bool
+        """the code names it, and was not seen to read it"""
         def __init__(
             self,
             *,
             path: builtins.bytes = ...,
             stamp: builtins.str = ...,
+            is_only_named: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing_extensions.Literal["path", b"path", "stamp", b"stamp"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["is_only_named", b"is_only_named", "path", b"path", "stamp", b"stamp"]) -> None: ...
 
     FILES_FIELD_NUMBER: builtins.int
     INCOMPLETE_FIELD_NUMBER: builtins.int

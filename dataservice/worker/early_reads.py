@@ -10,7 +10,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from dataservice._protos import types_pb2
@@ -118,7 +118,7 @@ class RunReads(FileReads):
             return types_pb2.Reads(incomplete=True)
         reads = types_pb2.Reads()
         for path, stamp in (self._named | self._stamps).items():
-            reads.files.add(path=os.fsencode(path), stamp=_text_of(stamp))
+            reads.files.add(path=os.fsencode(path), stamp=_text_of(stamp), is_only_named=path not in self._stamps)
         return reads
 
 
@@ -138,8 +138,16 @@ def _text_of(stamp: Stamp | None) -> str:
     return "" if stamp is None else " ".join(map(str, stamp))
 
 
+def _any_changed(files: Iterable[types_pb2.Reads.File]) -> bool:
+    distinct = {(file.path, file.stamp) for file in files}
+    return any(_text_of(stamp_of(os.fsdecode(path))) != stamp for path, stamp in distinct)
+
+
 def is_unchanged(reads: types_pb2.Reads) -> bool:
-    if reads.incomplete:
-        return False
-    files = {(file.path, file.stamp) for file in reads.files}
-    return all(_text_of(stamp_of(os.fsdecode(path))) == stamp for path, stamp in files)
+    """Whether the work is known to be valid."""
+    return not reads.incomplete and not _any_changed(reads.files)
+
+
+def has_read_changed_file(reads: types_pb2.Reads) -> bool:
+    """Whether user code is known to have seen old contents."""
+    return _any_changed(file for file in reads.files if not file.is_only_named)

@@ -132,14 +132,17 @@ class Supervisor:
         if early_reads.is_unchanged(reads):
             return True
         opening.task.stale_openings.append(opening.number)
-        self._discard_early_state(opening)
+        self._note_waste(opening, reads)
         self._close(opening, Unavailable(_STALE))
         return False
 
-    def _discard_early_state(self, opening: Opening) -> None:
-        """User code may have cached what it read early, so the executors load the dataset again."""
-        if opening.number not in opening.task.wasted_openings:
-            opening.task.wasted_openings.add(opening.number)
+    def _note_waste(self, opening: Opening, reads: types_pb2.Reads) -> None:
+        """User code may have cached a changed file, so the executors then load the dataset again.
+
+        That runs `setup` again, which is too costly for work that merely could not be checked.
+        """
+        opening.task.wasted_openings.add(opening.number)
+        if early_reads.has_read_changed_file(reads):
             for pool in self._pools.of(opening.task):
                 pool.unload(opening.task)
 
@@ -285,7 +288,7 @@ class Supervisor:
             opening.early_reads.MergeFrom(count.reads)
         is_usable = opening.early or early_reads.is_unchanged(count.reads)
         if not is_usable and not opening.closed:
-            self._discard_early_state(opening)
+            self._note_waste(opening, count.reads)
         count.ClearField("reads")
         return is_usable
 

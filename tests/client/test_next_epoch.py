@@ -185,6 +185,16 @@ def test_a_large_source_neither_hides_a_native_read_nor_costs_its_early_work(clu
         assert epochs_in(tally).count(1) == (128 if reads_natively else 64)
 
 
+def test_early_work_that_cannot_be_checked_does_not_run_setup_again(tmp_path):
+    loads = Tally(tmp_path)
+    dataset = Dataset.range(2).map(lambda x, _: subprocess.call(["true"]), setup=lambda: loads.add("loaded"))
+    with ds.LocalCluster(1, 1) as cluster, dataset.distribute(cluster, timeout=60) as loader:
+        assert list(loader) == [0, 0]
+        wait_until(lambda: has_buffered(cluster))
+        assert list(loader) == list(loader) == [0, 0]
+    assert loads.lines == ["loaded"]
+
+
 def test_what_user_code_has_cached_from_early_work_goes_with_it(cluster, tmp_path):
     path, cache = tmp_path / "data", {}
 
