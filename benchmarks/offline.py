@@ -1,6 +1,8 @@
-"""The environment that keeps Ray, JAX and the cloud clients from calling out. The tests use it too."""
+"""The environment and the namespaces that keep Ray, JAX and cloud clients from calling out. The tests use them too."""
 
+import functools
 import os
+import subprocess
 from pathlib import Path
 
 _SETTINGS = {
@@ -24,3 +26,26 @@ def offline_environment(home: str | Path, dropped: tuple[str, ...] = ()) -> dict
         if not (name.startswith(_FOREIGN + dropped) or name.lower().endswith("_proxy"))
     }
     return kept | _SETTINGS | {"HOME": str(home)}
+
+
+def sealed(private_folder: str = "/run") -> list[str]:
+    """The command prefix that runs a program with only loopback, and with its own processes and host name.
+
+    `private_folder` is an empty file system in there. The kernel ends every process inside when the program ends.
+    """
+    set_up = f"ip link set lo up && hostname localhost && mount -t tmpfs tmpfs {private_folder}"
+    return [
+        *("setpriv", "--pdeathsig", "KILL", "unshare"),
+        *(["--map-root-user"] if os.geteuid() else []),
+        *("--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"),
+        *("sh", "-c", f'{set_up} && "$@"; exit $?', "sh"),
+    ]
+
+
+@functools.cache
+def can_seal() -> bool:
+    """It takes root or user namespaces, util-linux and iproute2."""
+    try:
+        return subprocess.run([*sealed(), "true"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False

@@ -2,7 +2,7 @@
 
 Both sides read the same cached files into Python objects, and may use every core. Ours also batches the rows that
 pyarrow and datasets only list. Each figure is the median of alternating rounds, after one that warms up; building
-an index is not timed. Needs pyarrow, msgspec, Pillow, webdataset and datasets. TensorFlow runs in the given
+an index is not timed. Needs pyarrow, Pillow, webdataset and datasets. TensorFlow runs in the given
 interpreter, and its cases are left out without one.
 """
 

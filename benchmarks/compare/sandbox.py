@@ -1,7 +1,6 @@
 """Starts each run in a fresh process that reaches only loopback, and leaves nothing of it behind."""
 
 import contextlib
-import functools
 import json
 import os
 import signal
@@ -12,15 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compare.entrants import ENTRANTS
-from benchmarks.offline import offline_environment
+from benchmarks.offline import can_seal, offline_environment, sealed
 
 _ROOT = Path(__file__).resolve().parents[2]
-_INSIDE = 'ip link set lo up && hostname localhost && mount -t tmpfs tmpfs /dev/shm && "$@"; exit $?'
-_NAMESPACES = [
-    *("setpriv", "--pdeathsig", "KILL", "unshare"),
-    *(["--map-root-user"] if os.geteuid() else []),
-    *("--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child", "sh", "-c", _INSIDE, "sh"),
-]
 _SETTINGS = {
     "RAY_TMPDIR": "/dev/shm",  # short enough for its sockets, and private to the run
     "TF_CPP_MIN_LOG_LEVEL": "2",
@@ -30,14 +23,6 @@ _DROPPED = ("DATASERVICE_", "PYTHONDONTWRITEBYTECODE", "XDG_")
 _START_SECONDS = 90
 
 
-@functools.cache
-def can_isolate() -> bool:
-    try:
-        return subprocess.run([*_NAMESPACES, "true"], capture_output=True).returncode == 0
-    except FileNotFoundError:
-        return False
-
-
 def _environment(home: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     return offline_environment(home, _DROPPED) | _SETTINGS | {"PYTHONPATH": path}
@@ -45,7 +30,7 @@ def _environment(home: str) -> dict[str, str]:
 
 def run_trial(workload: str, loader: str, folder: str, seconds: float, step_seconds: float | None) -> dict[str, Any]:
     """The run's figures, or why it is `missing` or has `failed`."""
-    if ENTRANTS[loader].needs_isolation and not can_isolate():
+    if ENTRANTS[loader].needs_isolation and not can_seal():
         return {"missing": "needs a network namespace: root or user namespaces, util-linux and iproute2"}
     request = {
         "workload": workload,
@@ -59,7 +44,7 @@ def run_trial(workload: str, loader: str, folder: str, seconds: float, step_seco
         answer = Path(home, "outcome.json")
         command = [sys.executable, "-m", f"{__package__}.trial", json.dumps(request), str(answer)]
         process = subprocess.Popen(
-            [*(_NAMESPACES if can_isolate() else []), *command],
+            [*(sealed("/dev/shm") if can_seal() else []), *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -6,7 +6,6 @@ from typing import Any
 
 from dataservice import arguments
 from dataservice.client.connector import Connector
-from dataservice.client.job import REPORT_SECONDS
 from dataservice.client.loader import Loader
 from dataservice.client.services import Service, check_service, is_remote, site_of
 from dataservice.client.settings import Settings
@@ -15,9 +14,12 @@ from dataservice.dataset.plan import Plan
 from dataservice.errors import DeadlineExceeded, Unavailable
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.dispatcher_client import register
+from dataservice.wait_reports import WaitReports
 from dataservice.wire.definition import pack_to_register
 
 logger = logging.getLogger("dataservice")
+
+_ATTEMPT_SECONDS = 5.0
 
 
 def _loader(connector: Connector) -> Loader:
@@ -41,19 +43,19 @@ def distribute(plan: Plan, service: Service | None, executors: int | None, **opt
 def register_dataset(service: Service, dataset: Dataset, *, timeout: float | None = None) -> str:
     """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
     limit, began = arguments.seconds("timeout", timeout), time.monotonic()
-    channel, report_at = Channel("Dispatcher", site_of(service, limit).address), REPORT_SECONDS[0]
+    channel = Channel("Dispatcher", site_of(service, limit).address)
+    reports = WaitReports(began=0.0)
     packed = pack_to_register(plan_of(dataset), with_variables=not is_remote(service))
     try:
         while True:
             try:
-                return register(channel, packed, False, min(limit or REPORT_SECONDS[0], REPORT_SECONDS[0]))
+                return register(channel, packed, False, min(limit or _ATTEMPT_SECONDS, _ATTEMPT_SECONDS))
             except (Unavailable, DeadlineExceeded) as error:
                 waited = time.monotonic() - began
                 if limit is not None and waited >= limit:
                     raise DeadlineExceeded(f"the dataset was not registered within {limit:g} s: {error}") from None
-                if waited >= report_at:
+                if reports.is_due(waited):
                     logger.warning("waiting for %.0f s: %s", waited, error)
-                    report_at = waited + REPORT_SECONDS[1]
             time.sleep(0.1)
     finally:
         channel.close()

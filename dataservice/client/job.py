@@ -31,11 +31,11 @@ from dataservice.reader.meter import Meter
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import fetch_secrets, register
 from dataservice.rpc.modes import COPY_BITS, is_claimed
+from dataservice.wait_reports import WaitReports
 from dataservice.wire.definition import PackedDataset
 
 logger = logging.getLogger("dataservice")
 
-REPORT_SECONDS = (5.0, 60.0)
 """When a wait is first reported, and how often after that."""
 
 _FIRST_TRY_SECONDS = 2.0
@@ -164,7 +164,7 @@ class Job:
         return self._work
 
     def _run(self) -> None:
-        reported_at = None
+        reports = None
         try:
             while not self._closing:
                 self._step()
@@ -173,12 +173,12 @@ class Job:
                 if trouble is not None and self._tend is not None and not self._closing:
                     self._move_to(self._tend())
                 if trouble is None:
-                    reported_at = None
-                elif now - trouble[0] >= REPORT_SECONDS[0] and (
-                    reported_at is None or now - reported_at >= REPORT_SECONDS[1]
-                ):
-                    logger.warning("waiting for %.0f s: %s", now - trouble[0], trouble[1])
-                    reported_at = now
+                    reports = None
+                    continue
+                began, cause = trouble
+                reports = reports or WaitReports(began)
+                if reports.is_due(now):
+                    logger.warning("waiting for %.0f s: %s", now - began, cause)
         except Exception as error:
             self.links.fail(error if isinstance(error, DataServiceError) else Internal(repr(error)))
         finally:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.dataset.index import divide_up
 from dataservice.errors import FailedPrecondition
+from dataservice.wait_reports import WaitReports
 
 logger = logging.getLogger("dataservice")
 
 REMAINDERS = ("drop", "pad", "uneven")
 
-_REPORT_SECONDS = (5.0, 60.0)
 _SKEW_SECONDS = 0.05
 _KEPT_RUNS = 256
 _LISTED = 8
@@ -57,7 +57,7 @@ class RankWatch:
         self._peeks = 0
         """How many epochs it has used up by looking at their first batches."""
         self._peeked_at: int | None = None
-        self._report_at: dict[object, float] = {}
+        self._reports: dict[object, WaitReports] = {}
 
     @property
     def consumer(self) -> pb.Consumer:
@@ -104,10 +104,9 @@ class RankWatch:
                 f"{own_epoch + gap}, rank {self._share.index} in epoch {own_epoch}), so their batches overlap. A peek "
                 "such as next(iter(loader)) uses up an epoch: call set_epoch on every rank"
             )
-        self._report_at = {key: self._report_at.get(key, now + _REPORT_SECONDS[0]) for key in troubles}
+        self._reports = {key: self._reports.get(key) or WaitReports() for key in troubles}
         for key, text in troubles.items():
-            if now >= self._report_at[key]:
+            if self._reports[key].is_due(now):
                 logger.warning("in the job %r, %s", self._job_name, text)
-                self._report_at[key] = now + _REPORT_SECONDS[1]
                 if key == "apart" and any((one.index, one.peeks - self._peeks) in apart for one in consumers):
                     raise FailedPrecondition(f"in the job {self._job_name!r}, {text}")

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from dataservice.client.job import REPORT_SECONDS, Job
+from dataservice.client.job import Job
 from dataservice.errors import DeadlineExceeded
 from dataservice.reader.follow import Followers
 from dataservice.reader.holding import Holding
 from dataservice.reader.links import Bell
+from dataservice.wait_reports import REPEAT_SECONDS
 
 logger = logging.getLogger("dataservice")
 
@@ -45,7 +46,7 @@ class Waiter:
         if failure is not None:
             raise type(failure)(*failure.args)
         if self._since is None:
-            self._since, self._report_at, self._stuck_report_at = now, now + REPORT_SECONDS[1], now
+            self._since, self._report_at, self._stuck_report_at = now, now + REPEAT_SECONDS, now
             self._latest_stuck = []
         if self.stuck:
             self._hear_of_stuck(now)
@@ -54,7 +55,7 @@ class Waiter:
             raise DeadlineExceeded(f"no element came within the timeout of {self._timeout:g} s: {self._cause()}")
         if now >= self._report_at and self._job.trouble is None:  # the job reports its own
             logger.warning("no element has come for %.0f s: %s", now - self._since, self._cause())
-            self._report_at = now + REPORT_SECONDS[1]
+            self._report_at = now + REPEAT_SECONDS
         if block:
             self.followers.flush()
             self.bell.wait(min(left, _RECHECK_SECONDS))
@@ -63,7 +64,7 @@ class Waiter:
         self._latest_stuck = list(self.stuck)[:_LISTED_STUCK]
         if now >= self._stuck_report_at and not all(self.stuck.values()):
             logger.warning("a sample is stuck or slow: %s", "\n".join(self._latest_stuck))
-            self._stuck_report_at, self._report_at = now + REPORT_SECONDS[1], now + 2 * REPORT_SECONDS[1]
+            self._stuck_report_at, self._report_at = now + REPEAT_SECONDS, now + 2 * REPEAT_SECONDS
         self.stuck.clear()
 
     def _cause(self) -> str:

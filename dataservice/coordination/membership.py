@@ -14,6 +14,7 @@ from dataservice.coordination.call import Outcome
 from dataservice.coordination.failure import GroupError
 from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, NotFound, Unavailable
 from dataservice.rpc.channel import Channel
+from dataservice.wait_reports import WaitReports
 from dataservice.wire.messages import error_of
 
 logger = logging.getLogger("dataservice.coordination")
@@ -24,7 +25,6 @@ MARGIN = 5.0
 _BEATS_PER_TIMEOUT = 3
 _RETRY_SECONDS = 0.1
 _LATE_SECONDS = 1.0
-_FIRST_WARNING_SECONDS, _NEXT_WARNING_SECONDS = 10.0, 60.0
 
 Callback = Callable[[DataServiceError], object]
 
@@ -101,7 +101,9 @@ class Membership:
             self._thread.join()
 
     def _register(self, request: pb.RegisterTaskRequest) -> None:
-        began, timeout, warn_at = time.monotonic(), request.timeout, _FIRST_WARNING_SECONDS
+        began = time.monotonic()
+        timeout = request.timeout
+        reports = WaitReports(began=0.0)
         while True:
             try:
                 reply = self._channel.call("RegisterTask", request, pb.CoordinationReply, request.timeout + MARGIN)
@@ -110,9 +112,8 @@ class Membership:
                 waited = time.monotonic() - began
                 if waited >= timeout:
                     raise Unavailable(f"{self._title} could not join within {timeout:g} s: {error}") from None
-                if waited >= warn_at:
+                if reports.is_due(waited):
                     logger.warning("%s has been waiting for %.0f s: %s", self._title, waited, error)
-                    warn_at = waited + _NEXT_WARNING_SECONDS
             request.timeout = timeout - waited
             time.sleep(_RETRY_SECONDS)
         if isinstance(outcome := _outcome_of(reply), DataServiceError):

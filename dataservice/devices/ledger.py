@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dataservice import arguments
+from dataservice import arguments, atomic_file
 from dataservice.devices.grants import Grant, Record
 from dataservice.errors import DataLoss, FailedPrecondition, InvalidArgument, Unavailable
 
@@ -25,7 +25,8 @@ DEFAULT_FOLDER = Path("/tmp/dataservice-gpus")  # not under TMPDIR, which differ
 MAX_RECORD_BYTES = 1 << 20
 LOCK_SECONDS = 10.0
 
-_RECORD, _DRAFT, _NAMED = ".grants", ".draft", "named-"
+_RECORD = ".grants"
+_NAMED = "named-"
 
 
 def encode(record: Record) -> bytes:
@@ -99,7 +100,7 @@ class Ledger:
         """The grants of the other living allocators. Clears away what dead ones left, unless it can be recovered."""
         grants: list[Grant] = []
         for file in os.listdir(self._folder):
-            if not file.endswith((_RECORD, _DRAFT)) or (file == self._file and self.is_stored()):
+            if not file.endswith((_RECORD, atomic_file.DRAFT_SUFFIX)) or (file == self._file and self.is_stored()):
                 continue
             data, alive = self._read(file)
             if alive and file == self._file:
@@ -140,20 +141,15 @@ class Ledger:
                 os.unlink(self._file, dir_fd=self._folder)
             self._hold(None)
             return
-        draft = secrets.token_hex(16) + _DRAFT
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._folder)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.fchmod(descriptor, 0o644)  # whatever the umask
-            with open(descriptor, "wb", closefd=False) as stream:
-                stream.write(encode(record))
-            os.fsync(descriptor)
-            os.replace(draft, self._file, src_dir_fd=self._folder, dst_dir_fd=self._folder)
-        except BaseException:
-            os.close(descriptor)
-            self._remove(draft)
-            raise
-        self._hold(descriptor)
+        with contextlib.ExitStack() as on_failure:
+            with atomic_file.writing(self._file, mode=0o600, sync=True, folder=self._folder) as file:
+                locked = os.dup(file.fileno())  # keeps the lock after the file is closed
+                on_failure.callback(os.close, locked)
+                fcntl.flock(locked, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.fchmod(locked, 0o644)  # whatever the umask
+                file.write(encode(record))
+            on_failure.pop_all()
+        self._hold(locked)
 
     def _remove(self, file: str) -> None:
         with contextlib.suppress(OSError):  # another user's

@@ -4,13 +4,14 @@ import os
 import re
 from pathlib import Path
 
+from dataservice import atomic_file
 from dataservice._protos import types_pb2
 from dataservice.dispatcher import disk
 from dataservice.dispatcher.journal_format import ADVICE
 from dataservice.errors import DataLoss
 from dataservice.wire.blobs import BlobFile, BlobWriter
 
-_OURS = re.compile(f"[0-9a-f]{{64}}({re.escape(disk.DRAFT_SUFFIX)})?")
+_OURS = re.compile(f"[0-9a-f]{{64}}({re.escape(atomic_file.DRAFT_SUFFIX)})?")
 _CHUNK_BYTES = 1 << 20
 
 

@@ -1,13 +1,11 @@
 """Writes files that survive a crash, and that only their user can read."""
 
-import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from dataservice import atomic_file
 from dataservice.errors import Unavailable
-
-DRAFT_SUFFIX = ".draft"
 
 
 def open_private(path: Path, flags: int) -> int:
@@ -37,24 +35,15 @@ def write_at(descriptor: int, data: bytes, offset: int) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    return path.with_name(path.name + DRAFT_SUFFIX)
+    return path.with_name(path.name + atomic_file.DRAFT_SUFFIX)
 
 
 def replace(path: Path, chunks: Iterable[bytes], size: int) -> None:
     """Gives the file all of its new content, or raises and leaves it as it was. The caller syncs the directory."""
-    draft = draft_of(path)
-    try:
-        with open(open_private(draft, os.O_WRONLY | os.O_TRUNC), "wb") as file:
-            if size and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)  # to fail before the writing, not after most of it
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise
+    with atomic_file.writing(path, mode=0o600, sync=True, draft=draft_of(path)) as file:
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)  # to fail before the writing, not after most of it
+        file.writelines(chunks)
 
 
 def unwritable(work_dir: Path, error: OSError) -> Unavailable:

@@ -335,10 +335,9 @@ class DispatcherServer:
     def _guarded(self, name: str, kind: Any) -> Callable[[Any, Any], Awaitable[Any]]:
         async def handle(request: Any, context: Any) -> Any:
             try:
-                version = dict(context.invocation_metadata()).get(VERSION_KEY)
-                check_version(version)
+                check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
                 if isinstance(request, bytes):  # a blob has its own digest
-                    request = kind.FromString(unsealed(request, required=version != "1"))
+                    request = kind.FromString(unsealed(request, required=True))
                 return await (
                     self._answer(name, request, context) if name == "GetBlob" else self._answer(name, request)
                 )

@@ -24,13 +24,13 @@ from dataservice.reader.delivery import Delivery, Receipt
 from dataservice.reader.links import Bell, Inbox, Links
 from dataservice.reader.meter import Meter
 from dataservice.rpc.connection import Connection
+from dataservice.wait_reports import WaitReports
 from dataservice.wire.messages import Part, address_message, cursor_text, error_of, records_of, skips_of
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 logger = logging.getLogger("dataservice")
 
 _REOPEN_SECONDS = (0.01, 1.0)
-_REPORT_SECONDS = (5.0, 60.0)
 _AWAIT_SECONDS = 0.05
 _AWAY_SECONDS = 0.5  # between two polls: the loop was not waiting for this stream
 _CONTEST_SECONDS = 1.0
@@ -149,7 +149,7 @@ class Follower:
         self._ready: collections.deque[Piece] = collections.deque()
         self._version: object = None
         self._reopen_at = self._delay = 0.0
-        self._report_at: float | None = None
+        self._reports = WaitReports()
         self._waiting_since = self._polled_at = self._await_at = self._contested_until = 0.0
 
     @property
@@ -307,7 +307,8 @@ class Follower:
         else:
             receipt.post(receipt.message, True)
         if part.stop > self._cursor:
-            self._delay, self._report_at = 0.0, None
+            self._delay = 0.0
+            self._reports.reset()
             self._use(delivery)
             if self._contested_until and len(self._followed) > 1:
                 self._contested_until *= time.monotonic() < self._contested_until
@@ -454,13 +455,8 @@ class Follower:
         now = time.monotonic()
         self._reopen_at = now + self._delay
         self._delay = min(max(2 * self._delay, _REOPEN_SECONDS[0]), _REOPEN_SECONDS[1])
-        self._report_at = now + _REPORT_SECONDS[0] if self._report_at is None else self._report_at
-        repeated = now >= self._report_at
-        logger.log(
-            logging.WARNING if repeated else logging.INFO, "reading again from split %d: %s", self._needed, cause
-        )
-        if repeated:
-            self._report_at = now + _REPORT_SECONDS[1]
+        level = logging.WARNING if self._reports.is_due(now) else logging.INFO
+        logger.log(level, "reading again from split %d: %s", self._needed, cause)
         self._reading.bell.ring()
 
     def _leave(self) -> None:

@@ -23,7 +23,7 @@ class _Handshake(enum.Enum):
     UNANSWERED = enum.auto()
     NOT_TLS = enum.auto()
     BROKEN_OFF = enum.auto()
-    """After the server had shown its certificate, and had been sent ours."""
+    """The server began the handshake, and then hung up."""
     DONE = enum.auto()
 
 
@@ -86,29 +86,25 @@ class Diagnosis:
             context.maximum_version = ssl.TLSVersion.TLSv1_2
             with contextlib.suppress(KeyError, OSError):
                 context.load_cert_chain(os.environ[CERT], os.environ[KEY], password="")
-        incoming, outgoing, flights = ssl.MemoryBIO(), ssl.MemoryBIO(), 0
-        session = context.wrap_bio(incoming, outgoing)
+        timeout = max(deadline - time.monotonic(), 1e-3)
         try:
-            with socket.create_connection(self._place, _PROBE_SECONDS) as connection:
-                while not _advance(session):
-                    flights += bool(outgoing.pending)
-                    connection.settimeout(max(deadline - time.monotonic(), 1e-3))
-                    connection.sendall(outgoing.read())
-                    if not (data := connection.recv(1 << 16)):
-                        raise ConnectionResetError
-                    incoming.write(data)
-        except TimeoutError:
+            with (
+                socket.create_connection(self._place, timeout) as connection,
+                context.wrap_socket(connection, do_handshake_on_connect=False) as session,
+            ):
+                return _outcome_of_handshake(session)
+        except OSError:
             return _Handshake.UNANSWERED
-        except OSError as error:
-            if flights > 1:
-                return _Handshake.BROKEN_OFF
-            return _Handshake.NOT_TLS if "WRONG_VERSION_NUMBER" in str(error) else _Handshake.UNANSWERED
-        return _Handshake.DONE
 
 
-def _advance(session: ssl.SSLObject) -> bool:
+def _outcome_of_handshake(session: ssl.SSLSocket) -> _Handshake:
     try:
         session.do_handshake()
-    except ssl.SSLWantReadError:
-        return False
-    return True
+    except TimeoutError:
+        return _Handshake.UNANSWERED
+    except OSError as error:
+        server_has_answered = session.selected_alpn_protocol() is not None
+        if server_has_answered:
+            return _Handshake.BROKEN_OFF
+        return _Handshake.NOT_TLS if "WRONG_VERSION_NUMBER" in str(error) else _Handshake.UNANSWERED
+    return _Handshake.DONE

@@ -1,6 +1,7 @@
 """A checksum on each gRPC message, since TCP's own lets damage through.
 
-It is the message's last field, with a number that no message uses, so a plain gRPC peer may ignore it or leave it out.
+It is the message's last field, with a number that no message uses, so a protobuf parser ignores it.
+The dispatcher and its callers require it.
 """
 
 from typing import Any

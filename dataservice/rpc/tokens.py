@@ -1,16 +1,14 @@
 """Where a process finds the tokens that it holds."""
 
 import codecs
-import contextlib
 import hmac
 import os
 import re
 import secrets
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dataservice import arguments
+from dataservice import arguments, atomic_file
 from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.rpc.addresses import split_address
 from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, TOKEN_VARIABLE
@@ -151,10 +149,7 @@ def _create(path: Path) -> None:
     """The file appears whole or not at all, and the first of several makers wins."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     _check_folder(path.parent)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        if os.fstat(draft.fileno()).st_mode & 0o077:
+    with atomic_file.writing(path, mode=0o600, sync=True, overwrite=False) as file:
+        if os.fstat(file.fileno()).st_mode & 0o077:
             raise PermissionError("its file system cannot keep other users out")
-        print(secrets.token_hex(32), file=draft, flush=True)
-        os.fsync(draft.fileno())
-        with contextlib.suppress(FileExistsError):
-            os.link(draft.name, path)
+        file.write(f"{secrets.token_hex(32)}\n".encode())

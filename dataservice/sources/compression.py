@@ -2,11 +2,12 @@
 
 import codecs
 import contextlib
-import importlib
+import functools
 import re
-import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
+
+from zlib_ng import zlib_ng
 
 from dataservice.errors import DataLoss, InvalidArgument
 from dataservice.sources import extras
@@ -27,12 +28,8 @@ _MAGIC = re.compile(b"|".join(b"(%b)" % magic for magic in _CODECS.values()))
 # A step's output is at most about 1,000 times its input for zlib and gzip, and 32,000 times for zstd.
 _STEP_BYTES = {"gzip": 32 << 10, "zlib": 32 << 10, "zstd": 8 << 10}
 _MAX_ZSTD_WINDOW = 1 << 31
-
-_RESERVED_GZIP_FLAGS = 0xE0
-
-_isal: Any = None
-with contextlib.suppress(ImportError):
-    _isal = importlib.import_module("isal.isal_zlib")
+_ZlibError = cast(type[Exception], zlib_ng.error)  # its stub declares an instance
+_WINDOW_BITS = {"zlib": zlib_ng.MAX_WBITS, "gzip": zlib_ng.MAX_WBITS + 16}
 
 
 def recognise(head: bytes) -> str | None:
@@ -48,54 +45,45 @@ def _is_zlib(head: bytes) -> bool:
         if "".join(codecs.utf_8_decode(head)[0].split()).isprintable():
             return False
     try:
-        zlib.decompressobj().decompress(head)
-    except zlib.error:
+        zlib_ng.decompressobj().decompress(head)
+    except _ZlibError:
         return False
     return True
 
 
-def decompress(codec: str, chunks: Callable[[], Iterator[bytes]], name: str) -> Iterator[bytes]:
+def decompress(codec: str, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     """Reads on through streams that follow one another. Raises DataLoss after the last bytes that it could read."""
     if codec not in _STEP_BYTES:
         raise InvalidArgument(f"{name} is compressed as {codec}. Unpack it, or compress it with gzip, zlib or zstd")
     if codec == "zstd":
-        return _decompress(codec, chunks(), extras.require("zstandard", f"reading {name}"))
-    return _decompress(codec, chunks(), zlib) if _isal is None else _inflate_fast(codec, chunks)
+        zstandard = extras.require("zstandard", f"reading {name}")
+        new_stream = zstandard.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW).decompressobj
+        return _read_streams(codec, chunks, new_stream, zstandard.ZstdError)
+    new_stream = functools.partial(zlib_ng.decompressobj, _WINDOW_BITS[codec])
+    return _read_streams(codec, chunks, new_stream, _ZlibError)
 
 
-def _inflate_fast(codec: str, chunks: Callable[[], Iterator[bytes]]) -> Iterator[bytes]:
-    """ISA-L gives up on a damaged file sooner than zlib. So zlib has the last word, and the extra changes nothing."""
-    given = 0
-    with contextlib.suppress(DataLoss):
-        for data in _decompress(codec, chunks(), _isal):
-            given += len(data)
-            yield data
-        return
-    for data in _decompress(codec, chunks(), zlib):
-        yield data[given:]
-        given = max(0, given - len(data))
-
-
-def _decompress(codec: str, chunks: Iterator[bytes], library: Any) -> Iterator[bytes]:
-    damage = (library.ZstdError,) if codec == "zstd" else (library.error, zlib.error)
-    stream, step = None, _STEP_BYTES[codec]
+def _read_streams(
+    codec: str, chunks: Iterator[bytes], new_stream: Callable[[], Any], damage: type[Exception]
+) -> Iterator[bytes]:
+    stream = None
+    step = _STEP_BYTES[codec]
     for chunk in chunks:
         for start in range(0, len(chunk), step):
             data = chunk[start : start + step]
-            while data := data if stream else data.lstrip(b"\0"):  # tape blocks are padded
-                stream = stream or _new_stream(codec, library, data)
+            while data:
+                if stream is None:
+                    data = data.lstrip(b"\0")  # tape blocks are padded
+                    if not data:
+                        break
+                    stream = new_stream()
                 try:
                     yield stream.decompress(data)
                 except damage as error:
                     raise DataLoss(f"its {codec} stream is damaged ({error}), so the rest cannot be read") from None
-                data, stream = (stream.unused_data, None) if stream.eof else (b"", stream)
+                if not stream.eof:
+                    break
+                data = stream.unused_data
+                stream = None
     if stream is not None:
         raise DataLoss(f"its {codec} stream has no end, so the file is truncated")
-
-
-def _new_stream(codec: str, library: Any, head: bytes) -> Any:
-    if codec == "zstd":
-        return library.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW).decompressobj()
-    if codec == "gzip" and (len(head) < 4 or head[3] & _RESERVED_GZIP_FLAGS):
-        library = zlib  # only that refuses them
-    return library.decompressobj(zlib.MAX_WBITS + 16 * (codec == "gzip"))

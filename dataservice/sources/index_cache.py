@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import struct
-import tempfile
 import time
 import zlib
 from typing import TypeAlias
@@ -15,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dataservice import atomic_file
 from dataservice._native.memory import Buffer
 from dataservice.sources.remote import RemoteFile
 from dataservice.sources.storage import LocalFile
@@ -32,7 +32,7 @@ Spans: TypeAlias = NDArray[np.int64]
 _MAGIC = b"DSINDEX\0"
 _HEADER = struct.Struct("<8sII5q")  # magic, version, checksum, count, and the four numbers of the stamp
 _ROW = np.dtype(("<i8", 3))
-_OWN_NAME = re.compile(r"[0-9a-f]{32}|tmp\w+\.draft")
+_OWN_NAME = re.compile(r"[0-9a-f]{32}(\.draft)?")
 _DISK_BLOCK = 4096
 
 _stored_since_trim: dict[str, int] = {}
@@ -82,15 +82,9 @@ class Entry:
         directory = os.path.dirname(self._path)
         try:
             os.makedirs(directory, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(".draft", dir=directory)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_HEADER.pack(_MAGIC, VERSION, checksum(spans), len(spans), *self._stamp))
-                    file.write(np.ascontiguousarray(spans, "<i8").data)
-                os.replace(draft, self._path)
-            except BaseException:
-                os.unlink(draft)
-                raise
+            with atomic_file.writing(self._path, mode=0o600) as file:
+                file.write(_HEADER.pack(_MAGIC, VERSION, checksum(spans), len(spans), *self._stamp))
+                file.write(np.ascontiguousarray(spans, "<i8").data)
         except OSError as error:
             _warn_once(directory, error.strerror)
             return

@@ -1,8 +1,6 @@
 """Files with one JSON value on each line."""
 
-import contextlib
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +15,6 @@ MAX_NESTING = 48  # leaves later steps room within an element's limit
 
 _TOO_DEEP = f"the value is nested more than {MAX_NESTING} levels deep"
 _decode_prefix = json.JSONDecoder().raw_decode
-
-# What msgspec accepts, it reads as the standard library does. That one has the last word on the rest, such as NaN.
-_decode_fast: Callable[[bytes], Any] | None = None
-with contextlib.suppress(ImportError):
-    import msgspec
-
-    _decode_fast = msgspec.json.Decoder().decode
 
 
 def source(paths: Paths, encoding: str | None, storage_options: StorageOptions) -> Step:
@@ -44,25 +35,18 @@ class JsonLines(records.Format):
 class _Parser(Lines):
     keeps_blanks = False
 
-    def decode(self, record: bytes) -> Any:
-        if _decode_fast is None or self.encoding != "utf-8":
-            value = self._decode_fully(record)
-        else:
-            try:
-                value = _decode_fast(record)
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                value = self._decode_fully(record)
-        if count_openings(record) > MAX_NESTING:
-            _check_nesting(value)
-        return value
-
     def decode_all(self, records: list[bytes]) -> list[Any]:
-        if _decode_fast is not None and self.encoding == "utf-8" and max(map(count_openings, records)) <= MAX_NESTING:
-            with contextlib.suppress(msgspec.DecodeError, ValueError):
-                return list(map(_decode_fast, records))
-        return super().decode_all(records)
+        if max(map(count_openings, records)) > MAX_NESTING:
+            return super().decode_all(records)
+        values = []
+        encoding = self.encoding
+        for record in records:
+            line = record.decode(encoding)
+            value, end = _decode_prefix(line)
+            values.append(value if end == len(line) else self.decode(record))
+        return values
 
-    def _decode_fully(self, record: bytes) -> Any:
+    def decode(self, record: bytes) -> Any:
         line = self.text(record).strip(" \t\ufeff")  # files that were joined keep their marks
         try:
             value, end = _decode_prefix(line)
@@ -72,6 +56,8 @@ class _Parser(Lines):
             raise ValueError(_TOO_DEEP) from None
         if end < len(line):
             raise _invalid(line, "More follows the value", end)
+        if count_openings(record) > MAX_NESTING:
+            _check_nesting(value)
         return value
 
 

@@ -99,7 +99,7 @@ def contents(stored: LocalFile | RemoteFile, is_plain: Callable[[bytes], bool]) 
 
     head = first[: compression.HEAD_BYTES]
     codec = None if is_plain(head) else compression.recognise(head)
-    return chunks() if codec is None else compression.decompress(codec, chunks, stored.file.name)
+    return chunks() if codec is None else compression.decompress(codec, chunks(), stored.file.name)
 
 
 class Window:

@@ -17,12 +17,11 @@ from dataservice.dataset.scope import Address
 from dataservice.dataset.stage import Outcome
 from dataservice.dataset.trace import ROW, Record, counts_of
 
-PROTOCOL_VERSION = 2
-_SERVED_VERSIONS = ("1", "2")
+PROTOCOL_VERSION = 3
 
 
 def check_version(theirs: object) -> None:
-    if str(theirs) not in _SERVED_VERSIONS:
+    if str(theirs) != str(PROTOCOL_VERSION):
         raise errors.FailedPrecondition(
             f"the client speaks version {theirs} of the protocol, and the server version {PROTOCOL_VERSION}. "
             "Install the same dataservice release everywhere"

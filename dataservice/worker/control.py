@@ -15,6 +15,7 @@ from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, In
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.dispatcher_client import fetch_secrets, register
 from dataservice.rpc.handshake import Trust
+from dataservice.wait_reports import WaitReports
 from dataservice.wire.blobs import BlobFile, BlobWriter, StoredBlob
 from dataservice.wire.definition import PackedDataset
 from dataservice.worker.opening import Opening
@@ -27,7 +28,6 @@ logger = logging.getLogger("dataservice.worker")
 _HEARTBEAT_SECONDS = 2.0
 _CALL_SECONDS = 20.0
 _RETRY_SECONDS = 0.1
-_REPORT_SECONDS = (5.0, 60.0)  # first, and then every
 _RESTORE_SECONDS = 0.5
 _RESTORE_TRIES = 20
 _TICK_SECONDS = 0.1
@@ -103,20 +103,17 @@ class Control:
         except DataServiceError:
             pass
         on_first_try()
-        report_at = None
+        reports = WaitReports()
         while not self._stopped.is_set():
             try:
                 self._beat(max(_HEARTBEAT_SECONDS, min(self._timeout / 3, 2 * _HEARTBEAT_SECONDS)))
-                report_at = None
+                reports.reset()
             except Unauthenticated as error:
                 self.refusal = error
                 return
             except DataServiceError as error:
-                now = time.monotonic()
-                report_at = now + _REPORT_SECONDS[0] if report_at is None else report_at
-                if now >= report_at and not self._stopped.is_set():
+                if reports.is_due(time.monotonic()) and not self._stopped.is_set():
                     logger.warning("%s. Still trying", error)
-                    report_at = now + _REPORT_SECONDS[1]
                 self._stopped.wait(_RETRY_SECONDS)
 
     def _beat(self, wait: float, timeout: float | None = None) -> None:

@@ -17,7 +17,7 @@ from support.pipelines import pipelines, split_sizes
 from support.processes import Tally, shared_bytes, statuses, wait_until
 
 import dataservice as ds
-from dataservice import Dataset, errors
+from dataservice import Dataset, errors, wait_reports
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.client import ranks as ranks_module
 
@@ -204,7 +204,7 @@ def test_a_rank_that_recomputes_other_samples_than_the_others_used_raises(server
 
 
 def test_a_missing_rank_and_ranks_in_different_epochs_are_named(cluster, caplog, monkeypatch):
-    monkeypatch.setattr(ranks_module, "_REPORT_SECONDS", (0.5, 60))
+    monkeypatch.setattr(wait_reports, "FIRST_SECONDS", 0.5)
     with ranks(Dataset.range(99), cluster, 4, [0, 1, 3], job_name="peek") as loaders:
         loaders[0].set_epoch(1)
         running = list(map(iter, loaders))
@@ -214,7 +214,7 @@ def test_a_missing_rank_and_ranks_in_different_epochs_are_named(cluster, caplog,
 
 
 def test_ranks_that_a_peek_has_put_in_different_epochs_raise(cluster, monkeypatch):
-    monkeypatch.setattr(ranks_module, "_REPORT_SECONDS", (0.5, 60))
+    monkeypatch.setattr(wait_reports, "FIRST_SECONDS", 0.5)
     with ranks(Dataset.range(99).repeat(), cluster, 2) as loaders:
         next(iter(loaders[0]))
         running = list(map(iter, loaders))

@@ -11,7 +11,6 @@ from support.processes import Gate, free_port, statuses, wait_until
 import dataservice as ds
 from dataservice import Dataset, ProcessingMode, errors
 from dataservice._native.link import Link
-from dataservice._protos.dispatcher_pb2 import GetWorkersResponse
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.rpc import seal
 from dataservice.rpc.addresses import split_address
@@ -230,10 +229,12 @@ def test_a_peer_of_another_version_or_none_is_refused_and_the_servers_go_on(clus
     assert list(SQUARES.distribute(cluster, transport="tcp")) == list(SQUARES)
 
 
-def test_a_plain_grpc_client_of_protocol_version_1_is_still_served(cluster):
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_client_of_an_earlier_release_is_told_to_upgrade(cluster, version):
     with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        call = channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers", None, GetWorkersResponse.FromString)
-        assert len(call(b"", metadata=plain_metadata(cluster, "1"), timeout=30).workers) == 1
+        call = channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers")
+        with pytest.raises(grpc.RpcError, match=f"version {version} of the protocol.*Install the same"):
+            call(seal.sealed(b""), metadata=plain_metadata(cluster, version), timeout=30)
 
 
 @given(st.binary(max_size=40), st.data())

@@ -1,5 +1,6 @@
 """What all formats share: compression, the two kinds of access, limits, and files that change."""
 
+import contextlib
 import gzip
 import lzma
 import os
@@ -8,6 +9,7 @@ import random
 import shutil
 import socket
 import sys
+import zlib
 
 import pytest
 from support.record_files import COMPRESSORS, tar, tfrecord
@@ -48,23 +50,22 @@ def test_a_streams_checksum_is_verified(write):
 
 
 @pytest.mark.parametrize("codec", ["gzip", "zlib"])
-def test_a_damaged_stream_reads_the_same_with_and_without_isal(codec, monkeypatch):
-    fast, draw, whole = pytest.importorskip("isal.isal_zlib"), random.Random(0), COMPRESSORS[codec](TEXT) * 2
+def test_a_damaged_stream_is_refused_exactly_if_zlib_refuses_it(codec):
+    whole = COMPRESSORS[codec](TEXT)
 
-    def read(data, library):
-        monkeypatch.setattr(compression, "_isal", library)
-        parts = []
-        try:
-            parts += compression.decompress(codec, lambda: iter([data]), "file")
-        except ds.errors.DataLoss as error:
-            return b"".join(parts), str(error)
-        return b"".join(parts), None
+    def ours(data):
+        with contextlib.suppress(ds.errors.DataLoss):
+            return b"".join(compression.decompress(codec, iter([data]), "file"))
 
-    assert read(whole, fast) == (TEXT * 2, None)
-    for at in [*range(30), *draw.sample(range(len(whole)), 15)]:
+    def zlibs(data):
+        with contextlib.suppress(zlib.error):
+            return zlib.decompress(data, zlib.MAX_WBITS + (16 if codec == "gzip" else 0))
+
+    assert ours(whole) == TEXT
+    for at in [*range(1, 30), *random.Random(0).sample(range(len(whole)), 15)]:
         flipped = whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :]
-        assert read(flipped, fast) == read(flipped, None)
-        assert read(whole[:at], fast) == read(whole[:at], None)
+        assert ours(flipped) == zlibs(flipped)
+        assert ours(whole[:at]) is None
 
 
 def test_a_formula_is_not_zlib_and_other_compression_is_named(write):

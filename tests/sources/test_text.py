@@ -1,5 +1,6 @@
 """Text, JSONL and CSV."""
 
+import contextlib
 import csv
 import gzip
 import io
@@ -11,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dataservice as ds
-from dataservice.sources import jsonl
 
 # U+0A0A and U+220D hold the bytes of line ends and quotes in UTF-16.
 ALPHABET = 'a é\u0a0a\u220d\U0001f600\u2028",;\r\n'
@@ -60,8 +60,7 @@ def test_json_values_read_as_they_were_written_between_blank_lines(write):
     assert both(write, ds.Dataset.from_jsonl, text.encode()) == values
 
 
-@pytest.mark.skipif(jsonl._decode_fast is None, reason="needs msgspec")
-def test_json_reads_the_same_with_and_without_msgspec(write, monkeypatch):
+def test_json_values_are_those_of_json_loads(write):
     rng = random.Random(0)
     seeds = ['{"a": [1.5e3, -0, -0.0, 0.1234567890123456789012], "a ": "\\ud83d\\ude00\\né"}', "[NaN, 1e308, true]"]
     seeds += [f"[{2**63}, {-(2**63) - 1}, {2**64}, {10**19 * 2}, {10**30}]", '{"k": 1, "k": null}']
@@ -71,10 +70,12 @@ def test_json_reads_the_same_with_and_without_msgspec(write, monkeypatch):
         at = rng.randrange(len(line))
         lines.append(line[:at] + rng.choice('0189.eE-+"\\,: ud\t\x00\x7f') + line[at + rng.randrange(2) :])
     dataset = ds.Dataset.from_jsonl(write("\n".join(lines))).map(repr).ignore_errors().with_options(split_size=999)
-    fast = list(dataset)
-    monkeypatch.setattr(jsonl, "_decode_fast", None)
-    assert fast == list(dataset)
-    assert 2000 < len(fast) < 18_000
+    expected = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            expected.append(repr(json.loads(line)))
+    assert list(dataset) == expected
+    assert 2000 < len(expected) < 18_000
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,26 @@
 """Runs programs where only loopback exists, for libraries that might otherwise call out."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks.offline import offline_environment
+from benchmarks.offline import can_seal, offline_environment, sealed
 from support.processes import write_script
 
-_PREFIX = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-# Its own processes, /run and host name too. The kernel ends every process inside when the first one ends.
-_SEALED_PREFIX = [
-    *("setpriv", "--pdeathsig", "KILL"),
-    *("unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"),
-    *("sh", "-c", 'ip link set lo up && mount -t tmpfs tmpfs /run && hostname localhost && "$@"; exit $?', "sh"),
-]
 _SEALED_SECONDS = 540
 
 
-def _skip_unless_allowed(prefix):
-    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("making a network namespace needs root and iproute2")
+def _skip_unless_allowed():
+    if not can_seal():
+        pytest.skip("making namespaces needs root or user namespaces, util-linux and iproute2")
 
 
 def run_offline(folder, source):
-    _skip_unless_allowed(_PREFIX)
-    command = [*_PREFIX, sys.executable, write_script(folder, source)]
+    _skip_unless_allowed()
+    command = [*sealed(), sys.executable, write_script(folder, source)]
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=170, cwd=folder, env=offline_environment(folder)
     )
@@ -37,11 +29,11 @@ def run_offline(folder, source):
 
 def run_sealed(folder, tests):
     """Runs a file of tests in namespaces of their own, so that they share one scheduler and leave nothing behind."""
-    _skip_unless_allowed(_SEALED_PREFIX)
+    _skip_unless_allowed()
     options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder / 'inside'}"]
     environment = offline_environment(folder, ("PYTEST_", "DATASERVICE_TOKEN"))
     environment |= {"SEALED": "1", "RAY_TMPDIR": "/run", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [*_SEALED_PREFIX, sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, tests]
+    command = [*sealed(), sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, tests]
     done = subprocess.run(
         command,
         capture_output=True,

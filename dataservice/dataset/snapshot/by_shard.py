@@ -37,12 +37,12 @@ from dataservice.dataset.snapshot.staged import StagedSnapshot
 from dataservice.dataset.snapshot.store import ELEMENTS, Store, read_sealed, waits
 from dataservice.dataset.snapshot.stored_stage import StoredStage
 from dataservice.errors import DataLoss, FailedPrecondition
+from dataservice.wait_reports import WaitReports
 
 logger = logging.getLogger("dataservice")
 
 _INDEX = "shards.json"
 _COUNTED_AT_ONCE = 32
-_REPORT_SECONDS = (5.0, 60.0)
 _ORIGINS_PER_SHARD = record_origin(0, 0) - record_origin(1, 0)
 
 RunPlan: TypeAlias = Callable[[Plan], Generator[Any, None, None]]
@@ -155,7 +155,7 @@ class SnapshotShards(ReadShards):
 
         One process fills, and the others wait for as long as it keeps storing splits.
         """
-        report_at = _REPORT_SECONDS[0]
+        reports = WaitReports(began=0.0)
         progress: object = None
         progressed_at = 0.0
         for waited in waits():
@@ -170,9 +170,8 @@ class SnapshotShards(ReadShards):
                 if mine:
                     self._index = self._stored_index() or self._new_index(run)
                     break
-            if waited >= report_at:
+            if reports.is_due(waited):
                 logger.warning("waiting for %.0f s while another process fills %s", waited, self._store.folder)
-                report_at = waited + _REPORT_SECONDS[1]
         assert self._index is not None
         return self._index
 
@@ -199,12 +198,13 @@ class SnapshotShards(ReadShards):
 
     def _compute_all(self, run: RunPlan) -> None:
         began = time.monotonic()
-        report_at = _REPORT_SECONDS[0]
+        reports = WaitReports(began=0.0)
         stored = 0
         with contextlib.closing(run(filling_plan(self._snapshot))) as batches:
             for batch in batches:
                 stored += len(batch)
-                if (elapsed := time.monotonic() - began) >= report_at:
+                elapsed = time.monotonic() - began
+                if reports.is_due(elapsed):
                     logger.warning(
                         "%s is filled before the first batch, so that shuffle() can mix its shards: "
                         "%d elements after %.0f s",
@@ -212,7 +212,6 @@ class SnapshotShards(ReadShards):
                         stored,
                         elapsed,
                     )
-                    report_at = elapsed + _REPORT_SECONDS[1]
 
     def _scan(self) -> list[_Shard]:
         index = [_Shard(records, 0, 0, 0) for records in self._record_counts()]

@@ -30,6 +30,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from dataservice import atomic_file
 from dataservice.dataset import breadcrumb
 from dataservice.dataset.file_reads import SQLITE_LOG, FileReads, Stamp, descriptors, stamp_of
 from dataservice.dataset.files import ListedFiles
@@ -173,13 +174,11 @@ class Recorder(FileReads):
         path = os.path.join(self._folder, FOLDER, _IN_FOLDERS)
         if not os.path.exists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            draft = f"{path}.{uuid.uuid4().hex}.draft"
             writer = RecordWriter()
-            with open(draft, "w", encoding="ascii") as record:
-                record.write(writer.header())
+            with atomic_file.writing(path) as record:
+                record.write(writer.header().encode())
                 for file in data_files(_files_below(self._data_folders, os.path.dirname(self._folder))):
-                    record.write(writer.line(*file))
-            os.replace(draft, path)
+                    record.write(writer.line(*file).encode())
         self._data_folders = []
 
 

@@ -8,13 +8,13 @@ import json
 import logging
 import os
 import time
-import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from dataservice import atomic_file
 from dataservice._native.memory import Buffer
 from dataservice.dataset.snapshot import dependencies
 from dataservice.dataset.snapshot.leaves import Leaves
@@ -30,7 +30,8 @@ ELEMENTS = "elements"
 PATIENCE_SECONDS = 30.0
 
 _SPLITS_IN_FOLDER = 4096
-_DRAFT, _CLAIM = ".draft", ".claim"
+_CLAIM = ".claim"
+_TEMPORARY = (atomic_file.DRAFT_SUFFIX, _CLAIM)
 _ABANDONED_SECONDS = 3600
 
 
@@ -203,7 +204,7 @@ class Store:
     def sweep(self) -> None:
         """Removes what killed writers left."""
         for folder, _, names in os.walk(self.folder):
-            for path in (os.path.join(folder, name) for name in names if name.endswith((_DRAFT, _CLAIM))):
+            for path in (os.path.join(folder, name) for name in names if name.endswith(_TEMPORARY)):
                 with contextlib.suppress(OSError):
                     if time.time() - os.stat(path).st_mtime > _ABANDONED_SECONDS:
                         os.unlink(path)
@@ -219,16 +220,6 @@ def waits() -> Iterator[float]:
 
 def _write(path: str, chunks: list[bytes], replace: bool) -> None:
     """Not synced, which would hold up every split. What a power cut tears fails its checksum."""
-    draft = f"{path}.{uuid.uuid4().hex}{_DRAFT}"
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    try:
-        with open(draft, "xb") as file:
-            file.writelines(chunks)
-        if not replace:
-            with contextlib.suppress(OSError):  # another was first, or this file system has no links
-                os.link(draft, path)
-        if replace or not os.path.exists(path):
-            os.replace(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
+    with atomic_file.writing(path, overwrite=replace) as file:
+        file.writelines(chunks)
