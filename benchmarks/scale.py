@@ -24,7 +24,7 @@ import psutil
 import dataservice as ds
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice.rpc import seal, tokens
+from dataservice.rpc import checksums, tokens
 from dataservice.rpc.channel import METADATA
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
@@ -63,10 +63,10 @@ class Peer:
 
     async def call(self, name, request, response=pb.Empty):
         began = time.perf_counter()
-        method = self.channel.unary_unary(f"/dataservice.v1.Dispatcher/{name}", seal.serialize)
+        method = self.channel.unary_unary(f"/dataservice.v1.Dispatcher/{name}", checksums.serialize)
         data = await method(request, timeout=120, metadata=self._metadata)
         self._latencies[name].append(time.perf_counter() - began)
-        return response.FromString(seal.unsealed(data, required=True))
+        return response.FromString(checksums.without_checksum(data, required=True))
 
 
 class Worker(Peer):
@@ -86,7 +86,7 @@ class Worker(Peer):
             self.report_seconds = news.report_seconds
             joined.set()
 
-    async def compute(self, opening, executors, split_seconds):
+    async def compute(self, session, executors, split_seconds):
         lease = RUNS_PER_EXECUTOR * executors // 2
         await asyncio.sleep(random.random() * lease * split_seconds / executors)
         while self.task is None:
@@ -94,8 +94,8 @@ class Worker(Peer):
         request = pb.GetSplitRequest(
             job_id=self.task.job_id,
             task_id=self.task.task_id,
-            opening=opening.opening,
-            start=opening.start,
+            session=session.session,
+            start=session.start,
             address=types_pb2.Address(),
             max_splits=lease,
             split_seconds=split_seconds,
@@ -119,8 +119,8 @@ class Worker(Peer):
 class Consumer(Peer):
     async def join(self, creation):
         self.id = (await self.call("GetOrCreateJob", creation, pb.GetOrCreateJobResponse)).job_client_id
-        request = pb.JoinOpeningRequest(job_client_id=self.id, address=types_pb2.Address())
-        return await self.call("JoinOpening", request, pb.JoinOpeningResponse)
+        request = pb.JoinSessionRequest(job_client_id=self.id, address=types_pb2.Address())
+        return await self.call("JoinSession", request, pb.JoinSessionResponse)
 
     async def follow(self, index):
         request = pb.GetTasksRequest(job_client_id=self.id, wait_seconds=1, machine=str(index // 8))
@@ -145,13 +145,13 @@ async def simulate(address, process, dataset_id, options):
     )
     ranks = [Consumer(address, latencies) for _ in range(options.consumers)]
     for index, rank in enumerate(ranks):
-        opening = await rank.join(creation)
+        session = await rank.join(creation)
         loops.append(asyncio.create_task(rank.follow(index)))
     print(
         f"{len(crew):,} workers and {len(ranks)} consumers joined, one by one, in {time.perf_counter() - began:.1f} s"
     )
     for worker in crew:
-        loops += map(asyncio.create_task, [worker.compute(opening, options.executors, options.split), worker.report()])
+        loops += map(asyncio.create_task, [worker.compute(session, options.executors, options.split), worker.report()])
     await asyncio.sleep(options.seconds / 3)
     latencies.clear()
     began, cpu, splits = time.perf_counter(), sum(process.cpu_times()[:2]), sum(worker.splits for worker in crew)

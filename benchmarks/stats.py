@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 import dataservice as ds
-from dataservice.dataset.stopwatch import Stopwatch
+from dataservice.dataset.run.stopwatch import Stopwatch
 
 
 class InExecutor:

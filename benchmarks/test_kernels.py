@@ -17,7 +17,7 @@ from dataservice._native.keys import permute
 from dataservice._native.link import Link, crc32c
 from dataservice._native.memory import MAX_FRAME_BYTES, Arena
 from dataservice._native.planes import to_planes
-from dataservice.dataset.scope import Address
+from dataservice.dataset.primitives.addresses import Address
 from dataservice.wire.buffers import BufferPool
 from dataservice.wire.compression import Compressor, expand_block
 from dataservice.wire.messages import elements_of

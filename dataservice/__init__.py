@@ -12,11 +12,12 @@ from dataservice import errors
 if TYPE_CHECKING:
     from dataservice.client.check import check
     from dataservice.client.data_loader import DataLoader
-    from dataservice.client.distribute import from_dataset_id, register_dataset
+    from dataservice.client.distribute import from_dataset_id
     from dataservice.client.loader import Loader
+    from dataservice.client.register import register_dataset
     from dataservice.cluster.local import LocalCluster
     from dataservice.dataset.dataset import Dataset
-    from dataservice.dataset.seeding import context
+    from dataservice.dataset.primitives.seeding import context
     from dataservice.rpc.dispatcher_client import DispatcherClient
     from dataservice.rpc.modes import ProcessingMode
     from dataservice.rpc.worker_client import WorkerClient
@@ -48,9 +49,9 @@ _MODULES = {
     "ProcessingMode": "rpc.modes",
     "WorkerClient": "rpc.worker_client",
     "check": "client.check",
-    "context": "dataset.seeding",
+    "context": "dataset.primitives.seeding",
     "from_dataset_id": "client.distribute",
-    "register_dataset": "client.distribute",
+    "register_dataset": "client.register",
 }
 
 if not TYPE_CHECKING:

@@ -17,6 +17,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from dataservice import moved_modules
+
 _tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 _classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
 _copies: "weakref.WeakKeyDictionary[type, bytes]" = weakref.WeakKeyDictionary()
@@ -35,7 +37,7 @@ def remember(token: str, kind: type) -> None:
 def _resolve(token: str, copy: bytes) -> type:
     kind = _classes.get(token)
     if kind is None:
-        kind = pickle.loads(copy)
+        kind = loads_stored(copy)
         remember(token, kind)
     return kind
 
@@ -126,7 +128,12 @@ def dumps(value: Any) -> bytes:
 loads = pickle.loads
 
 
+def loads_stored(pickled: bytes) -> Any:
+    """`loads` for a pickle that an earlier release may have written."""
+    return moved_modules.Unpickler(io.BytesIO(pickled)).load()
+
+
 @functools.lru_cache(maxsize=256)
 def load_type(pickled: bytes) -> Any:
     """`loads` for classes and dtypes, which every frame of a job repeats."""
-    return pickle.loads(pickled)
+    return loads_stored(pickled)

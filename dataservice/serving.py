@@ -19,7 +19,7 @@ from dataservice import last_error
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument
 from dataservice.rpc import tls, tokens
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
-from dataservice.rpc.handshake import INSECURE_VARIABLE, Gate
+from dataservice.rpc.handshake import INSECURE_VARIABLE, ServerAuth
 from dataservice.wire.environment import TOKEN_VARIABLE
 
 logger = logging.getLogger("dataservice")
@@ -106,14 +106,14 @@ def parser(
         "--tls-mutual", action="store_true", help=f"demand a certificate of every client (default: {tls.MUTUAL}=1)"
     )
     # A socket to the program that started this process. It gets the address, and its end is this one's too.
-    result.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
+    result.add_argument("--parent-pipe", type=int, help=argparse.SUPPRESS)
     return result
 
 
-def _gate(options: argparse.Namespace, on_loopback: bool) -> Gate:
+def _auth(options: argparse.Namespace, on_loopback: bool) -> ServerAuth:
     given = tokens.handed or (tokens.explicit() if options.token_file is None else tokens.from_file(options.token_file))
     if given is not None:
-        return Gate(given)
+        return ServerAuth(given)
     if options.insecure:
         logger.warning("listening on %s without a token: whoever connects can %s", options.host, options.exposure)
         os.environ[INSECURE_VARIABLE] = "1"  # for a worker's own connections, and its executors'
@@ -121,14 +121,14 @@ def _gate(options: argparse.Namespace, on_loopback: bool) -> Gate:
             known = tokens.personal()  # by which this user's programs know it on loopback
         except FailedPrecondition:
             known = tokens.Token(secrets.token_hex(32), "memory")
-        return Gate(known, given=False, is_open=True)
+        return ServerAuth(known, given=False, is_open=True)
     if not on_loopback:
         raise FailedPrecondition(
             f"will not listen on {options.host} without a token, since whoever connects could {options.exposure}. "
             f"Make one with `openssl rand -hex 32`, and give it to every server and program in {TOKEN_VARIABLE} "
             f"or in a file (--token-file, {tokens.FILE_VARIABLE}). On a network that you trust, pass --insecure"
         )
-    return Gate(tokens.personal(), given=False)
+    return ServerAuth(tokens.personal(), given=False)
 
 
 def export_tls_files(options: argparse.Namespace) -> None:
@@ -167,15 +167,15 @@ def _is_loopback(host: str) -> bool:
 
 
 class Shell:
-    """Calls `stop` on SIGTERM, on SIGINT, and when the program that holds the lifeline is gone."""
+    """Calls `stop` on SIGTERM, on SIGINT, and when the program that holds the parent pipe is gone."""
 
     def __init__(self, role: str, options: argparse.Namespace, stop: Callable[[], object]) -> None:
         self._role, self._port, self._stop = role, options.port, stop
-        self._lifeline = None if options.lifeline is None else socket.socket(fileno=options.lifeline)
-        if self._lifeline is not None:
-            self._lifeline.setblocking(True)  # either process may have called socket.setdefaulttimeout()
+        self._parent_pipe = None if options.parent_pipe is None else socket.socket(fileno=options.parent_pipe)
+        if self._parent_pipe is not None:
+            self._parent_pipe.setblocking(True)  # either process may have called socket.setdefaulttimeout()
         last_error.fail_on_thread_errors()
-        level = logging.INFO if self._lifeline is None else logging.WARNING
+        level = logging.INFO if self._parent_pipe is None else logging.WARNING
         logging.basicConfig(level=level, format="%(asctime)s %(name)s %(levelname)s %(message)s")
         self.terminated = False
         """Whether it was SIGTERM, which leaves time for an orderly end."""
@@ -192,14 +192,14 @@ class Shell:
         listening = ipaddress.ip_address(self.host)
         self.advertised: str = options.advertise or (socket.gethostname() if listening.is_unspecified else self.host)
         try:
-            self.gate = _gate(options, listening.is_loopback)
+            self.auth = _auth(options, listening.is_loopback)
             """Every endpoint asks it before it reads a request."""
-            self._credentials = _credentials(options)
-            if self._credentials is not None:
+            self._tls_credentials = _credentials(options)
+            if self._tls_credentials is not None:
                 _check_certificate(role, self.advertised)
         except DataServiceError as error:
             sys.exit(f"dataservice {role}: {error}")
-        self.uses_tls = self._credentials is not None
+        self.uses_tls = self._tls_credentials is not None
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.terminated = number == signal.SIGTERM
@@ -228,29 +228,31 @@ class Shell:
         """Binds a gRPC server, and returns the address that others use."""
         self.listen(self._port).close()  # gRPC's own error does not say what is wrong
         place = join_address(self.host, self._port)
-        port = server.add_secure_port(place, self._credentials) if self.uses_tls else server.add_insecure_port(place)
-        self.gate.advertised = join_address(self.advertised, port, self.uses_tls)
-        return self.gate.advertised
+        port = (
+            server.add_secure_port(place, self._tls_credentials) if self.uses_tls else server.add_insecure_port(place)
+        )
+        self.auth.advertised = join_address(self.advertised, port, self.uses_tls)
+        return self.auth.advertised
 
-    def read_lifeline(self) -> str:
+    def read_parent_pipe(self) -> str:
         """A line from the program, which lets a worker start before its dispatcher's port is known."""
-        assert self._lifeline is not None
-        with self._lifeline.makefile() as lines:
+        assert self._parent_pipe is not None
+        with self._parent_pipe.makefile() as lines:
             return lines.readline().strip() or sys.exit()
 
     def announce(self, address: str) -> None:
-        if self._lifeline is None:
+        if self._parent_pipe is None:
             print(f"dataservice {self._role} listening on {address}", flush=True)
             return
         with contextlib.suppress(OSError):
-            self._lifeline.sendall(f"{address}\n".encode())
+            self._parent_pipe.sendall(f"{address}\n".encode())
 
-    def watch_lifeline(self) -> None:
-        def watch(lifeline: socket.socket) -> None:
+    def watch_parent_pipe(self) -> None:
+        def watch(parent_pipe: socket.socket) -> None:
             with contextlib.suppress(OSError):
-                lifeline.recv(1)
+                parent_pipe.recv(1)
             with contextlib.suppress(RuntimeError):  # the server's event loop has closed, so it is ending already
                 self._stop()
 
-        if self._lifeline is not None:
-            threading.Thread(target=watch, args=(self._lifeline,), name="lifeline", daemon=True).start()
+        if self._parent_pipe is not None:
+            threading.Thread(target=watch, args=(self._parent_pipe,), name="parent-pipe", daemon=True).start()

@@ -362,13 +362,13 @@ class Unread(google.protobuf.message.Message):
     TAKER_FIELD_NUMBER: builtins.int
     TAKER_SEQUENCE_FIELD_NUMBER: builtins.int
     epoch: builtins.int
-    """a turn, as on the board"""
+    """a turn, as on the claim table"""
     first_split: builtins.int
     skipped: builtins.int
     """elements from the start of that split that did reach the loop"""
     stop_split: builtins.int
     cursor: builtins.str
-    """from which a new opening can reach them"""
+    """from which a new session can reach them"""
     of_request: builtins.int
     """in place of the splits: whatever the request with this sequence number was given"""
     taker: builtins.int
@@ -391,7 +391,7 @@ class Unread(google.protobuf.message.Message):
 global___Unread = Unread
 
 @typing_extensions.final
-class Board(google.protobuf.message.Message):
+class ClaimTable(google.protobuf.message.Message):
     """Who has claimed what of a named job. Every member holds a copy, from which a new dispatcher rebuilds it.
     Its epochs are turns: the epoch times 2**20, plus the copy.
     """
@@ -450,12 +450,12 @@ class Board(google.protobuf.message.Message):
         VALUE_FIELD_NUMBER: builtins.int
         key: builtins.int
         @property
-        def value(self) -> global___Board.Member: ...
+        def value(self) -> global___ClaimTable.Member: ...
         def __init__(
             self,
             *,
             key: builtins.int = ...,
-            value: global___Board.Member | None = ...,
+            value: global___ClaimTable.Member | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
@@ -488,7 +488,7 @@ class Board(google.protobuf.message.Message):
     def next_splits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """by epoch"""
     @property
-    def members(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Board.Member]:
+    def members(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___ClaimTable.Member]:
         """by token"""
     forgotten_below: builtins.int
     """epochs that are over"""
@@ -500,13 +500,13 @@ class Board(google.protobuf.message.Message):
         *,
         version: builtins.int = ...,
         next_splits: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
-        members: collections.abc.Mapping[builtins.int, global___Board.Member] | None = ...,
+        members: collections.abc.Mapping[builtins.int, global___ClaimTable.Member] | None = ...,
         forgotten_below: builtins.int = ...,
         handed_back: collections.abc.Mapping[builtins.int, global___Unread] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing_extensions.Literal["forgotten_below", b"forgotten_below", "handed_back", b"handed_back", "members", b"members", "next_splits", b"next_splits", "version", b"version"]) -> None: ...
 
-global___Board = Board
+global___ClaimTable = ClaimTable
 
 @typing_extensions.final
 class CheckIn(google.protobuf.message.Message):
@@ -533,7 +533,7 @@ class CheckIn(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
-    BOARD_FIELD_NUMBER: builtins.int
+    CLAIM_TABLE_FIELD_NUMBER: builtins.int
     FIRST_EPOCH_FIELD_NUMBER: builtins.int
     EXHAUSTED_FIELD_NUMBER: builtins.int
     HANDED_BACK_FIELD_NUMBER: builtins.int
@@ -544,7 +544,7 @@ class CheckIn(google.protobuf.message.Message):
     epoch: builtins.int
     """a newcomer is given the open one"""
     @property
-    def board(self) -> global___Board: ...
+    def claim_table(self) -> global___ClaimTable: ...
     first_epoch: builtins.int
     """if there is none"""
     exhausted: builtins.int
@@ -557,13 +557,13 @@ class CheckIn(google.protobuf.message.Message):
         token: builtins.int = ...,
         sequence: builtins.int = ...,
         epoch: builtins.int | None = ...,
-        board: global___Board | None = ...,
+        claim_table: global___ClaimTable | None = ...,
         first_epoch: builtins.int = ...,
         exhausted: builtins.int | None = ...,
         handed_back: collections.abc.Mapping[builtins.int, global___Unread] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "board", b"board", "epoch", b"epoch", "exhausted", b"exhausted", "first_epoch", b"first_epoch", "handed_back", b"handed_back", "sequence", b"sequence", "token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "claim_table", b"claim_table", "epoch", b"epoch", "exhausted", b"exhausted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_epoch", b"_epoch", "_exhausted", b"_exhausted", "claim_table", b"claim_table", "epoch", b"epoch", "exhausted", b"exhausted", "first_epoch", b"first_epoch", "handed_back", b"handed_back", "sequence", b"sequence", "token", b"token"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_epoch", b"_epoch"]) -> typing_extensions.Literal["epoch"] | None: ...
     @typing.overload
@@ -620,7 +620,7 @@ class GetTasksResponse(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     CONSUMERS_FIELD_NUMBER: builtins.int
-    BOARD_FIELD_NUMBER: builtins.int
+    CLAIM_TABLE_FIELD_NUMBER: builtins.int
     MAY_MERGE_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
     @property
@@ -635,9 +635,9 @@ class GetTasksResponse(google.protobuf.message.Message):
     @property
     def consumers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Consumer]: ...
     @property
-    def board(self) -> global___Board: ...
+    def claim_table(self) -> global___ClaimTable: ...
     may_merge: builtins.bool
-    """this client's stream has another opening"""
+    """this client's stream has another session"""
     cancelled: builtins.bool
     def __init__(
         self,
@@ -649,18 +649,18 @@ class GetTasksResponse(google.protobuf.message.Message):
         incarnation: builtins.int = ...,
         timeout_seconds: builtins.float = ...,
         consumers: collections.abc.Iterable[global___Consumer] | None = ...,
-        board: global___Board | None = ...,
+        claim_table: global___ClaimTable | None = ...,
         may_merge: builtins.bool = ...,
         cancelled: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "cancelled", b"cancelled", "consumers", b"consumers", "incarnation", b"incarnation", "job_finished", b"job_finished", "job_id", b"job_id", "may_merge", b"may_merge", "tasks", b"tasks", "timeout_seconds", b"timeout_seconds", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["claim_table", b"claim_table"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cancelled", b"cancelled", "claim_table", b"claim_table", "consumers", b"consumers", "incarnation", b"incarnation", "job_finished", b"job_finished", "job_id", b"job_id", "may_merge", b"may_merge", "tasks", b"tasks", "timeout_seconds", b"timeout_seconds", "version", b"version"]) -> None: ...
 
 global___GetTasksResponse = GetTasksResponse
 
 @typing_extensions.final
-class JoinOpeningRequest(google.protobuf.message.Message):
-    """Finds an opening that several clients can follow from a split on, or makes one."""
+class JoinSessionRequest(google.protobuf.message.Message):
+    """Finds a session that several clients can follow from a split on, or makes one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -701,17 +701,17 @@ class JoinOpeningRequest(google.protobuf.message.Message):
     def HasField(self, field_name: typing_extensions.Literal["address", b"address", "start", b"start"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "alone", b"alone", "avoid", b"avoid", "budget_bytes", b"budget_bytes", "current", b"current", "job_client_id", b"job_client_id", "split", b"split", "start", b"start"]) -> None: ...
 
-global___JoinOpeningRequest = JoinOpeningRequest
+global___JoinSessionRequest = JoinSessionRequest
 
 @typing_extensions.final
-class JoinOpeningResponse(google.protobuf.message.Message):
+class JoinSessionResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    OPENING_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
     FIRST_SPLIT_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     RECORDS_FIELD_NUMBER: builtins.int
-    opening: builtins.int
+    session: builtins.int
     first_split: builtins.int
     """the leases from here on bring their own records"""
     @property
@@ -722,15 +722,15 @@ class JoinOpeningResponse(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        opening: builtins.int = ...,
+        session: builtins.int = ...,
         first_split: builtins.int = ...,
         start: dataservice._protos.types_pb2.Start | None = ...,
         records: dataservice._protos.types_pb2.Records | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["records", b"records", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["first_split", b"first_split", "opening", b"opening", "records", b"records", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["first_split", b"first_split", "records", b"records", "session", b"session", "start", b"start"]) -> None: ...
 
-global___JoinOpeningResponse = JoinOpeningResponse
+global___JoinSessionResponse = JoinSessionResponse
 
 @typing_extensions.final
 class ClaimSplitsRequest(google.protobuf.message.Message):
@@ -782,16 +782,16 @@ class ClaimSplitsResponse(google.protobuf.message.Message):
 
     FIRST_SPLIT_FIELD_NUMBER: builtins.int
     SPLITS_FIELD_NUMBER: builtins.int
-    BOARD_FIELD_NUMBER: builtins.int
+    CLAIM_TABLE_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
     HANDED_BACK_FIELD_NUMBER: builtins.int
     first_split: builtins.int
     splits: builtins.int
     """0: ask again, since the members are still coming back after a restart"""
     @property
-    def board(self) -> global___Board: ...
+    def claim_table(self) -> global___ClaimTable: ...
     cursor: builtins.str
-    """from which a new opening can reach every unfinished claim"""
+    """from which a new session can reach every unfinished claim"""
     @property
     def handed_back(self) -> global___Unread:
         """unset if none is left"""
@@ -800,18 +800,18 @@ class ClaimSplitsResponse(google.protobuf.message.Message):
         *,
         first_split: builtins.int = ...,
         splits: builtins.int = ...,
-        board: global___Board | None = ...,
+        claim_table: global___ClaimTable | None = ...,
         cursor: builtins.str = ...,
         handed_back: global___Unread | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["board", b"board", "handed_back", b"handed_back"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "cursor", b"cursor", "first_split", b"first_split", "handed_back", b"handed_back", "splits", b"splits"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["claim_table", b"claim_table", "handed_back", b"handed_back"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["claim_table", b"claim_table", "cursor", b"cursor", "first_split", b"first_split", "handed_back", b"handed_back", "splits", b"splits"]) -> None: ...
 
 global___ClaimSplitsResponse = ClaimSplitsResponse
 
 @typing_extensions.final
 class GetSplitRequest(google.protobuf.message.Message):
-    """An opening is one reading of a stream, from some split on. Leases, counts and frames belong to it, so a reader
+    """A session is one reading of a stream, from some split on. Leases, counts and frames belong to it, so a reader
     recovers from any loss by opening the stream again where it stands.
     """
 
@@ -821,7 +821,7 @@ class GetSplitRequest(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     TASK_ID_FIELD_NUMBER: builtins.int
-    OPENING_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
     FIRST_SPLIT_FIELD_NUMBER: builtins.int
     MAX_SPLITS_FIELD_NUMBER: builtins.int
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
@@ -842,7 +842,7 @@ class GetSplitRequest(google.protobuf.message.Message):
     def address(self) -> dataservice._protos.types_pb2.Address:
         """instead of the epoch's last stage"""
     task_id: builtins.int
-    opening: builtins.int
+    session: builtins.int
     first_split: builtins.int
     max_splits: builtins.int
     """of the stream itself. Leases of the stages before it come on top"""
@@ -851,7 +851,7 @@ class GetSplitRequest(google.protobuf.message.Message):
     @property
     def counts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[dataservice._protos.types_pb2.Count]: ...
     wait_seconds: builtins.float
-    """a later request of the task for this opening ends the wait"""
+    """a later request of the task for this session ends the wait"""
     @property
     def start(self) -> dataservice._protos.types_pb2.Start: ...
     @property
@@ -864,7 +864,7 @@ class GetSplitRequest(google.protobuf.message.Message):
     draining: builtins.bool
     knows_end: builtins.bool
     passed: builtins.int
-    """in a shared opening: a reader has taken the splits below this"""
+    """in a shared session: a reader has taken the splits below this"""
     floor: builtins.int
     """and some below this are gone"""
     @property
@@ -876,7 +876,7 @@ class GetSplitRequest(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         address: dataservice._protos.types_pb2.Address | None = ...,
         task_id: builtins.int = ...,
-        opening: builtins.int = ...,
+        session: builtins.int = ...,
         first_split: builtins.int = ...,
         max_splits: builtins.int = ...,
         budget_bytes: builtins.int = ...,
@@ -893,7 +893,7 @@ class GetSplitRequest(google.protobuf.message.Message):
         gpus: global___GpuGrants | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "gpus", b"gpus", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "budget_bytes", b"budget_bytes", "counts", b"counts", "draining", b"draining", "epoch", b"epoch", "first_split", b"first_split", "floor", b"floor", "gpus", b"gpus", "job_id", b"job_id", "knows_end", b"knows_end", "max_splits", b"max_splits", "opening", b"opening", "overtaken", b"overtaken", "passed", b"passed", "split_seconds", b"split_seconds", "start", b"start", "task_id", b"task_id", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "awaited", b"awaited", "budget_bytes", b"budget_bytes", "counts", b"counts", "draining", b"draining", "epoch", b"epoch", "first_split", b"first_split", "floor", b"floor", "gpus", b"gpus", "job_id", b"job_id", "knows_end", b"knows_end", "max_splits", b"max_splits", "overtaken", b"overtaken", "passed", b"passed", "session", b"session", "split_seconds", b"split_seconds", "start", b"start", "task_id", b"task_id", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 global___GetSplitRequest = GetSplitRequest
 
@@ -1273,10 +1273,10 @@ class TaskProgress(google.protobuf.message.Message):
     class Ended(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        OPENING_FIELD_NUMBER: builtins.int
+        SESSION_FIELD_NUMBER: builtins.int
         ADDRESS_FIELD_NUMBER: builtins.int
         CLOSED_FIELD_NUMBER: builtins.int
-        opening: builtins.int
+        session: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
         closed: builtins.bool
@@ -1284,12 +1284,12 @@ class TaskProgress(google.protobuf.message.Message):
         def __init__(
             self,
             *,
-            opening: builtins.int = ...,
+            session: builtins.int = ...,
             address: dataservice._protos.types_pb2.Address | None = ...,
             closed: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "closed", b"closed", "opening", b"opening"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "closed", b"closed", "session", b"session"]) -> None: ...
 
     @typing_extensions.final
     class StepSecondsEntry(google.protobuf.message.Message):

@@ -55,7 +55,7 @@ class Command(google.protobuf.message.Message):
     class Run(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        OPENING_FIELD_NUMBER: builtins.int
+        SESSION_FIELD_NUMBER: builtins.int
         ADDRESS_FIELD_NUMBER: builtins.int
         FIRST_SPLIT_FIELD_NUMBER: builtins.int
         SPLITS_FIELD_NUMBER: builtins.int
@@ -71,7 +71,7 @@ class Command(google.protobuf.message.Message):
         ORDER_FIELD_NUMBER: builtins.int
         SLOT_HAS_OWN_FILE_FIELD_NUMBER: builtins.int
         EARLY_FIELD_NUMBER: builtins.int
-        opening: builtins.int
+        session: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
         first_split: builtins.int
@@ -96,7 +96,7 @@ class Command(google.protobuf.message.Message):
         def __init__(
             self,
             *,
-            opening: builtins.int = ...,
+            session: builtins.int = ...,
             address: dataservice._protos.types_pb2.Address | None = ...,
             first_split: builtins.int = ...,
             splits: builtins.int = ...,
@@ -114,25 +114,25 @@ class Command(google.protobuf.message.Message):
             early: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "early", b"early", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "opening", b"opening", "order", b"order", "slot", b"slot", "slot_has_own_file", b"slot_has_own_file", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "early", b"early", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "order", b"order", "session", b"session", "slot", b"slot", "slot_has_own_file", b"slot_has_own_file", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
 
     @typing_extensions.final
     class CloseShard(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        OPENING_FIELD_NUMBER: builtins.int
+        SESSION_FIELD_NUMBER: builtins.int
         ADDRESS_FIELD_NUMBER: builtins.int
-        opening: builtins.int
+        session: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
         def __init__(
             self,
             *,
-            opening: builtins.int = ...,
+            session: builtins.int = ...,
             address: dataservice._protos.types_pb2.Address | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "opening", b"opening"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "session", b"session"]) -> None: ...
 
     TASK_ID_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int

@@ -15,7 +15,7 @@ from dataservice._protos import dispatcher_pb2 as dataservice_dot___protos_dot_d
 from dataservice._protos import types_pb2 as dataservice_dot___protos_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!dataservice/_protos/journal.proto\x12\x0e\x64\x61taservice.v1\x1a$dataservice/_protos/dispatcher.proto\x1a\x1f\x64\x61taservice/_protos/types.proto\"\x8d\t\n\x06Update\x12\x38\n\x0b\x61\x64\x64_dataset\x18\x01 \x01(\x0b\x32!.dataservice.v1.Update.AddDatasetH\x00\x12\x16\n\x0c\x64rop_dataset\x18\x02 \x01(\tH\x00\x12\x30\n\x07\x61\x64\x64_job\x18\x03 \x01(\x0b\x32\x1d.dataservice.v1.Update.AddJobH\x00\x12\x12\n\x08\x64rop_job\x18\x04 \x01(\x04H\x00\x12\x36\n\nadd_client\x18\x05 \x01(\x0b\x32 .dataservice.v1.Update.AddClientH\x00\x12\x15\n\x0b\x64rop_client\x18\x06 \x01(\x04H\x00\x12\x30\n\nadd_worker\x18\x07 \x01(\x0b\x32\x1a.dataservice.v1.WorkerInfoH\x00\x12\x15\n\x0b\x64rop_worker\x18\x08 \x01(\x04H\x00\x12\x32\n\x08\x61\x64\x64_task\x18\t \x01(\x0b\x32\x1e.dataservice.v1.Update.AddTaskH\x00\x12\x41\n\x10set_job_counters\x18\n \x01(\x0b\x32%.dataservice.v1.Update.SetJobCountersH\x00\x12:\n\x0c\x62\x65gin_stream\x18\x0b \x01(\x0b\x32\".dataservice.v1.Update.BeginStreamH\x00\x12\x34\n\tset_board\x18\x0c \x01(\x0b\x32\x1f.dataservice.v1.Update.SetBoardH\x00\x12>\n\x0enote_cancelled\x18\r \x01(\x0b\x32$.dataservice.v1.Update.NoteCancelledH\x00\x1a`\n\nAddDataset\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12+\n\x07\x64\x61taset\x18\x02 \x01(\x0b\x32\x1a.dataservice.v1.DatasetDef\x12\x11\n\ttransient\x18\x03 \x01(\x08\x1aP\n\x06\x41\x64\x64Job\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x36\n\x07request\x18\x02 \x01(\x0b\x32%.dataservice.v1.GetOrCreateJobRequest\x1a\x32\n\tAddClient\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x1aK\n\x07\x41\x64\x64Task\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x11\n\tworker_id\x18\x03 \x01(\x04\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x04\x1a\x37\n\x0eSetJobCounters\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04J\x04\x08\x02\x10\x03\x1aG\n\x0b\x42\x65ginStream\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x1a@\n\x08SetBoard\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12$\n\x05\x62oard\x18\x02 \x01(\x0b\x32\x15.dataservice.v1.Board\x1a\'\n\rNoteCancelled\x12\x16\n\x0ejob_client_ids\x18\x01 \x03(\x04\x42\x08\n\x06\x63hangeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!dataservice/_protos/journal.proto\x12\x0e\x64\x61taservice.v1\x1a$dataservice/_protos/dispatcher.proto\x1a\x1f\x64\x61taservice/_protos/types.proto\"\xa8\t\n\x06Update\x12\x38\n\x0b\x61\x64\x64_dataset\x18\x01 \x01(\x0b\x32!.dataservice.v1.Update.AddDatasetH\x00\x12\x16\n\x0c\x64rop_dataset\x18\x02 \x01(\tH\x00\x12\x30\n\x07\x61\x64\x64_job\x18\x03 \x01(\x0b\x32\x1d.dataservice.v1.Update.AddJobH\x00\x12\x12\n\x08\x64rop_job\x18\x04 \x01(\x04H\x00\x12\x36\n\nadd_client\x18\x05 \x01(\x0b\x32 .dataservice.v1.Update.AddClientH\x00\x12\x15\n\x0b\x64rop_client\x18\x06 \x01(\x04H\x00\x12\x30\n\nadd_worker\x18\x07 \x01(\x0b\x32\x1a.dataservice.v1.WorkerInfoH\x00\x12\x15\n\x0b\x64rop_worker\x18\x08 \x01(\x04H\x00\x12\x32\n\x08\x61\x64\x64_task\x18\t \x01(\x0b\x32\x1e.dataservice.v1.Update.AddTaskH\x00\x12\x41\n\x10set_job_counters\x18\n \x01(\x0b\x32%.dataservice.v1.Update.SetJobCountersH\x00\x12:\n\x0c\x62\x65gin_stream\x18\x0b \x01(\x0b\x32\".dataservice.v1.Update.BeginStreamH\x00\x12?\n\x0fset_claim_table\x18\x0c \x01(\x0b\x32$.dataservice.v1.Update.SetClaimTableH\x00\x12>\n\x0enote_cancelled\x18\r \x01(\x0b\x32$.dataservice.v1.Update.NoteCancelledH\x00\x1a`\n\nAddDataset\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12+\n\x07\x64\x61taset\x18\x02 \x01(\x0b\x32\x1a.dataservice.v1.DatasetDef\x12\x11\n\ttransient\x18\x03 \x01(\x08\x1aP\n\x06\x41\x64\x64Job\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x36\n\x07request\x18\x02 \x01(\x0b\x32%.dataservice.v1.GetOrCreateJobRequest\x1a\x32\n\tAddClient\x12\x15\n\rjob_client_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x1aK\n\x07\x41\x64\x64Task\x12\x0f\n\x07task_id\x18\x01 \x01(\x04\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\x11\n\tworker_id\x18\x03 \x01(\x04\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x04\x1a\x37\n\x0eSetJobCounters\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04J\x04\x08\x02\x10\x03\x1aG\n\x0b\x42\x65ginStream\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12(\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0b\x32\x17.dataservice.v1.Address\x1aP\n\rSetClaimTable\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12/\n\x0b\x63laim_table\x18\x02 \x01(\x0b\x32\x1a.dataservice.v1.ClaimTable\x1a\'\n\rNoteCancelled\x12\x16\n\x0ejob_client_ids\x18\x01 \x03(\x04\x42\x08\n\x06\x63hangeb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dataservice._protos.journal_pb2', globals())
@@ -23,21 +23,21 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _UPDATE._serialized_start=125
-  _UPDATE._serialized_end=1290
-  _UPDATE_ADDDATASET._serialized_start=736
-  _UPDATE_ADDDATASET._serialized_end=832
-  _UPDATE_ADDJOB._serialized_start=834
-  _UPDATE_ADDJOB._serialized_end=914
-  _UPDATE_ADDCLIENT._serialized_start=916
-  _UPDATE_ADDCLIENT._serialized_end=966
-  _UPDATE_ADDTASK._serialized_start=968
-  _UPDATE_ADDTASK._serialized_end=1043
-  _UPDATE_SETJOBCOUNTERS._serialized_start=1045
-  _UPDATE_SETJOBCOUNTERS._serialized_end=1100
-  _UPDATE_BEGINSTREAM._serialized_start=1102
-  _UPDATE_BEGINSTREAM._serialized_end=1173
-  _UPDATE_SETBOARD._serialized_start=1175
-  _UPDATE_SETBOARD._serialized_end=1239
-  _UPDATE_NOTECANCELLED._serialized_start=1241
-  _UPDATE_NOTECANCELLED._serialized_end=1280
+  _UPDATE._serialized_end=1317
+  _UPDATE_ADDDATASET._serialized_start=747
+  _UPDATE_ADDDATASET._serialized_end=843
+  _UPDATE_ADDJOB._serialized_start=845
+  _UPDATE_ADDJOB._serialized_end=925
+  _UPDATE_ADDCLIENT._serialized_start=927
+  _UPDATE_ADDCLIENT._serialized_end=977
+  _UPDATE_ADDTASK._serialized_start=979
+  _UPDATE_ADDTASK._serialized_end=1054
+  _UPDATE_SETJOBCOUNTERS._serialized_start=1056
+  _UPDATE_SETJOBCOUNTERS._serialized_end=1111
+  _UPDATE_BEGINSTREAM._serialized_start=1113
+  _UPDATE_BEGINSTREAM._serialized_end=1184
+  _UPDATE_SETCLAIMTABLE._serialized_start=1186
+  _UPDATE_SETCLAIMTABLE._serialized_end=1266
+  _UPDATE_NOTECANCELLED._serialized_start=1268
+  _UPDATE_NOTECANCELLED._serialized_end=1307
 # @@protoc_insertion_point(module_scope)

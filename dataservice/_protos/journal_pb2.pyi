@@ -121,7 +121,7 @@ class Update(google.protobuf.message.Message):
 
     @typing_extensions.final
     class BeginStream(google.protobuf.message.Message):
-        """A job's own opening of a stream, which hands out each split once."""
+        """A job's own session of a stream, which hands out each split once."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -140,22 +140,22 @@ class Update(google.protobuf.message.Message):
         def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "job_id", b"job_id"]) -> None: ...
 
     @typing_extensions.final
-    class SetBoard(google.protobuf.message.Message):
+    class SetClaimTable(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         JOB_ID_FIELD_NUMBER: builtins.int
-        BOARD_FIELD_NUMBER: builtins.int
+        CLAIM_TABLE_FIELD_NUMBER: builtins.int
         job_id: builtins.int
         @property
-        def board(self) -> dataservice._protos.dispatcher_pb2.Board: ...
+        def claim_table(self) -> dataservice._protos.dispatcher_pb2.ClaimTable: ...
         def __init__(
             self,
             *,
             job_id: builtins.int = ...,
-            board: dataservice._protos.dispatcher_pb2.Board | None = ...,
+            claim_table: dataservice._protos.dispatcher_pb2.ClaimTable | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing_extensions.Literal["board", b"board"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["board", b"board", "job_id", b"job_id"]) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["claim_table", b"claim_table"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["claim_table", b"claim_table", "job_id", b"job_id"]) -> None: ...
 
     @typing_extensions.final
     class NoteCancelled(google.protobuf.message.Message):
@@ -184,7 +184,7 @@ class Update(google.protobuf.message.Message):
     ADD_TASK_FIELD_NUMBER: builtins.int
     SET_JOB_COUNTERS_FIELD_NUMBER: builtins.int
     BEGIN_STREAM_FIELD_NUMBER: builtins.int
-    SET_BOARD_FIELD_NUMBER: builtins.int
+    SET_CLAIM_TABLE_FIELD_NUMBER: builtins.int
     NOTE_CANCELLED_FIELD_NUMBER: builtins.int
     @property
     def add_dataset(self) -> global___Update.AddDataset: ...
@@ -207,7 +207,7 @@ class Update(google.protobuf.message.Message):
     @property
     def begin_stream(self) -> global___Update.BeginStream: ...
     @property
-    def set_board(self) -> global___Update.SetBoard: ...
+    def set_claim_table(self) -> global___Update.SetClaimTable: ...
     @property
     def note_cancelled(self) -> global___Update.NoteCancelled: ...
     def __init__(
@@ -224,11 +224,11 @@ class Update(google.protobuf.message.Message):
         add_task: global___Update.AddTask | None = ...,
         set_job_counters: global___Update.SetJobCounters | None = ...,
         begin_stream: global___Update.BeginStream | None = ...,
-        set_board: global___Update.SetBoard | None = ...,
+        set_claim_table: global___Update.SetClaimTable | None = ...,
         note_cancelled: global___Update.NoteCancelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "note_cancelled", b"note_cancelled", "set_board", b"set_board", "set_job_counters", b"set_job_counters"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "note_cancelled", b"note_cancelled", "set_board", b"set_board", "set_job_counters", b"set_job_counters"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["change", b"change"]) -> typing_extensions.Literal["add_dataset", "drop_dataset", "add_job", "drop_job", "add_client", "drop_client", "add_worker", "drop_worker", "add_task", "set_job_counters", "begin_stream", "set_board", "note_cancelled"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "note_cancelled", b"note_cancelled", "set_claim_table", b"set_claim_table", "set_job_counters", b"set_job_counters"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["add_client", b"add_client", "add_dataset", b"add_dataset", "add_job", b"add_job", "add_task", b"add_task", "add_worker", b"add_worker", "begin_stream", b"begin_stream", "change", b"change", "drop_client", b"drop_client", "drop_dataset", b"drop_dataset", "drop_job", b"drop_job", "drop_worker", b"drop_worker", "note_cancelled", b"note_cancelled", "set_claim_table", b"set_claim_table", "set_job_counters", b"set_job_counters"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["change", b"change"]) -> typing_extensions.Literal["add_dataset", "drop_dataset", "add_job", "drop_job", "add_client", "drop_client", "add_worker", "drop_worker", "add_task", "set_job_counters", "begin_stream", "set_claim_table", "note_cancelled"] | None: ...
 
 global___Update = Update

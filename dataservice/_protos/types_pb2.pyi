@@ -685,7 +685,7 @@ global___Records = Records
 
 @typing_extensions.final
 class Start(google.protobuf.message.Message):
-    """How an opening begins."""
+    """How a session begins."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -699,9 +699,9 @@ class Start(google.protobuf.message.Message):
     changes: builtins.str
     """JSON: how a resume has changed the plan"""
     incarnation: builtins.int
-    """of the dispatcher. No other one knows the opening's leases"""
+    """of the dispatcher. No other one knows the session's leases"""
     shared: builtins.bool
-    """JoinOpening made it"""
+    """JoinSession made it"""
     @property
     def order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """from a sampler, for each split. It goes no further than the workers"""

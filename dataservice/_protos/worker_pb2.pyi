@@ -42,8 +42,8 @@ class GetElementRequest(google.protobuf.message.Message):
         def ClearField(self, field_name: typing_extensions.Literal["compression", b"compression", "version", b"version"]) -> None: ...
 
     @typing_extensions.final
-    class Follow(google.protobuf.message.Message):
-        """Asks for every frame of an opening that this task computes, as it is finished."""
+    class Subscribe(google.protobuf.message.Message):
+        """Asks for every frame of a session that this task computes, as it is finished."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -53,7 +53,7 @@ class GetElementRequest(google.protobuf.message.Message):
         INPUTS_BUDGET_BYTES_FIELD_NUMBER: builtins.int
         TRANSPORT_FIELD_NUMBER: builtins.int
         START_FIELD_NUMBER: builtins.int
-        SHARED_OPENING_FIELD_NUMBER: builtins.int
+        SHARED_SESSION_FIELD_NUMBER: builtins.int
         JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
         STRIDE_FIELD_NUMBER: builtins.int
         PHASE_FIELD_NUMBER: builtins.int
@@ -69,8 +69,8 @@ class GetElementRequest(google.protobuf.message.Message):
         """between executors and the stages before"""
         @property
         def start(self) -> dataservice._protos.types_pb2.Start: ...
-        shared_opening: builtins.int
-        """With a shared opening, the request's own `opening` only names this follower."""
+        shared_session: builtins.int
+        """With a shared session, the request's own `session` only names this follower."""
         job_client_id: builtins.int
         stride: builtins.int
         """it wants the positions that leave `phase` when divided by this"""
@@ -89,7 +89,7 @@ class GetElementRequest(google.protobuf.message.Message):
             inputs_budget_bytes: builtins.int = ...,
             transport: builtins.str = ...,
             start: dataservice._protos.types_pb2.Start | None = ...,
-            shared_opening: builtins.int = ...,
+            shared_session: builtins.int = ...,
             job_client_id: builtins.int = ...,
             stride: builtins.int = ...,
             phase: builtins.int = ...,
@@ -97,7 +97,7 @@ class GetElementRequest(google.protobuf.message.Message):
             early: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["address", b"address", "claims", b"claims", "start", b"start"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "early", b"early", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "phase", b"phase", "shared_opening", b"shared_opening", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "early", b"early", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "phase", b"phase", "shared_session", b"shared_session", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
 
     @typing_extensions.final
     class Claims(google.protobuf.message.Message):
@@ -116,7 +116,7 @@ class GetElementRequest(google.protobuf.message.Message):
 
     @typing_extensions.final
     class Fetch(google.protobuf.message.Message):
-        """Elements of frames that an opening holds, for the stage after them. Each part gets an answer, in order."""
+        """Elements of frames that a session holds, for the stage after them. Each part gets an answer, in order."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -206,11 +206,11 @@ class GetElementRequest(google.protobuf.message.Message):
         def ClearField(self, field_name: typing_extensions.Literal["slot", b"slot", "task_id", b"task_id"]) -> None: ...
 
     TASK_ID_FIELD_NUMBER: builtins.int
-    OPENING_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     HELLO_FIELD_NUMBER: builtins.int
-    FOLLOW_FIELD_NUMBER: builtins.int
-    TAKEN_SPLIT_FIELD_NUMBER: builtins.int
+    SUBSCRIBE_FIELD_NUMBER: builtins.int
+    ACK_SPLIT_FIELD_NUMBER: builtins.int
     CLOSE_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     READ_FIELD_NUMBER: builtins.int
@@ -218,18 +218,18 @@ class GetElementRequest(google.protobuf.message.Message):
     PASSED_FIELD_NUMBER: builtins.int
     CLAIMS_FIELD_NUMBER: builtins.int
     PING_FIELD_NUMBER: builtins.int
-    STEP_OUT_FIELD_NUMBER: builtins.int
+    SWITCH_SESSION_FIELD_NUMBER: builtins.int
     BEGUN_FIELD_NUMBER: builtins.int
     RETURNED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
-    opening: builtins.int
+    session: builtins.int
     request_id: builtins.int
     """echoed in the answer"""
     @property
     def hello(self) -> global___GetElementRequest.Hello: ...
     @property
-    def follow(self) -> global___GetElementRequest.Follow: ...
-    taken_split: builtins.int
+    def subscribe(self) -> global___GetElementRequest.Subscribe: ...
+    ack_split: builtins.int
     """the reader took the followed frame that starts here, which frees its budget"""
     close: builtins.bool
     @property
@@ -244,7 +244,7 @@ class GetElementRequest(google.protobuf.message.Message):
     def claims(self) -> global___GetElementRequest.Claims: ...
     ping: builtins.bool
     """answered by an empty response"""
-    step_out: builtins.bool
+    switch_session: builtins.bool
     """like close, from a follower that goes on elsewhere and may come back"""
     begun: builtins.bool
     """the loop has come to an epoch that was followed early. Answered by fresh, or an error"""
@@ -255,11 +255,11 @@ class GetElementRequest(google.protobuf.message.Message):
         self,
         *,
         task_id: builtins.int = ...,
-        opening: builtins.int = ...,
+        session: builtins.int = ...,
         request_id: builtins.int = ...,
         hello: global___GetElementRequest.Hello | None = ...,
-        follow: global___GetElementRequest.Follow | None = ...,
-        taken_split: builtins.int = ...,
+        subscribe: global___GetElementRequest.Subscribe | None = ...,
+        ack_split: builtins.int = ...,
         close: builtins.bool = ...,
         fetch: global___GetElementRequest.Fetch | None = ...,
         read: global___GetElementRequest.Read | None = ...,
@@ -267,13 +267,13 @@ class GetElementRequest(google.protobuf.message.Message):
         passed: builtins.int = ...,
         claims: global___GetElementRequest.Claims | None = ...,
         ping: builtins.bool = ...,
-        step_out: builtins.bool = ...,
+        switch_session: builtins.bool = ...,
         begun: builtins.bool = ...,
         returned: collections.abc.Iterable[global___GetElementRequest.Slot] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "begun", b"begun", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "step_out", b"step_out", "taken_split", b"taken_split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "awaited", b"awaited", "begun", b"begun", "claims", b"claims", "close", b"close", "fetch", b"fetch", "follow", b"follow", "hello", b"hello", "opening", b"opening", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "step_out", b"step_out", "taken_split", b"taken_split", "task_id", b"task_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "follow", "taken_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping", "step_out", "begun"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["ack_split", b"ack_split", "action", b"action", "awaited", b"awaited", "begun", b"begun", "claims", b"claims", "close", b"close", "fetch", b"fetch", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "subscribe", b"subscribe", "switch_session", b"switch_session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["ack_split", b"ack_split", "action", b"action", "awaited", b"awaited", "begun", b"begun", "claims", b"claims", "close", b"close", "fetch", b"fetch", "hello", b"hello", "passed", b"passed", "ping", b"ping", "read", b"read", "request_id", b"request_id", "returned", b"returned", "session", b"session", "subscribe", b"subscribe", "switch_session", b"switch_session", "task_id", b"task_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["hello", "subscribe", "ack_split", "close", "fetch", "read", "awaited", "passed", "claims", "ping", "switch_session", "begun"] | None: ...
 
 global___GetElementRequest = GetElementRequest
 
@@ -324,7 +324,7 @@ class GetElementResponse(google.protobuf.message.Message):
         def WhichOneof(self, oneof_group: typing_extensions.Literal["_start", b"_start"]) -> typing_extensions.Literal["start"] | None: ...
 
     TASK_ID_FIELD_NUMBER: builtins.int
-    OPENING_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     END_OF_SEQUENCE_FIELD_NUMBER: builtins.int
@@ -343,7 +343,7 @@ class GetElementResponse(google.protobuf.message.Message):
     FRESH_FIELD_NUMBER: builtins.int
     UNCONFIRMED_FIELD_NUMBER: builtins.int
     task_id: builtins.int
-    opening: builtins.int
+    session: builtins.int
     request_id: builtins.int
     @property
     def error(self) -> dataservice._protos.types_pb2.Error: ...
@@ -371,14 +371,14 @@ class GetElementResponse(google.protobuf.message.Message):
     """where an executor has been for long"""
     in_setup: builtins.bool
     fresh: builtins.bool
-    """nothing has changed that the opening's early work read"""
+    """nothing has changed that the session's early work read"""
     unconfirmed: builtins.bool
-    """With fresh: no client has seen the opening confirmed yet, so use no frame until every worker has said fresh."""
+    """With fresh: no client has seen the session confirmed yet, so use no frame until every worker has said fresh."""
     def __init__(
         self,
         *,
         task_id: builtins.int = ...,
-        opening: builtins.int = ...,
+        session: builtins.int = ...,
         request_id: builtins.int = ...,
         error: dataservice._protos.types_pb2.Error | None = ...,
         end_of_sequence: builtins.bool = ...,
@@ -398,7 +398,7 @@ class GetElementResponse(google.protobuf.message.Message):
         unconfirmed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["error", b"error", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "fresh", b"fresh", "goodbye", b"goodbye", "in_setup", b"in_setup", "opening", b"opening", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id", "unconfirmed", b"unconfirmed"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["end_of_sequence", b"end_of_sequence", "error", b"error", "file_follows", b"file_follows", "fresh", b"fresh", "goodbye", b"goodbye", "in_setup", b"in_setup", "part", b"part", "read_only", b"read_only", "records", b"records", "request_id", b"request_id", "session", b"session", "skips", b"skips", "slot", b"slot", "slot_bytes", b"slot_bytes", "split_count", b"split_count", "stuck", b"stuck", "task_ended", b"task_ended", "task_id", b"task_id", "unconfirmed", b"unconfirmed"]) -> None: ...
 
 global___GetElementResponse = GetElementResponse
 

@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from dataservice.client.epoch import Stretch, Take
-from dataservice.integrations.handover import Handover
+from dataservice.integrations.converter import Converter
 from dataservice.reader.meter import Meter
 
 _DEPTH = 2
@@ -25,10 +25,10 @@ class _Failed:
 class DevicePrefetch:
     """Only the loop's thread calls it. `wait` and `poll` give the epoch's next stretch, and `poll` never waits."""
 
-    def __init__(self, wait: Take, poll: Take, handover: Handover, meter: Meter) -> None:
+    def __init__(self, wait: Take, poll: Take, converter: Converter, meter: Meter) -> None:
         self._wait = wait
         self._poll = poll
-        self._handover = handover
+        self._converter = converter
         self._meter = meter
         self._stretch: Stretch | None = None
         """What is left of the latest one."""
@@ -50,7 +50,7 @@ class DevicePrefetch:
         self._under_way -= 1
         if isinstance(sent, _Failed):
             raise sent.error
-        return Stretch(None, range(1), [self._handover.receive(sent)])
+        return Stretch(None, range(1), [self._converter.receive(sent)])
 
     def _submit(self, take: Take) -> bool:
         """Decodes the next batch and passes it to the thread. False if there is none."""
@@ -74,7 +74,7 @@ class DevicePrefetch:
         while (item := self._decoded.get()) is not None:
             try:
                 if not isinstance(item[0], _Failed):
-                    item[0] = self._handover.send(item[0])
+                    item[0] = self._converter.send(item[0])
             except BaseException as error:
                 item[0] = _Failed(error)
             self._sent.put(item)

@@ -98,7 +98,7 @@ class Anticipation:
                 self._ready.append((self._made(stretch, made), self._receipts))
                 self._receipts = []
                 continue
-            if not (self._may_copy() if self._in_client else followers.have_plain_piece):
+            if not (self._may_copy() if self._in_client else followers.have_plain_chunk):
                 return
             followers.receipts = self._receipts
             pulled = run.pull_ahead()
@@ -114,7 +114,7 @@ class Anticipation:
         return has_room and not self._followers.saw_pickles
 
     def _made(self, stretch: Stretch, most: int) -> Stretch:
-        """Only a piece's first stretch, since two threads cannot read one frame at once."""
+        """Only a chunk's first stretch, since two threads cannot read one frame at once."""
         content, indices, _ = stretch
         if (make := self._make) is None or not most or indices.start >= indices.step:
             return stretch

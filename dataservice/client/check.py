@@ -15,9 +15,9 @@ from dataservice import arguments, linux, pickling
 from dataservice._native.memory import Buffer
 from dataservice._protos import types_pb2
 from dataservice.dataset.dataset import Dataset, plan_of
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.probe import Findings, Probe, first_difference
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.run.probe import Findings, Probe, first_difference
 from dataservice.dataset.snapshot.building import without_snapshots
 from dataservice.errors import DeadlineExceeded, FailedPrecondition, UserCodeError
 from dataservice.wire import definition

@@ -12,14 +12,21 @@ from typing import Any
 from dataservice import arguments, linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
+from dataservice.client.chunks import ReadOptions
 from dataservice.client.job import Job
-from dataservice.client.pieces import ReadOptions
 from dataservice.client.ranks import RankWatch, Share
-from dataservice.client.services import Service, check_service, is_remote, shares_machine, site_of, site_on_demand
+from dataservice.client.services import (
+    Service,
+    address_of_service,
+    address_on_demand,
+    check_service,
+    is_remote,
+    shares_machine,
+)
 from dataservice.client.settings import Settings
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.sampled import Sampled
-from dataservice.dataset.turns import with_turns
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.run.rank_slice import with_rank_slice
+from dataservice.dataset.steps.sampled import Sampled
 from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.integrations.world import World, current_world
 from dataservice.reader.links import Links
@@ -95,8 +102,8 @@ class Connector:
         self._plan = self._job_plan = plan
         if self.inline:
             return
-        if self._takes_turns(plan):
-            self._job_plan = with_turns(plan)
+        if self._computes_rank_slice(plan):
+            self._job_plan = with_rank_slice(plan)
         former = self._dataset if isinstance(self._dataset, PackedDataset) else None
         packed = pack(self._job_plan, with_variables=not is_remote(self._service), like=former)
         packed.definition.reloads = reloads
@@ -113,7 +120,7 @@ class Connector:
         other.use(plan)
         return other
 
-    def _takes_turns(self, plan: Plan) -> bool:
+    def _computes_rank_slice(self, plan: Plan) -> bool:
         return self.settings.in_rounds and self._by_machine and plan.indexed and not self._is_sampled
 
     @property
@@ -136,8 +143,10 @@ class Connector:
         shared = key is not None or (settings.in_rounds and not self._by_machine)
         if settings.in_rounds and shared:
             creation.num_consumers, creation.remainder = len(readers), read.share.remainder
-        turns = readers if len(readers) < read.share.consumers and self._job_plan is not self._plan else None
-        return dataclasses.replace(read, shared=shared, claiming=is_claimed(creation), turns=turns), creation
+        local_ranks = readers if len(readers) < read.share.consumers and self._job_plan is not self._plan else None
+        return dataclasses.replace(
+            read, shared=shared, claiming=is_claimed(creation), local_ranks=local_ranks
+        ), creation
 
     def _key(self, read: ReadOptions, readers: range) -> pb.JobKey | None:
         """By which the clients that are to share a job find it."""
@@ -193,13 +202,15 @@ class Connector:
             readers = self._readers(options.share, world)
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
         service = self._service
-        site = (
-            site_on_demand(world, self.executors, self.meter) if service is None else site_of(service, options.timeout)
+        service_address = (
+            address_on_demand(world, self.executors, self.meter)
+            if service is None
+            else address_of_service(service, options.timeout)
         )
         request = pb.GetOrCreateJobRequest()
         request.CopyFrom(creation)
         links = Links(settings.transport, settings.compression)
-        job = Job(site, self._dataset, self._job_plan, request, links, ranks, self.meter)
+        job = Job(service_address, self._dataset, self._job_plan, request, links, ranks, self.meter)
         job.start(options.timeout)
         return job
 

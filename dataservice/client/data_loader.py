@@ -16,23 +16,23 @@ except ImportError as error:
     raise ImportError("ds.DataLoader needs PyTorch: pip install torch") from error
 
 from dataservice import arguments, linux
+from dataservice.client.chunks import ReadOptions
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import Epoch
 from dataservice.client.loader import Loader
-from dataservice.client.pieces import ReadOptions
 from dataservice.client.same_data import is_sharded, warn_of_same_data
 from dataservice.client.sampled_epoch import SampledEpoch
 from dataservice.client.sampler import Sampling
 from dataservice.client.services import Service
 from dataservice.client.settings import Settings
-from dataservice.dataset import seeding
 from dataservice.dataset.dataset import Dataset, plan_of
-from dataservice.dataset.index import divide_up
-from dataservice.dataset.plan import Options, Plan
-from dataservice.dataset.resume import Place
-from dataservice.dataset.sampled import Fetch, Sampled
-from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.stage import SPLIT_SIZE
+from dataservice.dataset.plan.plan import Options, Plan
+from dataservice.dataset.plan.stage import SPLIT_SIZE
+from dataservice.dataset.primitives import seeding
+from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.state.resume import Place
+from dataservice.dataset.steps.index import divide_up
+from dataservice.dataset.steps.sampled import Fetch, Sampled
 from dataservice.errors import InvalidArgument
 from dataservice.integrations.collate import collate
 from dataservice.integrations.torch_datasets import IterableReader, MapReader

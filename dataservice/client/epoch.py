@@ -1,4 +1,4 @@
-"""One run through an epoch: which of the pieces' elements come next, and how far the loop has got."""
+"""One run through an epoch: which of the chunks' elements come next, and how far the loop has got."""
 
 import collections
 import contextlib
@@ -8,22 +8,22 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from dataservice.client.chunks import ReadOptions, remote_chunks
 from dataservice.client.job import Job
-from dataservice.client.pieces import ReadOptions, remote_pieces
 from dataservice.client.waiter import Waiter
-from dataservice.dataset.drive import Pieces, SkipLog
-from dataservice.dataset.inline import inline_pieces
-from dataservice.dataset.inputs import Piece
-from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.resume import Place, place_at, verify
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.inputs import Chunk
+from dataservice.dataset.run.feeder import Chunks, SkipLog
+from dataservice.dataset.run.inline import inline_chunks
+from dataservice.dataset.state.resume import Place, place_at, verify
+from dataservice.dataset.state.split_log import NOT_DETERMINISTIC, SplitLog
 from dataservice.errors import FailedPrecondition
 from dataservice.reader.holding import Holding
 
 MAX_UNCONSUMED = 1024
 
 _SETTLE_SECONDS = 0.25
-_MAX_EMPTY_PIECES = 64
+_MAX_EMPTY_CHUNKS = 64
 _FRESH_SECONDS = 2.0  # for the workers to say whether their early work is still valid
 
 
@@ -53,19 +53,19 @@ class Epoch:
             job.holdings.add(self.waiter.holding)
         self.plan = plan.variant(origin.changes)
         """As it runs in this epoch."""
-        self._ledger = Ledger(self.plan, self.plan.address(origin.epoch), origin.position, origin.cursor)
+        self._split_log = SplitLog(self.plan, self.plan.address(origin.epoch), origin.position, origin.cursor)
         self.skips = SkipLog()
-        self._pieces = self._open(self._ledger, origin.position, options, self.skips)
-        self.position, self.counted = origin.position, self._ledger.first_position
-        """Of the next round, which the loader moves as it yields, and of the end of the pieces so far."""
+        self._chunks = self._open(self._split_log, origin.position, options, self.skips)
+        self.position, self.counted = origin.position, self._split_log.first_position
+        """Of the next round, which the loader moves as it yields, and of the end of the chunks so far."""
         self._taken = origin.position
         """Of the next round to take, which may be ahead of the loop."""
-        self._held: collections.deque[tuple[int, Piece]] = collections.deque()
+        self._held: collections.deque[tuple[int, Chunk]] = collections.deque()
         self.turn = threading.Lock()
-        """Where several threads pull its pieces, each holds this meanwhile, and then calls `end_turn`."""
+        """Where several threads pull its chunks, each holds this meanwhile, and then calls `end_turn`."""
         self.open, self.finished = True, False
         self._ended = False
-        """Whether the last piece has come."""
+        """Whether the last chunk has come."""
         self._error: BaseException | None = None
         self._unverified = origin.position > 0
         in_order = job is None or not options.unordered_by or options.ends_in_client(self.plan)
@@ -73,10 +73,10 @@ class Epoch:
         self.before: Epoch | None = None
         """The epoch before it, if that was read to its end."""
 
-    def _open(self, ledger: Ledger, position: int, options: ReadOptions, skips: SkipLog) -> Pieces:
+    def _open(self, split_log: SplitLog, position: int, options: ReadOptions, skips: SkipLog) -> Chunks:
         if self._job is None or self.waiter is None:
-            return inline_pieces(ledger.plan, ledger.address, ledger, skips)
-        return remote_pieces(self._job, options, ledger, position, skips, self.waiter)
+            return inline_chunks(split_log.plan, split_log.address, split_log, skips)
+        return remote_chunks(self._job, options, split_log, position, skips, self.waiter)
 
     def is_for(self, job: Job | None, options: ReadOptions) -> bool:
         return (job, options) == (self._job, self._options)
@@ -97,7 +97,7 @@ class Epoch:
         followers.early = True
         while not self.is_under_way:
             try:
-                self._admit(next(self._pieces, False))
+                self._admit(next(self._chunks, False))
             except Exception as error:
                 self._error = error
             if (left := deadline - time.monotonic()) <= 0:
@@ -137,7 +137,7 @@ class Epoch:
         return length is not None and length < position + self._share.least_round
 
     def _known_length(self) -> int | None:
-        return self._ledger.plan.length if self._ledger.plan.indexed else None
+        return self._split_log.plan.length if self._split_log.plan.indexed else None
 
     def count_round(self) -> None:
         """Waits until the next round is counted, or the epoch has ended. An error is kept until the loop is there."""
@@ -167,19 +167,19 @@ class Epoch:
 
     def _cut(self) -> Stretch:
         consumers, index = self._share.consumers, self._share.index
-        mine, (start, piece) = self._taken + index, self._held[0]
-        stop = min(start + piece.count, max(self.counted - (consumers - 1 - index), mine + 1))
+        mine, (start, chunk) = self._taken + index, self._held[0]
+        stop = min(start + chunk.count, max(self.counted - (consumers - 1 - index), mine + 1))
         indices = range(mine - start, stop - start, consumers)
         self._taken += len(indices) * consumers
-        return Stretch(piece.content, indices, [])
+        return Stretch(chunk.content, indices, [])
 
     def counted_stretch(self) -> Stretch | None:
-        """The next one, if the pieces so far hold it."""
+        """The next one, if the chunks so far hold it."""
         return self._cut() if self._error is None and self._has_round() else None
 
     def ready_stretch(self) -> Stretch | None:
         """The next one, if it takes no wait. Only for the loop's thread, since it may run user code."""
-        for _ in range(_MAX_EMPTY_PIECES):
+        for _ in range(_MAX_EMPTY_CHUNKS):
             stretch = self.counted_stretch()
             if stretch is not None or not self.pull_ahead():
                 return stretch
@@ -194,45 +194,45 @@ class Epoch:
         if self._error is not None or self._ended:
             return False
         try:
-            if (piece := next(self._pieces, None)) is not None:
-                self._admit(piece)
+            if (chunk := next(self._chunks, None)) is not None:
+                self._admit(chunk)
         except Exception as error:
             self._error = error
             return False
-        return piece is not None
+        return chunk is not None
 
     def end_turn(self) -> None:
         if not self.open:
             self.close()
 
     def _pull(self) -> None:
-        """Takes a piece, or waits a moment for one."""
+        """Takes a chunk, or waits a moment for one."""
         try:
-            piece = next(self._pieces, False)
-            self._admit(piece)
+            chunk = next(self._chunks, False)
+            self._admit(chunk)
         except BaseException as error:
             self._error = error
             if not isinstance(error, Exception):
                 raise
             return
-        if self.waiter is None or piece is False:
+        if self.waiter is None or chunk is False:
             return
-        if isinstance(piece, Piece) and piece.count:
+        if isinstance(chunk, Chunk) and chunk.count:
             self.waiter.reset()
         else:
-            self.waiter.wait(block=piece is None)
+            self.waiter.wait(block=chunk is None)
 
-    def _admit(self, piece: Piece | bool | None) -> None:
-        counted = self.counted + (piece.count if isinstance(piece, Piece) else 0)
-        if self._unverified and (counted > self.origin.position or piece is False):
-            verify(self._ledger, self.origin)
+    def _admit(self, chunk: Chunk | bool | None) -> None:
+        counted = self.counted + (chunk.count if isinstance(chunk, Chunk) else 0)
+        if self._unverified and (counted > self.origin.position or chunk is False):
+            verify(self._split_log, self.origin)
             self._unverified = False
-        if isinstance(piece, Piece) and piece.count:
-            self._held.append((self.counted, piece))
-        self.counted, self._ended = counted, piece is False
+        if isinstance(chunk, Chunk) and chunk.count:
+            self._held.append((self.counted, chunk))
+        self.counted, self._ended = counted, chunk is False
         if not self._unverified and time.monotonic() > self._settle_at:
             self._settle_at, position = time.monotonic() + _SETTLE_SECONDS, min(self.position, self.counted)
-            self._ledger.settle(position, position - MAX_UNCONSUMED * self._share.consumers)
+            self._split_log.settle(position, position - MAX_UNCONSUMED * self._share.consumers)
 
     def _padding(self, position: int) -> Any:
         """An element from the start of the epoch, from a reading of its own. A short epoch is used again and again.
@@ -246,13 +246,13 @@ class Epoch:
             position %= plan.length
         split = position // plan.last.split_length if plan.indexed and plan.length else 0
         start = plan.last.start_of(split)
-        ledger = Ledger(plan, self._ledger.address, start, [split, start, [], None] if split else None)
-        with contextlib.closing(self._open(ledger, start, self._options.alone(), SkipLog(quiet=True))) as pieces:
-            for piece in pieces:
-                if piece is not None and position < start + piece.count:
-                    return piece.content[position - start]
-                start += piece.count if piece else 0
-                if self.waiter is not None and piece is None:
+        split_log = SplitLog(plan, self._split_log.address, start, [split, start, [], None] if split else None)
+        with contextlib.closing(self._open(split_log, start, self._options.alone(), SkipLog(quiet=True))) as chunks:
+            for chunk in chunks:
+                if chunk is not None and position < start + chunk.count:
+                    return chunk.content[position - start]
+                start += chunk.count if chunk else 0
+                if self.waiter is not None and chunk is None:
                     self.waiter.wait()
         if not (start and self.origin.changes):
             raise FailedPrecondition(
@@ -265,16 +265,16 @@ class Epoch:
         position = self.position - unconsumed * self._share.consumers
         if (self.finished and not unconsumed) or (position > self.origin.position and self._is_over_at(position)):
             return Place(self.origin.epoch + 1, after_end=True)
-        return self.origin if position == self.origin.position else place_at(self._ledger, position, self.origin)
+        return self.origin if position == self.origin.position else place_at(self._split_log, position, self.origin)
 
     def close(self) -> None:
-        """Safe in a finalizer. If a thread is pulling pieces, that one closes them when it is done."""
+        """Safe in a finalizer. If a thread is pulling chunks, that one closes them when it is done."""
         self.open = False
         if not self.turn.acquire(blocking=False):
             return
         try:
             self._error = None
-            self._pieces.close()
+            self._chunks.close()
             self._held.clear()
             if self.waiter is not None:
                 self.waiter.close()

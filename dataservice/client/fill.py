@@ -8,13 +8,13 @@ from typing import NamedTuple
 from dataservice.client.distribute import distribute
 from dataservice.cluster.local import LocalCluster
 from dataservice.dataset.dataset import Dataset, plan_of
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.snapshot.building import snapshots_in
 from dataservice.dataset.snapshot.by_shard import filling_plan
 from dataservice.dataset.snapshot.finished import split_counts
 from dataservice.dataset.snapshot.indexed import Snapshot
 from dataservice.dataset.snapshot.staged import StagedSnapshot
-from dataservice.dataset.snapshot.store import MANIFEST, Store, read_sealed
+from dataservice.dataset.snapshot.store import MANIFEST, Store, read_checked
 from dataservice.errors import FailedPrecondition, InvalidArgument
 
 
@@ -66,7 +66,7 @@ def _finish(store: Store) -> None:
     store.describe()
     store.sweep()
     try:
-        split_counts(store, read_sealed(os.path.join(store.folder, MANIFEST)))
+        split_counts(store, read_checked(os.path.join(store.folder, MANIFEST)))
     except FailedPrecondition as error:
         raise FailedPrecondition(
             f"the workers have filled {store.folder}, but this host does not see all of it. It must be on a disk "

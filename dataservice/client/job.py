@@ -12,8 +12,8 @@ from dataservice import linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
-from dataservice.client.services import Site
-from dataservice.dataset.plan import Plan
+from dataservice.client.services import ServiceAddress
+from dataservice.dataset.plan.plan import Plan
 from dataservice.errors import (
     Cancelled,
     DataLoss,
@@ -29,8 +29,8 @@ from dataservice.reader.holding import Holding
 from dataservice.reader.links import Links
 from dataservice.reader.meter import Meter
 from dataservice.rpc.channel import TRIES, Channel
-from dataservice.rpc.dispatcher_client import fetch_secrets, register
 from dataservice.rpc.modes import COPY_BITS, is_claimed
+from dataservice.rpc.registration import fetch_secrets, register
 from dataservice.wait_reports import WaitReports
 from dataservice.wire.definition import PackedDataset
 
@@ -53,7 +53,7 @@ class Job:
 
     def __init__(
         self,
-        site: Site,
+        service_address: ServiceAddress,
         dataset: str | PackedDataset,
         plan: Plan | None,
         creation: pb.GetOrCreateJobRequest,
@@ -62,7 +62,7 @@ class Job:
         meter: Meter,
     ) -> None:
         self._channel, self._dataset, self._creation = (
-            Channel("Dispatcher", site.address, renews=True),
+            Channel("Dispatcher", service_address.address, renews=True),
             dataset,
             creation,
         )
@@ -71,7 +71,7 @@ class Job:
         self._work_before = self._work = pb.JobOverview()
         self._lost_at: float | None = None
         """Since when a dispatcher that once had the job has not known it."""
-        self.plan, self.links, self._tend = plan, links, site.tend
+        self.plan, self.links, self._tend = plan, links, service_address.tend
         self._secrets = dataset.secrets if isinstance(dataset, PackedDataset) else None
         """Kept for a dispatcher that restarts. Those of a registered dataset are None until they are fetched."""
         self._secrets_sent_to = 0
@@ -263,7 +263,9 @@ class Job:
         if member is not None and member.handed_back and self.client.id:
             request = self._request(0)
             with contextlib.suppress(DataServiceError):
-                member.learn(self._channel.call("GetTasks", request, pb.GetTasksResponse, _HAND_BACK_SECONDS).board)
+                member.learn(
+                    self._channel.call("GetTasks", request, pb.GetTasksResponse, _HAND_BACK_SECONDS).claim_table
+                )
                 member.confirm(request.check_in)
 
     def _hand_back_all(self, member: Member) -> None:
@@ -288,7 +290,7 @@ class Job:
         self.links.timeout, self.client.may_merge = answer.timeout_seconds, answer.may_merge
         self.links.incarnation = answer.incarnation
         if self.client.member is not None:
-            self.client.member.learn(answer.board)
+            self.client.member.learn(answer.claim_table)
         if self.ranks is not None:
             try:
                 self.ranks.observe(answer.consumers)

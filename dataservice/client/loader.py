@@ -14,19 +14,19 @@ from typing import Any, TypeVar
 from dataservice import arguments
 from dataservice.client.ahead import DevicePrefetch
 from dataservice.client.anticipation import Anticipation
+from dataservice.client.chunks import ReadOptions
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Make, Stretch, Take
 from dataservice.client.job import Job
 from dataservice.client.next_epoch import NextEpoch
-from dataservice.client.pieces import ReadOptions
 from dataservice.client.same_data import SameDataCheck, is_sharded
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
-from dataservice.dataset.dataset import known_length
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.resume import Place, place_of, state_of
-from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.snapshot.by_shard import SnapshotShards
+from dataservice.dataset.state.resume import Place, place_of, state_of
+from dataservice.dataset.steps.step import known_length
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.integrations.world import current_world
 from dataservice.rpc.modes import COPY_BITS
@@ -299,17 +299,17 @@ class Loader:
 
     @contextlib.contextmanager
     def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Make]]:
-        handover = self._connector.settings.handover
-        handover.begin()
+        converter = self._connector.settings.converter
+        converter.begin()
         # Inline, user code draws from the loop's global generators, so nothing may run beside the loop.
-        to_device = handover.ahead and run.waiter is not None
-        make = operator.getitem if to_device else handover.maker()
+        to_device = converter.ahead and run.waiter is not None
+        make = operator.getitem if to_device else converter.maker()
         in_client = options.ends_in_client(run.plan)
         on_demand = options.claiming or options.parallel or (in_client and options.prefetch_bytes)
         with contextlib.ExitStack() as stack:
             ahead = None
             if run.waiter is not None and not on_demand:
-                in_any_thread = to_device or handover.suits_any_thread
+                in_any_thread = to_device or converter.suits_any_thread
                 ahead = Anticipation(run, run.waiter, make if in_any_thread else None, in_client)
                 stack.callback(ahead.close)
             take: Take = partial(self._meter.waiting_for, partial(self._wait, run, options, ahead, True))
@@ -318,7 +318,7 @@ class Loader:
                 take = partial(ahead.take, take)
                 poll = partial(ahead.take, poll)
             if to_device:
-                prefetch = DevicePrefetch(take, poll, handover, self._meter)
+                prefetch = DevicePrefetch(take, poll, converter, self._meter)
                 stack.callback(prefetch.close)
                 take = prefetch.take
             yield take, make

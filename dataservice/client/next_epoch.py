@@ -4,10 +4,10 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from dataservice.client.chunks import ReadOptions
 from dataservice.client.epoch import Epoch
 from dataservice.client.job import Job
-from dataservice.client.pieces import ReadOptions
-from dataservice.dataset.resume import Place
+from dataservice.dataset.state.resume import Place
 
 _ANSWER_SECONDS = 0.1
 

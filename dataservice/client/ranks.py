@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.dataset.index import divide_up
+from dataservice.dataset.steps.index import divide_up
 from dataservice.errors import FailedPrecondition
 from dataservice.wait_reports import WaitReports
 

@@ -8,10 +8,10 @@ import hashlib
 import time
 import warnings
 
-from dataservice.dataset.identity import identity_of
-from dataservice.dataset.index import Stride
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.signature import digest_of
+from dataservice.dataset.plan.identity import identity_of
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.signature import digest_of
+from dataservice.dataset.steps.index import Stride
 from dataservice.errors import InvalidArgument
 from dataservice.integrations.announcements import Announcements, announcements_of
 from dataservice.integrations.world import World

@@ -4,18 +4,19 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
+from dataservice.client.chunks import ReadOptions
 from dataservice.client.epoch import Epoch
 from dataservice.client.job import Job
-from dataservice.client.pieces import ReadOptions
 from dataservice.client.ranks import Share
 from dataservice.client.sampler import Order, checksum
-from dataservice.dataset import sampled
-from dataservice.dataset.drive import Pieces, SkipLog
-from dataservice.dataset.inputs import Piece
-from dataservice.dataset.ledger import Ledger
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.resume import Place
-from dataservice.dataset.turns import Turns, spread
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.sampler_order import with_order
+from dataservice.dataset.primitives.inputs import Chunk
+from dataservice.dataset.run.feeder import Chunks, SkipLog
+from dataservice.dataset.run.rank_slice import RankSlice, spread
+from dataservice.dataset.state.resume import Place
+from dataservice.dataset.state.split_log import SplitLog
+from dataservice.dataset.steps import sampled
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
 
 _PART_INDICES = 1 << 16
@@ -39,26 +40,26 @@ class SampledEpoch(Epoch):
     def _known_length(self) -> int | None:
         return self._order.length
 
-    def _open(self, ledger: Ledger, position: int, options: ReadOptions, skips: SkipLog) -> Pieces:
+    def _open(self, split_log: SplitLog, position: int, options: ReadOptions, skips: SkipLog) -> Chunks:
         if options is self._options:
             return self._parts(position, skips)
         return self._part(position, self._first[position : position + 1], options, skips)
 
-    def _parts(self, start: int, skips: SkipLog) -> Pieces:
+    def _parts(self, start: int, skips: SkipLog) -> Chunks:
         """The next part is begun while the last splits of this one are computed."""
-        pieces, stop = self._next_part(start, skips)
+        chunks, stop = self._next_part(start, skips)
         upcoming = None
         try:
             while stop > start:
-                for piece in pieces:
-                    start += piece.count if piece else 0
+                for chunk in chunks:
+                    start += chunk.count if chunk else 0
                     if upcoming is None and self._is_time_for_next_part(stop - start):
                         upcoming = self._next_part(stop, skips)
-                    yield piece
-                    del piece
-                (pieces, stop), upcoming = upcoming or self._next_part(stop, skips), None
+                    yield chunk
+                    del chunk
+                (chunks, stop), upcoming = upcoming or self._next_part(stop, skips), None
         finally:
-            pieces.close()
+            chunks.close()
             if upcoming is not None:
                 upcoming[0].close()
 
@@ -75,34 +76,34 @@ class SampledEpoch(Epoch):
         running = self.waiter.followers.running if self.waiter else ()
         return self.open and len(running) == 1 and not self.nears_end
 
-    def _next_part(self, start: int, skips: SkipLog) -> tuple[Pieces, int]:
+    def _next_part(self, start: int, skips: SkipLog) -> tuple[Chunks, int]:
         size = len(self._first[0]) if self._first and isinstance(self._first[0], list) else 1
         rounds = min(max(_PART_INDICES // max(size, 1), _PART_BATCHES[0]), _PART_BATCHES[1])
         batches = self._order.between(start, start + rounds * self._share.consumers)
         return self._part(start, batches, self._options, skips), start + len(batches)
 
-    def _part(self, start: int, batches: list[object], options: ReadOptions, skips: SkipLog) -> Pieces:
-        turns = Turns(start, options.share.consumers, options.share.index, 1)
-        own = batches[turns.lead :: turns.consumers]
-        order = [sampled.entry(turns.position(turn), checksum(batch), batch) for turn, batch in enumerate(own)]
-        pieces = _nothing()
+    def _part(self, start: int, batches: list[object], options: ReadOptions, skips: SkipLog) -> Chunks:
+        rank_slice = RankSlice(start, options.share.consumers, options.share.index, 1)
+        own = batches[rank_slice.lead :: rank_slice.consumers]
+        order = [sampled.entry(rank_slice.position(index), checksum(batch), batch) for index, batch in enumerate(own)]
+        chunks = _nothing()
         if order:
-            ledger = Ledger(sampled.with_order(self._plan, order), self._plan.address(self.origin.epoch))
-            pieces = super()._open(ledger, 0, replace(options, share=Share()), skips)
+            split_log = SplitLog(with_order(self._plan, order), self._plan.address(self.origin.epoch))
+            chunks = super()._open(split_log, 0, replace(options, share=Share()), skips)
         if order and self._job is not None:
-            pieces = _begun(pieces)
-            next(pieces)
-        return spread(pieces, turns, start, start + len(batches))
+            chunks = _begun(chunks)
+            next(chunks)
+        return spread(chunks, rank_slice, start, start + len(batches))
 
 
-def _nothing() -> Pieces:
+def _nothing() -> Chunks:
     yield from ()
 
 
-def _begun(pieces: Pieces) -> Pieces:
+def _begun(chunks: Chunks) -> Chunks:
     """Its first `next()` sets the workers going, and gives nothing."""
-    with contextlib.closing(pieces):
-        first: list[Piece | None] = [next(pieces, None)]
+    with contextlib.closing(chunks):
+        first: list[Chunk | None] = [next(chunks, None)]
         yield None
         yield first.pop()
-        yield from pieces
+        yield from chunks

@@ -20,7 +20,7 @@ Service: TypeAlias = str | LocalCluster | ClusterResolver
 _RESOLVE_AGAIN_SECONDS = 5.0
 
 
-class Site(NamedTuple):
+class ServiceAddress(NamedTuple):
     address: str
     tend: Callable[[], object] | None = None
     """Is called while there is trouble, and may raise, or return a new address. It keeps a LocalCluster alive."""
@@ -37,16 +37,16 @@ def check_service(service: Service) -> None:
         raise TypeError(f"a service is {kinds}, not {service!r:.200}")
 
 
-def site_of(service: Service, timeout: float | None) -> Site:
+def address_of_service(service: Service, timeout: float | None) -> ServiceAddress:
     check_service(service)
     if isinstance(service, str):
         service = restarts.owners.get(service, service)
     if isinstance(service, LocalCluster):
-        return Site(service.address, functools.partial(check_running, service))
-    return _resolved(service, timeout) if isinstance(service, ClusterResolver) else Site(service)
+        return ServiceAddress(service.address, functools.partial(check_running, service))
+    return _resolved(service, timeout) if isinstance(service, ClusterResolver) else ServiceAddress(service)
 
 
-def _resolved(resolver: ClusterResolver, timeout: float | None) -> Site:
+def _resolved(resolver: ClusterResolver, timeout: float | None) -> ServiceAddress:
     """A scheduler may start the dispatcher again elsewhere."""
     from dataservice.cluster.resolve import await_dispatcher, dispatcher_address  # loads every resolver
 
@@ -64,7 +64,7 @@ def _resolved(resolver: ClusterResolver, timeout: float | None) -> Site:
                 return None
         return None
 
-    return Site(address, ask_again)
+    return ServiceAddress(address, ask_again)
 
 
 def is_remote(service: Service | None) -> bool:
@@ -76,12 +76,12 @@ def shares_machine(world: World) -> bool:
     return linux.IS_LINUX and world.size > 1 and bool(world.run)
 
 
-def site_on_demand(world: World, executors: int | None, meter: Meter) -> Site:
+def address_on_demand(world: World, executors: int | None, meter: Meter) -> ServiceAddress:
     if shares_machine(world):
         shared = node_cluster(world.run, executors)
-        return Site(shared.ensure(), _tending(meter, shared.note_progress, shared.ensure))
+        return ServiceAddress(shared.ensure(), _tending(meter, shared.note_progress, shared.ensure))
     cluster = embedded_cluster(executors)
-    return Site(cluster.address, _tending(meter, cluster.note_progress, cluster.revive))
+    return ServiceAddress(cluster.address, _tending(meter, cluster.note_progress, cluster.revive))
 
 
 def _tending(meter: Meter, note_progress: Callable[[], None], revive: Callable[[], object]) -> Callable[[], object]:

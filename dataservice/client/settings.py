@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from dataservice import arguments
-from dataservice.client.pieces import ReadOptions
+from dataservice.client.chunks import ReadOptions
 from dataservice.client.ranks import REMAINDERS, Share
 from dataservice.errors import InvalidArgument
-from dataservice.integrations.handover import handover_for
+from dataservice.integrations.frameworks import converter_for
 from dataservice.integrations.world import current_world
 from dataservice.rpc.connection import COMPRESSIONS, TRANSPORTS
 from dataservice.rpc.modes import ProcessingMode
@@ -41,7 +41,7 @@ class Settings:
         arguments.one_of("remainder", remainder, REMAINDERS)
         arguments.one_of("target_workers", target_workers, ("any", "local"))
         self.transport, self.compression, self.local_only = transport, compression, target_workers == "local"
-        self.handover = handover_for(framework, device, pin)
+        self.converter = converter_for(framework, device, pin)
         self.mode, self.job_name = ProcessingMode.parse(processing_mode), _checked_name(job_name)
         self.finds_rank = isinstance(num_consumers, str)
         self.chose_share = num_consumers is not None or job_name is not None

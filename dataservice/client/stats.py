@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.dataset.gpu import GpuMap
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.shards import Interleave
-from dataservice.dataset.stopwatch import own_work_of
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.run.stopwatch import own_work_of
+from dataservice.dataset.steps.gpu import GpuMap
+from dataservice.dataset.steps.shards import Interleave
 
 HANDING_OVER = "handing over"
 """In place of a step's name: fetching a stage's inputs, and writing its frames."""

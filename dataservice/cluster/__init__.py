@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dataservice._protos.cluster_pb2 import ClusterDef
-    from dataservice.cluster.environment import TFConfigClusterResolver, TorchrunClusterResolver
     from dataservice.cluster.kubernetes import KubernetesClusterResolver
+    from dataservice.cluster.launchers import TFConfigClusterResolver, TorchrunClusterResolver
     from dataservice.cluster.ray_cluster import RayCluster
     from dataservice.cluster.ray_resolver import RayClusterResolver
     from dataservice.cluster.resolver import ClusterResolver, SimpleClusterResolver, UnionClusterResolver
@@ -37,8 +37,8 @@ _MODULES = {
     "RayClusterResolver": "cluster.ray_resolver",
     "SimpleClusterResolver": "cluster.resolver",
     "SlurmClusterResolver": "cluster.slurm",
-    "TFConfigClusterResolver": "cluster.environment",
-    "TorchrunClusterResolver": "cluster.environment",
+    "TFConfigClusterResolver": "cluster.launchers",
+    "TorchrunClusterResolver": "cluster.launchers",
     "UnionClusterResolver": "cluster.resolver",
 }
 

@@ -28,39 +28,39 @@ _STOP_SECONDS = 0.8
 _EXIT_SECONDS = 5.0
 _MOST_EXECUTORS_TOGETHER = 4
 
-_lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_parent_pipes: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-def _close_lifelines() -> None:
-    for lifeline in list(_lifelines):
-        lifeline.close()
+def _close_parent_pipes() -> None:
+    for parent_pipe in list(_parent_pipes):
+        parent_pipe.close()
 
 
 # A forked child must not keep the servers alive.
-os.register_at_fork(after_in_child=_close_lifelines)
+os.register_at_fork(after_in_child=_close_parent_pipes)
 
 
 class _Server:
-    """It sees its lifeline close however this program ends, also by `kill -9`."""
+    """It sees its parent pipe close however this program ends, also by `kill -9`."""
 
     process: "subprocess.Popen[bytes]"
     error_file: last_error.ErrorFile
 
     def __init__(self, role: str, *flags: str) -> None:
         self.role, self.flags = role, flags
-        self.lifeline, self.theirs = socket.socketpair()
-        self.lifeline.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        self.parent_pipe, self.theirs = socket.socketpair()
+        self.parent_pipe.setblocking(True)  # whatever socket.setdefaulttimeout() says
         self.restarts = restarts.Restarts(time.monotonic)
-        _lifelines.add(self.lifeline)
+        _parent_pipes.add(self.parent_pipe)
 
     def describe_end(self) -> str:
         """Completes a sentence about the server, once its process has ended."""
         return last_error.with_last_error(last_error.describe_status(self.process.wait()), self.error_file.text())
 
     def address(self) -> str:
-        self.lifeline.settimeout(_START_SECONDS)
+        self.parent_pipe.settimeout(_START_SECONDS)
         line = ""
-        with contextlib.suppress(OSError), self.lifeline.makefile(encoding="utf-8") as lines:
+        with contextlib.suppress(OSError), self.parent_pipe.makefile(encoding="utf-8") as lines:
             line = lines.readline().strip()
         if line.startswith(REFUSAL):
             raise FailedPrecondition(line.removeprefix(REFUSAL))
@@ -77,9 +77,9 @@ class _Server:
 
 def _launch(servers: list[_Server], token: tokens.Token) -> list[_Server]:
     """In one process."""
-    command = [sys.executable, "-m", *["dataservice.together"] * (len(servers) > 1)]
+    command = [sys.executable, "-m", *["dataservice.embedded_main"] * (len(servers) > 1)]
     for server in servers:
-        command += [f"dataservice.{server.role}", "--port=0", f"--lifeline={server.theirs.fileno()}", *server.flags]
+        command += [f"dataservice.{server.role}", "--port=0", f"--parent-pipe={server.theirs.fileno()}", *server.flags]
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
     with contextlib.ExitStack() as stack:
         descriptors = [stack.enter_context(server.theirs).fileno() for server in servers]
@@ -120,7 +120,7 @@ def _stop(servers: list[_Server], owner: int) -> None:
         return
     deadline = time.monotonic() + _STOP_SECONDS
     for server in reversed(servers):
-        server.lifeline.close()
+        server.parent_pipe.close()
     for server in servers:
         try:
             server.process.wait(max(0.0, deadline - time.monotonic()))
@@ -202,7 +202,7 @@ class LocalCluster:
     def _await(self, workers: list[_Server]) -> list[str]:
         for worker in workers:
             with contextlib.suppress(OSError):
-                worker.lifeline.sendall(f"{self._address}\n".encode())
+                worker.parent_pipe.sendall(f"{self._address}\n".encode())
         return [worker.address() for worker in workers]
 
 
@@ -244,7 +244,7 @@ class EmbeddedCluster(LocalCluster):
         logger.warning("%s", last_error.with_last_error(news, ended[0].error_file.text()))
         started = _launch([_successor(server, self._address) for server in ended], self._token)
         for old, new in zip(ended, started, strict=True):
-            old.lifeline.close()
+            old.parent_pipe.close()
             self._servers[self._servers.index(old)] = new
         with contextlib.suppress(Unavailable):  # it has ended again, which the next call counts
             for server in started:

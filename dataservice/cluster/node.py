@@ -1,7 +1,7 @@
-"""One cluster for all the ranks of a run on this machine. A keeper process holds it until the last rank has gone.
+"""One cluster for all the ranks of a run on this machine. A node daemon process holds it until the last rank has gone.
 
-Each rank has a connection to the keeper. The keeper first sends a line with the dispatcher's address. A rank sends a
-byte to say that its loop has received elements. If a server cannot stay up, the keeper sends the error and ends.
+Each rank has a connection to the daemon. The daemon first sends a line with the dispatcher's address. A rank sends a
+byte to say that its loop has received elements. If a server cannot stay up, the daemon sends the error and ends.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _TEND_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
 _MESSAGE_BYTES = 1 << 16
 _PROGRESS = b"p"
-_KEEPER = "the process that keeps the workers of this machine's ranks"
+_DAEMON = "the process that keeps the workers of this machine's ranks"
 
 
 class NodeCluster:
@@ -36,8 +36,8 @@ class NodeCluster:
         name = hashlib.sha256(repr((os.getuid(), sys.executable, run, executors)).encode()).hexdigest()[:32]
         self._name, self._executors = linux.local_socket_address(f"dataservice-node-{name}") or "", executors
         self._lock = threading.Lock()
-        self._keeper: tuple[subprocess.Popen[bytes], last_error.ErrorFile] | None = None
-        """The present keeper, if this rank has started it."""
+        self._daemon: tuple[subprocess.Popen[bytes], last_error.ErrorFile] | None = None
+        """The present daemon, if this rank has started it."""
         self._restarts = restarts.Restarts(time.monotonic)
         self.failure: restarts.ServerFailed | None = None
         """Why the cluster is no longer restarted."""
@@ -59,24 +59,24 @@ class NodeCluster:
                     self._hold.send(_PROGRESS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def ensure(self) -> str:
-        """Returns the dispatcher's address. That changes only if the keeper was killed."""
+        """Returns the dispatcher's address. That changes only if the node daemon was killed."""
         with self._lock:
-            self._check_keeper()
+            self._check_daemon()
             if self.failure is not None:
                 raise restarts.ServerFailed(*self.failure.args)
             deadline = time.monotonic() + _START_SECONDS
             while self._hold is None:
-                started = self._start_keeper()
+                started = self._start_daemon()
                 if self._join():
                     break
                 if started:
-                    raise Unavailable(f"{_KEEPER} did not start: it {self._keeper_end()[1]}")
+                    raise Unavailable(f"{_DAEMON} did not start: it {self._daemon_end()[1]}")
                 if time.monotonic() > deadline:
-                    raise Unavailable(f"{_KEEPER} did not start within {_START_SECONDS:g} s")
+                    raise Unavailable(f"{_DAEMON} did not start within {_START_SECONDS:g} s")
             return self.address
 
-    def _check_keeper(self) -> None:
-        """Lets go of a keeper that has ended, and sets `failure` if no other is to be started."""
+    def _check_daemon(self) -> None:
+        """Lets go of a node daemon that has ended, and sets `failure` if no other is to be started."""
         if self._hold is None:
             return
         try:
@@ -86,18 +86,18 @@ class NodeCluster:
         except OSError:
             message = b""
         self._let_go()
-        status, description = self._keeper_end()
+        status, description = self._daemon_end()
         if message:
             self.failure = restarts.ServerFailed(message.decode(errors="replace"))
         elif not self._restarts.note_end(status):
-            self.failure = restarts.given_up(_KEEPER, description)
+            self.failure = restarts.given_up(_DAEMON, description)
 
-    def _keeper_end(self) -> tuple[int, str]:
-        """Returns the keeper's status, and words that complete a sentence about it."""
-        if self._keeper is None:
+    def _daemon_end(self) -> tuple[int, str]:
+        """Returns the node daemon's status, and words that complete a sentence about it."""
+        if self._daemon is None:
             return -signal.SIGKILL, "was started by another rank, which knows why it ended"
-        process, error_file = self._keeper
-        self._keeper = None
+        process, error_file = self._daemon
+        self._daemon = None
         try:
             status = process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -105,8 +105,8 @@ class NodeCluster:
             status = process.wait()
         return status, last_error.with_last_error(last_error.describe_status(status), error_file.text())
 
-    def _start_keeper(self) -> bool:
-        """The first rank to bind the name does. The others queue on the socket until the keeper answers."""
+    def _start_daemon(self) -> bool:
+        """The first rank to bind the name does. The others queue on the socket until the node daemon answers."""
         with socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(self._name)
@@ -120,7 +120,7 @@ class NodeCluster:
             error_file = last_error.ErrorFile()
             with linux.unpinned(with_parent=True):
                 process = error_file.start(command, [listener.fileno()], {**os.environ, "PYTHONPATH": path}, cwd="/")
-            self._keeper = process, error_file
+            self._daemon = process, error_file
             return True
 
     def _join(self) -> bool:
@@ -140,7 +140,7 @@ class NodeCluster:
         return False
 
 
-class _Keeper:
+class _NodeDaemon:
     def __init__(self, cluster: EmbeddedCluster, listener: socket.socket, selector: selectors.BaseSelector) -> None:
         self._cluster = cluster
         self._listener = listener
@@ -193,7 +193,7 @@ def _main() -> None:
     executors = int(sys.argv[2]) or None
     cluster = EmbeddedCluster(executors)
     with cluster, listener, selectors.DefaultSelector() as selector:
-        _Keeper(cluster, listener, selector).run()
+        _NodeDaemon(cluster, listener, selector).run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The Ray actors of a cluster. Each holds the lifeline of one server process, which therefore ends with it."""
+"""The Ray actors of a cluster. Each holds the parent pipe of one server process, which therefore ends with it."""
 
 import contextlib
 import dataclasses
@@ -48,7 +48,7 @@ def _start(role: str, token: str, *flags: str) -> _Server:
 class WorkerActor:
     def __init__(self, token: str, dispatcher: str, executors: int) -> None:
         self._server = _start(WORKER, token, f"--executors={executors}")
-        self._server.lifeline.sendall(f"{dispatcher}\n".encode())
+        self._server.parent_pipe.sendall(f"{dispatcher}\n".encode())
 
     def join(self) -> str:
         """Returns the worker's address once the dispatcher knows it."""
@@ -150,7 +150,7 @@ class HeadActor:
             if not self._dispatcher_restarts.note_end(status):
                 raise restarts.given_up("the dispatcher on Ray", self._dispatcher.describe_end())
             logger.warning("the dispatcher ended with status %d. Starting it again", status)
-            self._dispatcher.lifeline.close()
+            self._dispatcher.parent_pipe.close()
             port = f"--port={split_address(self._address)[1]}"
             self._dispatcher = _start(DISPATCHER, self._token, *self._settings.dispatcher_flags, port)
             with contextlib.suppress(DataServiceError):  # it has ended again, which the next call counts

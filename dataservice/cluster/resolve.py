@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Callable
 
-from dataservice.cluster.environment import TFConfigClusterResolver, TorchrunClusterResolver
 from dataservice.cluster.kubernetes import KubernetesClusterResolver, default_selector
+from dataservice.cluster.launchers import TFConfigClusterResolver, TorchrunClusterResolver
 from dataservice.cluster.ray_resolver import RayClusterResolver
 from dataservice.cluster.resolver import DISPATCHER, ClusterResolver, SimpleClusterResolver, spec_of
 from dataservice.cluster.slurm import SlurmClusterResolver

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from dataservice import arguments
-from dataservice.cluster.environment import variable
 from dataservice.cluster.hostlist import expand_counts, expand_hosts
+from dataservice.cluster.launchers import variable
 from dataservice.cluster.resolver import DISPATCHER, ClusterResolver
 from dataservice.cluster.spec import ClusterSpec
 from dataservice.errors import InvalidArgument

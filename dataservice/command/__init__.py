@@ -17,9 +17,9 @@ _COMMANDS = {
     "dispatcher": ("dispatcher.__main__:main", "run a dispatcher, with its live page"),
     "worker": ("worker.__main__:main", "run a worker"),
     "status": ("command.status:main", "show a service's jobs, workers and GPUs"),
-    "cancel": ("command.control:cancel", "end a job"),
-    "drain": ("command.control:drain", "have a worker hand over its work and end"),
-    "shutdown": ("command.control:shutdown", "end a service's jobs, workers and dispatcher"),
+    "cancel": ("command.admin:cancel", "end a job"),
+    "drain": ("command.admin:drain", "have a worker hand over its work and end"),
+    "shutdown": ("command.admin:shutdown", "end a service's jobs, workers and dispatcher"),
     "profile": ("command.profile:main", "read a dataset for a while, and show where the time goes"),
     "snapshot": ("command.snapshot:main", "fill a dataset's snapshots on workers"),
 }

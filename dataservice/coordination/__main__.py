@@ -29,11 +29,11 @@ async def _serve(options: argparse.Namespace) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     shell = serving.Shell("coordination", options, lambda: loop.call_soon_threadsafe(stopped.set))
     loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
-    service, server = CoordinationService(), async_server(shell.gate, Health(["Coordination"], stopped.is_set))
+    service, server = CoordinationService(), async_server(shell.auth, Health(["Coordination"], stopped.is_set))
     server.add_generic_rpc_handlers(service.handlers)
     address = shell.bind(server)
     await server.start()
-    shell.watch_lifeline()
+    shell.watch_parent_pipe()
     shell.announce(address)
     while not stopped.is_set():
         started = time.monotonic()

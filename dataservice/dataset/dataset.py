@@ -9,27 +9,28 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
-from dataservice.dataset import building, dividing, inline, shuffling
-from dataservice.dataset.batching import Batch, PaddedBatch, Unbatch
-from dataservice.dataset.boundary import Boundary, positional
-from dataservice.dataset.chain import Chain
-from dataservice.dataset.columns import Table
-from dataservice.dataset.failure import MAX_SHARDS
+from dataservice.dataset.building import dividing, rules, shuffling
 from dataservice.dataset.file_sources import FileSources, classes_of
-from dataservice.dataset.gpu import MAX_GPUS, gpu_stage
-from dataservice.dataset.index import DeclareLength, Enumerate, Stride, Take, Zip
-from dataservice.dataset.indexed import FromArrays, FromSequence, Range
-from dataservice.dataset.mapping import Filter, FlatMap, IgnoreErrors, Map
-from dataservice.dataset.merge import Repeat
-from dataservice.dataset.mix import Mix
-from dataservice.dataset.packing import Pack
-from dataservice.dataset.plan import Options, Plan
-from dataservice.dataset.regroup import BucketByLength, MapSplit
-from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.shards import Interleave, ReadShards, listing_of
+from dataservice.dataset.plan.plan import Options, Plan
+from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.primitives.columns import Table
+from dataservice.dataset.primitives.failure import MAX_SHARDS
+from dataservice.dataset.run import inline
 from dataservice.dataset.snapshot import finished
 from dataservice.dataset.snapshot.building import snapshot_after, without_snapshots
-from dataservice.dataset.step import Step, name_of
+from dataservice.dataset.steps.batching import Batch, PaddedBatch, Unbatch
+from dataservice.dataset.steps.boundary import Boundary, positional
+from dataservice.dataset.steps.chain import Chain
+from dataservice.dataset.steps.gpu import MAX_GPUS, gpu_stage
+from dataservice.dataset.steps.index import DeclareLength, Enumerate, Stride, Take, Zip
+from dataservice.dataset.steps.indexed_sources import FromArrays, FromSequence, Range
+from dataservice.dataset.steps.mapping import Filter, FlatMap, IgnoreErrors, Map
+from dataservice.dataset.steps.merge import Repeat
+from dataservice.dataset.steps.mix import Mix
+from dataservice.dataset.steps.packing import Pack
+from dataservice.dataset.steps.regroup import BucketByLength, MapSplit
+from dataservice.dataset.steps.shards import Interleave, ReadShards, listing_of
+from dataservice.dataset.steps.step import Step, known_length, name_of
 from dataservice.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -59,6 +60,10 @@ class Dataset(FileSources):
         return self._last
 
     # Sources
+
+    @classmethod
+    def _from_source(cls, step: Step) -> "Dataset":
+        return Dataset(step, Options())
 
     @staticmethod
     def range(start: int, stop: int | None = None, step: int = 1, /) -> "Dataset":
@@ -136,7 +141,7 @@ class Dataset(FileSources):
         if not named or len(shares) != len(named):
             raise InvalidArgument(f"mix needs a weight for each dataset, and has {len(shares)} for {len(named)}")
         names = [str(name) for name in named]
-        whole = building.integer_weights([f"dataset {name}" for name in names], shares)
+        whole = rules.integer_weights([f"dataset {name}" for name in names], shares)
         inputs, options = _joined(list(itertools.compress(named.values(), whole)))
         names, whole = list(itertools.compress(names, whole)), list(filter(None, whole))
         by_name = isinstance(datasets, Mapping) and len(set(names)) == len(names)
@@ -216,7 +221,7 @@ class Dataset(FileSources):
             PaddedBatch,
             size=arguments.integer("size", size, 1),
             drop_remainder=bool(drop_remainder),
-            pad_value=building.plain_pad_value(pad_value),
+            pad_value=rules.plain_pad_value(pad_value),
             multiple=arguments.integer("multiple", multiple, 1),
         )
 
@@ -245,7 +250,7 @@ class Dataset(FileSources):
             raise InvalidArgument(f"{len(edges)} boundaries need {len(edges) + 1} batch_sizes, not {len(sizes)}")
         if collate is not None:
             arguments.function("collate", collate)
-        building.warn_of_short_splits(self._step, "each bucket")
+        rules.warn_of_short_splits(self._step, "each bucket")
         return self._then(
             BucketByLength,
             code=(length_fn, collate),
@@ -263,13 +268,13 @@ class Dataset(FileSources):
         """
         arguments.one_of("mode", mode, ("concat", "fit"))
         arguments.one_of("too_long", too_long, ("raise", "truncate", "split"))
-        building.warn_of_short_splits(self._step, "pack()")
+        rules.warn_of_short_splits(self._step, "pack()")
         return self._then(
             Pack,
             row_length=arguments.integer("length", length, 1),
             whole_examples=mode == "fit",
             too_long=too_long,
-            pad_value=building.plain_pad_value(pad_value),
+            pad_value=rules.plain_pad_value(pad_value),
         )
 
     # Steps on positions
@@ -332,14 +337,14 @@ class Dataset(FileSources):
     def concatenate(self, *others: "Dataset") -> "Dataset":
         """This dataset's elements, and then the others'."""
         datasets = [self, *map(_checked, others)]
-        options = building.merged_options([dataset._options for dataset in datasets])
+        options = rules.merged_options([dataset._options for dataset in datasets])
         parts: list[Step | Chain] = []
         for dataset in datasets:
             keeps_seed = (dataset._options.seed or 0) == (options.seed or 0)
             if isinstance(dataset._last, Chain) and keeps_seed:
                 parts.append(dataset._last)
             else:
-                parts.append(building.branch(dataset._step, dataset._options, options))
+                parts.append(rules.branch(dataset._step, dataset._options, options))
         return Dataset(Chain(parts), options)
 
     def resplit(self, size: int) -> "Dataset":
@@ -469,18 +474,10 @@ class Dataset(FileSources):
         return inline.element_at(self._plan, self._options.epoch or 0, position)
 
     def __reduce__(self) -> Any:
-        return _restore, (self._plan.outline, [step.code for step in self._plan.steps])
+        return _restore, (self._plan.lasting_outline, [step.code for step in self._plan.steps])
 
     def __repr__(self) -> str:
         return f"<Dataset ending in {self._step.label}>"
-
-
-def known_length(length: int | None) -> int:
-    if length is None:
-        raise TypeError("this dataset's length is known only once it has run. Declare it: with_options(length=n)")
-    if length == ENDLESS:
-        raise TypeError("an endless dataset has no length")
-    return length
 
 
 def plan_of(dataset: Dataset) -> Plan:
@@ -499,8 +496,8 @@ def _restore(outline: str, code: list[Any]) -> Dataset:
 
 
 def _joined(datasets: list[Dataset]) -> tuple[tuple[Step, ...], Options]:
-    options = building.merged_options([_checked(dataset)._options for dataset in datasets])
-    return tuple(building.branch(dataset._step, dataset._options, options) for dataset in datasets), options
+    options = rules.merged_options([_checked(dataset)._options for dataset in datasets])
+    return tuple(rules.branch(dataset._step, dataset._options, options) for dataset in datasets), options
 
 
 def _checked_name(argument: str, function: Any) -> str:

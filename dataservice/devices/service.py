@@ -9,7 +9,7 @@ import grpc
 from dataservice._protos.devices_pb2 import DevicesStatus, GetDevicesRequest
 from dataservice.devices.gpu import Gpu
 from dataservice.errors import FailedPrecondition
-from dataservice.rpc import seal
+from dataservice.rpc import checksums
 from dataservice.rpc.channel import VERSION_KEY
 from dataservice.wire.messages import check_version
 
@@ -35,5 +35,5 @@ def handlers(gpus: Callable[[], Sequence[Gpu]]) -> list[Any]:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return status_of(gpus())
 
-    method: Any = grpc.unary_unary_rpc_method_handler(get_status, GetDevicesRequest.FromString, seal.serialize)
+    method: Any = grpc.unary_unary_rpc_method_handler(get_status, GetDevicesRequest.FromString, checksums.serialize)
     return [grpc.method_handlers_generic_handler("dataservice.v1.Devices", {"GetStatus": method})]

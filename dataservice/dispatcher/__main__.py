@@ -93,7 +93,7 @@ async def _show_page(shell: serving.Shell, listener: socket.socket, server: Disp
     place = join_address(shell.advertised, listener.getsockname()[1])
     logger.info("the live page is at %s://%s/", "https" if shell.uses_tls else "http", place)
     try:
-        await Monitor(shell.gate, server.overview, listener, shell.uses_tls).run()
+        await Monitor(shell.auth, server.overview, listener, shell.uses_tls).run()
     except Exception:  # the jobs matter more
         logger.exception("the live page has stopped")
 
@@ -106,24 +106,24 @@ async def _serve(options: argparse.Namespace) -> None:
     try:
         work_dir = None if options.work_dir is None else WorkDir(options.work_dir)
     except DataServiceError as error:
-        if options.lifeline is None:
+        if options.parent_pipe is None:
             sys.exit(f"dataservice dispatcher: {error}")
         shell.announce(REFUSAL + valid_text(str(error)))
         sys.exit(1)
     server = DispatcherServer(
-        shell.gate, options.worker_timeout, options.client_timeout, options.max_blob_bytes, work_dir
+        shell.auth, options.worker_timeout, options.client_timeout, options.max_blob_bytes, work_dir
     )
     if options.forget_workers:
         server.forget_workers()
     address = shell.bind(server.grpc)
-    has_page = options.lifeline is None and not options.no_page
+    has_page = options.parent_pipe is None and not options.no_page
     page = [asyncio.create_task(_show_page(shell, _page_listener(shell, options), server))] if has_page else []
     await server.grpc.start()
     running = asyncio.create_task(server.run())
     asked = asyncio.create_task(server.wind_down_when_asked())
     for task in (running, asked):
         task.add_done_callback(lambda _: stopped.set())
-    shell.watch_lifeline()
+    shell.watch_parent_pipe()
     shell.announce(address)
     await stopped.wait()
     for task in (asked, *page):

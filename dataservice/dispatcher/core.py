@@ -10,12 +10,12 @@ from typing import TypeVar
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.journal_pb2 import Update
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.signature import difference, signature_of
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.signature import difference, signature_of
 from dataservice.dispatcher.claims import GATHER_SECONDS, Claims
-from dataservice.dispatcher.running import OpeningKey, Running
+from dataservice.dispatcher.running import Running, SessionKey
 from dataservice.dispatcher.state import State, key_of
-from dataservice.dispatcher.workforce import Workforce
+from dataservice.dispatcher.task_statistics import TaskStatistics
 from dataservice.errors import InvalidArgument, NotFound, Unavailable
 from dataservice.rpc.modes import ProcessingMode
 from dataservice.wire.messages import address_message, address_of
@@ -60,7 +60,7 @@ class Dispatcher:
         """By dataset id. They are not part of `state`, so they never reach the journal."""
         self._clients_back_by = clock() + client_timeout
         self.changed: set[Hashable] = set()
-        """The job ids, worker ids and openings whose waiting calls may now have an answer."""
+        """The job ids, worker ids and sessions whose waiting calls may now have an answer."""
         self._running: dict[int, Running] = {}
         self._deadlines: dict[str, dict[Hashable, float]] = collections.defaultdict(dict)
         self._worker_at: dict[str, int] = {}
@@ -79,14 +79,16 @@ class Dispatcher:
         self._deadlines["dataset"] = dict.fromkeys(state.datasets, now + _UNUSED_DATASET_SECONDS)
 
     def _run(self, job_id: int) -> None:
-        def store(board: pb.Board) -> None:
-            self.state.apply(Update(set_board=Update.SetBoard(job_id=job_id, board=board)))
+        def store(claim_table: pb.ClaimTable) -> None:
+            self.state.apply(Update(set_claim_table=Update.SetClaimTable(job_id=job_id, claim_table=claim_table)))
 
         job = self.state.jobs[job_id]
         plan = Plan.from_outline(self.get_dataset_def(job.request.dataset_id).outline)
         workers = {task_id: self.state.workers[task.worker_id].info for task_id, task in job.tasks.items()}
-        claims = Claims(job.board, store, self._clock, self._claims_open_at, self._worker_timeout)
-        self._running[job_id] = Running(job_id, job, Workforce(plan, self._clock, workers), claims, self.changed.add)
+        claims = Claims(job.claim_table, store, self._clock, self._claims_open_at, self._worker_timeout)
+        self._running[job_id] = Running(
+            job_id, job, TaskStatistics(plan, self._clock, workers), claims, self.changed.add
+        )
 
     # Datasets
 
@@ -146,7 +148,7 @@ class Dispatcher:
             for worker_id in self.state.workers:
                 self._add_task(job_id, worker_id)
         else:
-            _check_same(self.state.jobs[job_id].request, self._running[job_id].force.plan, request, outline)
+            _check_same(self.state.jobs[job_id].request, self._running[job_id].statistics.plan, request, outline)
         client_id = _new_id()
         self.state.apply(Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id)))
         self._deadlines["client"][client_id] = self._clock() + self._client_timeout
@@ -165,7 +167,7 @@ class Dispatcher:
         copy = next(copy for copy in itertools.count() if copy not in taken)
         added = Update.AddTask(task_id=task_id, job_id=job_id, worker_id=worker_id, copy=copy)
         self.state.apply(Update(add_task=added))
-        self._running[job_id].force.workers[task_id] = self.state.workers[worker_id].info
+        self._running[job_id].statistics.workers[task_id] = self.state.workers[worker_id].info
         self.changed.update((job_id, worker_id))
 
     def release_job_client(self, client_id: int) -> None:
@@ -177,7 +179,7 @@ class Dispatcher:
         self._deadlines["client"].pop(client_id, None)
         if not job.clients:
             self.changed.update(task.worker_id for task in job.tasks.values())
-            self.changed.update(self._running.pop(job_id).openings)
+            self.changed.update(self._running.pop(job_id).sessions)
             self.state.apply(Update(drop_job=job_id))
             self._drop_dataset_if_unused(job.request.dataset_id)
 
@@ -218,7 +220,7 @@ class Dispatcher:
             incarnation=self._incarnation,
             timeout_seconds=self._worker_timeout,
             consumers=running.reports(request.consumer),
-            board=job.board if request.HasField("check_in") else None,
+            claim_table=job.claim_table if request.HasField("check_in") else None,
             may_merge=running.sharing.may_merge(request.job_client_id),
         )
         for task_id, task in job.tasks.items() if job.version != request.known_version else ():
@@ -244,7 +246,7 @@ class Dispatcher:
 
     # Reading
 
-    def join_opening(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
+    def join_session(self, request: pb.JoinSessionRequest) -> pb.JoinSessionResponse:
         request.start.incarnation, request.start.shared = self._incarnation, True
         job_id = self.job_of(request.job_client_id)
         self.changed.add(job_id)
@@ -256,34 +258,36 @@ class Dispatcher:
             running.claims.check_in(request.job_client_id, request.check_in)
             unread = running.claims.claim_handed_back(request) if running.claims.is_open else None
             return pb.ClaimSplitsResponse(
-                splits=int(running.claims.is_open), board=running.claims.board, handed_back=unread
+                splits=int(running.claims.is_open), claim_table=running.claims.claim_table, handed_back=unread
             )
         first_split, splits = running.claims.claim(request) or (0, 0)
-        response = pb.ClaimSplitsResponse(first_split=first_split, splits=splits, board=running.claims.board)
+        response = pb.ClaimSplitsResponse(
+            first_split=first_split, splits=splits, claim_table=running.claims.claim_table
+        )
         lowest = running.claims.lowest_wanted(epoch)
-        for opening in running.sharing.of_stream(address_of(request.address)).values() if splits else ():
-            opening.raise_floor(lowest)
-            response.cursor = opening.cursor if opening.cursor_split <= lowest else response.cursor
+        for session in running.sharing.of_stream(address_of(request.address)).values() if splits else ():
+            session.raise_floor(lowest)
+            response.cursor = session.cursor if session.cursor_split <= lowest else response.cursor
         return response
 
-    def open(self, request: pb.GetSplitRequest) -> OpeningKey:
-        """Finds or starts the request's opening, and takes its news."""
+    def open(self, request: pb.GetSplitRequest) -> SessionKey:
+        """Finds or starts the request's session, and takes its news."""
         running = self._running_of(request)
-        plan = running.force.plan
+        plan = running.statistics.plan
         address = address_of(request.address) if request.HasField("address") else plan.address(request.epoch)
-        key = request.opening or request.job_id, address
-        if key not in running.openings:
+        key = request.session or request.job_id, address
+        if key not in running.sessions:
             running.check_readable(address, request.start.changes)
         if request.start.incarnation not in (0, self._incarnation):
             raise Unavailable("the dispatcher has restarted")
-        if running.begin(key, request) and not request.opening:
+        if running.begin(key, request) and not request.session:
             begun = Update.BeginStream(job_id=request.job_id, address=address_message(address))
             self.state.apply(Update(begin_stream=begun))
         self.changed.add(key)
-        running.opening(key).hear(request)
+        running.session(key).hear(request)
         return key
 
-    def get_split(self, request: pb.GetSplitRequest, key: OpeningKey, last_try: bool) -> pb.GetSplitResponse | None:
+    def get_split(self, request: pb.GetSplitRequest, key: SessionKey, last_try: bool) -> pb.GetSplitResponse | None:
         return self._running_of(request).offer(request, key, last_try)
 
     def _running_of(self, request: pb.GetSplitRequest) -> Running:
@@ -339,7 +343,7 @@ class Dispatcher:
                 job_id = self.state.tasks[progress.task_id].job_id
                 self._running[job_id].accounts.progress[progress.task_id] = progress
                 for ended in progress.ended:
-                    key = ended.opening or job_id, address_of(ended.address)
+                    key = ended.session or job_id, address_of(ended.address)
                     self._running[job_id].end(progress.task_id, key, ended.closed)
         for progress in request.tasks:
             _find(self.state.tasks, progress.task_id, "task")

@@ -17,7 +17,7 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.dispatcher import web
 from dataservice.dispatcher.activity import HISTORY_SECONDS, Activity
 from dataservice.dispatcher.web import Request, Response
-from dataservice.rpc.handshake import Gate, same
+from dataservice.rpc.handshake import ServerAuth, same
 
 MAX_JOBS, MAX_WORKERS = 200, 500
 """Those that the page lists."""
@@ -43,8 +43,10 @@ def _document(name: str, status: int, notice: str = "") -> Response:
 
 
 class Monitor:
-    def __init__(self, gate: Gate, overview: Callable[[], pb.Overview], listener: socket.socket, secure: bool) -> None:
-        self._gate, self._overview, self._listener = gate, overview, listener
+    def __init__(
+        self, auth: ServerAuth, overview: Callable[[], pb.Overview], listener: socket.socket, secure: bool
+    ) -> None:
+        self._auth, self._overview, self._listener = auth, overview, listener
         self._context = web.tls_context() if secure else None
         self._activity = Activity()
         # A browser sends a host's cookies to all its ports. So this is not the token, and opens only this page.
@@ -82,11 +84,11 @@ class Monitor:
     def _admits(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         signed_in = any(same(self._cookie, one.strip()) for one in request.headers.get("cookie", "").split(";"))
-        return self._gate.admits(token.strip() if scheme.lower() == "bearer" else "") or signed_in
+        return self._auth.admits(token.strip() if scheme.lower() == "bearer" else "") or signed_in
 
     def _sign_in(self, request: Request) -> Response:
         form = dict(urllib.parse.parse_qsl(request.body.decode("latin-1")))
-        if not self._gate.admits(form.get("token", "").strip()):
+        if not self._auth.admits(form.get("token", "").strip()):
             return _document("login.html", HTTPStatus.UNAUTHORIZED, "That is not this service's token.")
         cookie = f"{self._cookie}; HttpOnly; SameSite=Strict{'; Secure' * (self._context is not None)}"
         return Response(HTTPStatus.SEE_OTHER, headers=(("Location", "./"), ("Set-Cookie", cookie)))
@@ -95,7 +97,7 @@ class Monitor:
         activity, now = self._activity, self._activity.history[-1].time
         recent = (point for point in activity.history if now - point.time <= HISTORY_SECONDS)
         live = {
-            "address": self._gate.advertised,
+            "address": self._auth.advertised,
             "summary": activity.summary,
             "jobs": activity.jobs[:MAX_JOBS],
             "workers": activity.workers[:MAX_WORKERS],

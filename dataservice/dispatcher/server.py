@@ -19,9 +19,9 @@ from dataservice.dispatcher.quota import Quota
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError, InvalidArgument, NotFound
 from dataservice.rpc.channel import CODES, METADATA, VERSION_KEY
-from dataservice.rpc.handshake import Gate
+from dataservice.rpc.checksums import serialize, without_checksum
+from dataservice.rpc.handshake import ServerAuth
 from dataservice.rpc.health import Health
-from dataservice.rpc.seal import serialize, unsealed
 from dataservice.rpc.servers import async_server
 from dataservice.wire.blobs import BlobWriter
 from dataservice.wire.messages import check_version, valid_text
@@ -33,7 +33,7 @@ _STOP_SECONDS = 0.3
 _SHUTDOWN_SECONDS = 10.0
 _SERVICE = "dataservice.v1.Dispatcher"
 # These wait for the journal themselves, and only when they must. Any other call waits for all of it.
-_SELDOM_LASTING = frozenset({"GetSplit", "GetTasks", "JoinOpening", "WorkerUpdate", "PutBlob", "GetBlob"})
+_SELDOM_LASTING = frozenset({"GetSplit", "GetTasks", "JoinSession", "WorkerUpdate", "PutBlob", "GetBlob"})
 
 Response = TypeVar("Response")
 
@@ -41,7 +41,7 @@ Response = TypeVar("Response")
 class DispatcherServer:
     def __init__(
         self,
-        gate: Gate,
+        auth: ServerAuth,
         worker_timeout: float,
         client_timeout: float,
         max_blob_bytes: int,
@@ -58,12 +58,12 @@ class DispatcherServer:
         self._events: dict[Hashable, tuple[asyncio.Event, list[object]]] = {}
         self._latest_request: dict[Hashable, pb.GetSplitRequest] = {}
         self._beginning: set[Hashable] = set()
-        """The openings whose beginning may not be on disk yet."""
+        """The sessions whose beginning may not be on disk yet."""
         self._stopped = asyncio.Event()
         self._asked_to_end, self._wound_down = asyncio.Event(), asyncio.Event()
         self._untold: set[int] = set()
         """The job clients that have yet to hear of a shutdown. They would wait for a restart."""
-        self.grpc = async_server(gate, Health(["Dispatcher", "Coordination"], self._stopped.is_set))
+        self.grpc = async_server(auth, Health(["Dispatcher", "Coordination"], self._stopped.is_set))
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, self._handlers())])
         self._coordination = CoordinationService()
         self.grpc.add_generic_rpc_handlers(self._coordination.handlers)
@@ -212,8 +212,8 @@ class DispatcherServer:
             return response if last_try or news or members_left(response) else None
 
         def members_left(response: pb.GetTasksResponse) -> bool:
-            """Their last claims must outlive this process, on the others' boards."""
-            return any(token not in response.board.members for token in request.check_in.board.members)
+            """Their last claims must outlive this process, on the others' claim tables."""
+            return any(token not in response.claim_table.members for token in request.check_in.claim_table.members)
 
         if self._core.is_cancelled(request.job_client_id):
             await self._journal.durable(self._longest_wait)
@@ -221,15 +221,15 @@ class DispatcherServer:
         try:
             self._core.check_in(request)
             response = await self._poll(self._core.job_of(request.job_client_id), request.wait_seconds, attempt)
-            if response.version != request.known_version or response.HasField("board"):
+            if response.version != request.known_version or response.HasField("claim_table"):
                 await self._journal.durable(self._longest_wait)
             return response
         except asyncio.CancelledError:
             self._core.client_hung_up(request.job_client_id)
             raise
 
-    async def JoinOpening(self, request: pb.JoinOpeningRequest) -> pb.JoinOpeningResponse:
-        return self._core.join_opening(request)
+    async def JoinSession(self, request: pb.JoinSessionRequest) -> pb.JoinSessionResponse:
+        return self._core.join_session(request)
 
     async def ClaimSplits(self, request: pb.ClaimSplitsRequest) -> pb.ClaimSplitsResponse:
         return self._core.claim_splits(request)
@@ -337,7 +337,7 @@ class DispatcherServer:
             try:
                 check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
                 if isinstance(request, bytes):  # a blob has its own digest
-                    request = kind.FromString(unsealed(request, required=True))
+                    request = kind.FromString(without_checksum(request, required=True))
                 return await (
                     self._answer(name, request, context) if name == "GetBlob" else self._answer(name, request)
                 )

@@ -1,4 +1,4 @@
-"""The openings that several clients of a job follow: which one a client joins, and when one ends."""
+"""The sessions that several clients of a job follow: which one a client joins, and when one ends."""
 
 import secrets
 from collections.abc import Callable
@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice.dataset.ledger import NOT_DETERMINISTIC, Ledger
-from dataservice.dataset.scope import Address
-from dataservice.dataset.trace import Record, Trace
-from dataservice.dispatcher.opening import Opening
-from dataservice.dispatcher.workforce import Workforce
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.state.split_log import NOT_DETERMINISTIC, SplitLog
+from dataservice.dataset.state.trace import Record, Trace
+from dataservice.dispatcher.session import Session
+from dataservice.dispatcher.task_statistics import TaskStatistics
 from dataservice.errors import FailedPrecondition
 from dataservice.wire.messages import address_of, cursor_of, cursor_text, records_message
 from dataservice.wire.pace import LINGER_SECONDS
 
-_AHEAD_SPLITS = 32  # for each client: how far past an opening's leases it may join
-_IDLE_OPENINGS = 4
+_AHEAD_SPLITS = 32  # for each client: how far past a session's leases it may join
+_IDLE_SESSIONS = 4
 _SETTLE_SECONDS = 0.25
 _COMPARED_SPLITS = 1 << 14
 _COMPARED_STREAMS = 16
@@ -24,42 +24,42 @@ _COMPARED_STREAMS = 16
 
 @dataclass
 class _Delivered:
-    """What any opening of a stream has given. Another must give the same, where a client has used it."""
+    """What any session of a stream has given. Another must give the same, where a client has used it."""
 
     trace: Trace | None = None
     used_below: int = 0
 
 
-class SharedOpening(Opening):
+class SharedSession(Session):
     def __init__(
         self,
-        force: Workforce,
+        statistics: TaskStatistics,
         address: Address,
         first_split: int,
-        request: pb.JoinOpeningRequest,
+        request: pb.JoinSessionRequest,
         delivered: _Delivered,
         in_rounds: bool,
     ) -> None:
         self.start, self._delivered, self.private = request.start, delivered, request.alone
         self.members: set[int] = set()
-        self.visitors: set[int] = set()
+        self.ever_members: set[int] = set()
         """The job clients that have ever been members."""
         self.idle_since = 0.0
-        self._settled_at = force.clock()
-        self._ledger: Ledger | None = None
-        super().__init__(force, address, first_split, request.budget_bytes, True, request.start)
+        self._settled_at = statistics.clock()
+        self._split_log: SplitLog | None = None
+        super().__init__(statistics, address, first_split, request.budget_bytes, True, request.start)
         first_split = self.floor = self.root.next_split
         self.placed = in_rounds and not self.plan.indexed
         if self.root.stage.boundaries:
-            self._ledger = Ledger(
+            self._split_log = SplitLog(
                 self.plan, address, self.root.stage.start_of(first_split), cursor_of(self.start.cursor)
             )
         self.cursor, self.cursor_split = self.start.cursor, first_split
 
     def record(self, record: Record) -> None:
         super().record(record)
-        if self._ledger is not None:
-            self._ledger.add(record)
+        if self._split_log is not None:
+            self._split_log.add(record)
         if record.reader is None:
             self._compare(record)
 
@@ -83,8 +83,8 @@ class SharedOpening(Opening):
         """Nobody joins below it any more, so the counts before it can go."""
         self.floor, now = max(self.floor, split), self.clock()
         split = min(self.floor, self.root.counted)
-        if self._ledger is not None and split > self.cursor_split and now - self._settled_at > _SETTLE_SECONDS:
-            self.cursor = cursor_text(self._ledger.settle_at_split(split))
+        if self._split_log is not None and split > self.cursor_split and now - self._settled_at > _SETTLE_SECONDS:
+            self.cursor = cursor_text(self._split_log.settle_at_split(split))
             self.cursor_split, self._settled_at = split, now
 
     def lose(self, task_id: int) -> bool:
@@ -93,7 +93,7 @@ class SharedOpening(Opening):
         return needed
 
     def records(self) -> types_pb2.Records:
-        records = [] if self._ledger is None else self._ledger.records()
+        records = [] if self._split_log is None else self._split_log.records()
         return records_message(record for record in records if record.reader is not None)
 
 
@@ -105,47 +105,47 @@ def _are_neighbours(one: Address, other: Address) -> bool:
 class Sharing:
     """For one job."""
 
-    force: Workforce
+    statistics: TaskStatistics
     in_rounds: bool
     close: Callable[[int, Address], None]
-    openings: dict[int, SharedOpening] = field(default_factory=dict)
+    sessions: dict[int, SharedSession] = field(default_factory=dict)
     _joined: dict[int, dict[Address, int]] = field(default_factory=dict)
-    """The latest openings of each job client: of the epoch that it is in, and of the next."""
+    """The latest sessions of each job client: of the epoch that it is in, and of the next."""
     _delivered: dict[tuple[Address, str], _Delivered] = field(default_factory=dict)
 
-    def of_stream(self, address: Address, changes: str = "") -> dict[int, SharedOpening]:
+    def of_stream(self, address: Address, changes: str = "") -> dict[int, SharedSession]:
         return {
-            number: opening
-            for number, opening in self.openings.items()
-            if (opening.root.address, opening.start.changes) == (address, changes) and not opening.private
+            number: session
+            for number, session in self.sessions.items()
+            if (session.root.address, session.start.changes) == (address, changes) and not session.private
         }
 
     def may_merge(self, client_id: int) -> bool:
-        joined = (self.openings.get(number) for number in self._joined.get(client_id, {}).values())
+        joined = (self.sessions.get(number) for number in self._joined.get(client_id, {}).values())
         shared = (own for own in joined if own is not None and not own.private)
         return any(len(self.of_stream(own.root.address, own.start.changes)) > 1 for own in shared)
 
-    def join(self, request: pb.JoinOpeningRequest, claiming: bool) -> pb.JoinOpeningResponse:
+    def join(self, request: pb.JoinSessionRequest, claiming: bool) -> pb.JoinSessionResponse:
         number = None if request.alone else self._find(request, claiming)
         if number is None and request.current:
-            return pb.JoinOpeningResponse(opening=request.current)
+            return pb.JoinSessionResponse(session=request.current)
         number = number or self._make(request)
         address, joined = address_of(request.address), self._joined.setdefault(request.job_client_id, {})
         for other in [other for other in joined if other == address or not _are_neighbours(other, address)]:
             former = joined.pop(other)
             self._leave(request.job_client_id, former, for_good=former in {request.current, *request.avoid})
-        opening = self.openings[number]
-        opening.members.add(request.job_client_id)
-        opening.visitors.add(request.job_client_id)
+        session = self.sessions[number]
+        session.members.add(request.job_client_id)
+        session.ever_members.add(request.job_client_id)
         joined[address] = number
-        records = None if claiming else opening.records()
-        return pb.JoinOpeningResponse(
-            opening=number, first_split=opening.root.next_split, start=opening.start, records=records
+        records = None if claiming else session.records()
+        return pb.JoinSessionResponse(
+            session=number, first_split=session.root.next_split, start=session.start, records=records
         )
 
-    def _find(self, request: pb.JoinOpeningRequest, claiming: bool) -> int | None:
+    def _find(self, request: pb.JoinSessionRequest, claiming: bool) -> int | None:
         """The one that is furthest. A client leaves its own only for one that has as many members, or is ahead."""
-        own, found = self.openings.get(request.current), []
+        own, found = self.sessions.get(request.current), []
         for number, other in self.of_stream(address_of(request.address), request.start.changes).items():
             near = claiming or request.split <= other.root.next_split + _AHEAD_SPLITS * len(other.members)
             if other is own or number in request.avoid or request.split < other.floor or not near or other.error:
@@ -155,15 +155,17 @@ class Sharing:
                 found.append((other.root.next_split, number))
         return max(found)[1] if found else None
 
-    def _make(self, request: pb.JoinOpeningRequest) -> int:
+    def _make(self, request: pb.JoinSessionRequest) -> int:
         address, number = address_of(request.address), secrets.randbits(62) + 1
         key = address, request.start.changes
         self._delivered[key] = self._delivered.pop(key, _Delivered())
         if len(self._delivered) > _COMPARED_STREAMS:
             del self._delivered[next(iter(self._delivered))]
-        staged = self.force.plan.variant(request.start.changes).stages[address.stage].boundaries
+        staged = self.statistics.plan.variant(request.start.changes).stages[address.stage].boundaries
         first = 0 if staged else request.split  # a cursor, if there is one, says otherwise
-        self.openings[number] = SharedOpening(self.force, address, first, request, self._delivered[key], self.in_rounds)
+        self.sessions[number] = SharedSession(
+            self.statistics, address, first, request, self._delivered[key], self.in_rounds
+        )
         return number
 
     def leave(self, client_id: int) -> None:
@@ -171,15 +173,15 @@ class Sharing:
             self._leave(client_id, number, for_good=False)
 
     def _leave(self, client_id: int, number: int, for_good: bool) -> None:
-        """An opening without members stays for a while, for clients that are late."""
-        if (opening := self.openings.get(number)) is not None:
-            opening.members.discard(client_id)
-            opening.idle_since = self.force.clock()
-            if for_good and not opening.members:
-                self.close(number, opening.root.address)
+        """A session without members stays for a while, for clients that are late."""
+        if (session := self.sessions.get(number)) is not None:
+            session.members.discard(client_id)
+            session.idle_since = self.statistics.clock()
+            if for_good and not session.members:
+                self.close(number, session.root.address)
 
     def collect(self) -> None:
-        idle = sorted((opening.idle_since, number) for number, opening in self.openings.items() if not opening.members)
+        idle = sorted((session.idle_since, number) for number, session in self.sessions.items() if not session.members)
         for rank, (since, number) in enumerate(idle):
-            if rank < len(idle) - _IDLE_OPENINGS or self.force.clock() - since > LINGER_SECONDS:
-                self.close(number, self.openings[number].root.address)
+            if rank < len(idle) - _IDLE_SESSIONS or self.statistics.clock() - since > LINGER_SECONDS:
+                self.close(number, self.sessions[number].root.address)

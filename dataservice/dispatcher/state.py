@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.journal_pb2 import Update
-from dataservice.dataset.scope import Address
+from dataservice.dataset.primitives.addresses import Address
 from dataservice.wire.messages import address_message, address_of
 
 _BEGUN_STREAMS = 1024
@@ -30,7 +30,7 @@ class Job:
     """Rises whenever its tasks change."""
     begun: list[Address] = field(default_factory=list)
     """The latest streams whose splits it hands out once each. After a restart, nobody knows which are left."""
-    board: pb.Board = field(default_factory=pb.Board)
+    claim_table: pb.ClaimTable = field(default_factory=pb.ClaimTable)
 
 
 @dataclass
@@ -132,8 +132,8 @@ class State:
         begun.append(address_of(stream.address))
         del begun[:-_BEGUN_STREAMS]
 
-    def _set_board(self, update: Update.SetBoard) -> None:
-        self.jobs[update.job_id].board = update.board
+    def _set_claim_table(self, update: Update.SetClaimTable) -> None:
+        self.jobs[update.job_id].claim_table = update.claim_table
 
     def _note_cancelled(self, noted: Update.NoteCancelled) -> None:
         self.cancelled.update(dict.fromkeys(noted.job_client_ids))
@@ -154,8 +154,8 @@ def _job_snapshot(job_id: int, job: Job) -> Iterator[Update]:
         yield Update(add_task=Update.AddTask(task_id=task_id, job_id=job_id, worker_id=task.worker_id, copy=task.copy))
     for address in job.begun:
         yield Update(begin_stream=Update.BeginStream(job_id=job_id, address=address_message(address)))
-    if job.board.version:
-        yield Update(set_board=Update.SetBoard(job_id=job_id, board=job.board))
+    if job.claim_table.version:
+        yield Update(set_claim_table=Update.SetClaimTable(job_id=job_id, claim_table=job.claim_table))
     counters = Update.SetJobCounters(job_id=job_id, version=job.version)
     yield Update(set_job_counters=counters)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from dataservice._protos import types_pb2
 from dataservice.dispatcher.streams import Leased, PlannedStream
-from dataservice.dispatcher.workforce import Workforce
+from dataservice.dispatcher.task_statistics import TaskStatistics
 
 _LATE_SECONDS = 0.25
 _LATE_WITHOUT_PACE_SECONDS = 5.0
@@ -14,19 +14,23 @@ _SLOW_FROM_SECONDS = 0.04  # a shorter split holds nobody up
 _LOOK_SECONDS = 0.1
 
 
-def patience(force: Workforce, stage: int) -> float:
+def patience(statistics: TaskStatistics, stage: int) -> float:
     """How long a split of this stage may take before it is late."""
-    best = force.best_seconds(stage)
+    best = statistics.best_seconds(stage)
     return _LATE_WITHOUT_PACE_SECONDS if best is None else max(_LATE_SECONDS, _LATE_FACTOR * best)
 
 
-def _is_slow(force: Workforce, stage: int, holder: int, asker: int) -> bool:
-    seconds = force.split_seconds[stage]
+def _is_slow(statistics: TaskStatistics, stage: int, holder: int, asker: int) -> bool:
+    seconds = statistics.split_seconds[stage]
     return asker in seconds and seconds.get(holder, 0) > max(_SLOW_FROM_SECONDS, _SLOW_FACTOR * seconds[asker])
 
 
 def late_leases(
-    force: Workforce, root: PlannedStream, earlier: Iterable[PlannedStream], awaited: types_pb2.Awaited, asker: int
+    statistics: TaskStatistics,
+    root: PlannedStream,
+    earlier: Iterable[PlannedStream],
+    awaited: types_pb2.Awaited,
+    asker: int,
 ) -> Iterator[tuple[PlannedStream, Leased, int]]:
     """Each with the split from which on it is missing. A lease is run again only once."""
     if awaited.split < root.next_split:
@@ -41,13 +45,13 @@ def late_leases(
             or asker in (lease.task_id, stream.stage.reads_shards and stream.owner)
         ):
             continue
-        age = min(awaited.seconds, force.clock() - max(lease.at, stream.advanced_at))
-        left = lease.task_id not in force.workers or (stream is root and lease.task_id in force.draining)
-        if not (left or age > patience(force, stage) or _is_slow(force, stage, lease.task_id, asker)):
+        age = min(awaited.seconds, statistics.clock() - max(lease.at, stream.advanced_at))
+        left = lease.task_id not in statistics.workers or (stream is root and lease.task_id in statistics.draining)
+        if not (left or age > patience(statistics, stage) or _is_slow(statistics, stage, lease.task_id, asker)):
             continue
         if stream.stage.reads_shards:  # another task must read up to there, so wait until waiting has cost as much
             stream.delay += _LOOK_SECONDS
-            if max(stream.delay, age) < split * (force.best_seconds(stage) or 0):
+            if max(stream.delay, age) < split * (statistics.best_seconds(stage) or 0):
                 continue
             stream.delay = 0
         yield stream, lease, split

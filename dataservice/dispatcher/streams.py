@@ -4,23 +4,20 @@ import bisect
 import collections
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.index import divide_up
-from dataservice.dataset.inputs import BEGINNING, Inputs, Piece, SkipNote, Start, Stream
-from dataservice.dataset.ledger import Recorder
-from dataservice.dataset.scope import Address, Passes, Scope
-from dataservice.dataset.step import Step
-from dataservice.dataset.trace import ROW
-from dataservice.wire.messages import Part, address_message, piece_of
-
-if TYPE_CHECKING:
-    from dataservice.dispatcher.opening import Opening
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.addresses import Address, Passes
+from dataservice.dataset.primitives.inputs import BEGINNING, Chunk, Inputs, SkipNote, Start, Stream
+from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.state.split_log import Recorder
+from dataservice.dataset.state.trace import ROW, Record
+from dataservice.dataset.steps.index import divide_up
+from dataservice.wire.messages import Part, address_message, chunk_of
 
 _REMEMBERED_LEASES = 4096  # of a stream whose counts nobody needs
 
@@ -43,49 +40,64 @@ class Leased:
     """By this task."""
 
 
+class StreamOwner(Protocol):
+    """What a stream needs of the session that it belongs to."""
+
+    plan: Plan
+    clock: Callable[[], float]
+    streams: dict[Address, "PlannedStream"]
+    releases: dict[int, dict[Address, tuple[int, int] | None]]
+    placed: bool
+    placements: dict[int, list[pb.Placement]]
+
+    @property
+    def starts(self) -> Mapping[Address, Start]: ...
+    def record(self, record: Record) -> None: ...
+    def shards_ahead(self, stage: int) -> int: ...
+
+
 class PlannedInputs(Inputs):
-    def __init__(self, opening: "Opening", address: Address, start: Start) -> None:
+    def __init__(self, session: StreamOwner, address: Address, start: Start) -> None:
         super().__init__(start)
-        self._opening, self._address = opening, address
+        self._session, self._address = session, address
 
     def open(self, address: Address, passes: Passes) -> Stream:
         return PlannedStream(
-            self._opening, address, self._opening.starts.get(address, BEGINNING), self._address, passes
+            self._session, address, self._session.starts.get(address, BEGINNING), self._address, passes
         )
 
-    def shards_ahead(self, boundary: Step) -> int:
-        assert isinstance(boundary, Boundary)
-        return self._opening.shards_ahead(boundary.stage)
+    def shards_ahead(self, stage: int) -> int:
+        return self._session.shards_ahead(stage)
 
     def describe(self) -> types_pb2.LeaseInputs:
         """All but the holders' endpoints."""
         message = types_pb2.LeaseInputs(notes=json.dumps(self.notes))
         for stream in self.streams.values():
             if stream.looked:
-                count = bisect.bisect_left(stream.pieces, stream.looked, key=lambda piece: piece.start)
-                pieces = stream.pieces[:count]
+                count = bisect.bisect_left(stream.chunks, stream.looked, key=lambda chunk: chunk.start)
+                chunks = stream.chunks[:count]
                 message.streams.add(
                     address=address_message(stream.address),
-                    known=stream.pieces[count].start if count < len(stream.pieces) else stream.known,
+                    known=stream.chunks[count].start if count < len(stream.chunks) else stream.known,
                     failure=stream.failure or b"",
-                    starts=[piece.start for piece in pieces],
-                    first_splits=[piece.content.first_split for piece in pieces],
-                    task_ids=[piece.content.task_id for piece in pieces],
-                    offsets=[piece.content.offset for piece in pieces],
+                    starts=[chunk.start for chunk in chunks],
+                    first_splits=[chunk.content.first_split for chunk in chunks],
+                    task_ids=[chunk.content.task_id for chunk in chunks],
+                    offsets=[chunk.content.offset for chunk in chunks],
                 )
         return message
 
 
 class PlannedStream(Stream):
-    """`reader` is the stream that reads it. The opening's own has none, and its frames are not kept."""
+    """`reader` is the stream that reads it. The session's own has none, and its frames are not kept."""
 
     def __init__(
-        self, opening: "Opening", address: Address, start: Start, reader: Address | None = None, passes: Passes = ()
+        self, session: StreamOwner, address: Address, start: Start, reader: Address | None = None, passes: Passes = ()
     ) -> None:
         super().__init__(address, start)
-        self._opening, self.reader, self.passes = opening, reader, passes
-        self.stage = opening.plan.stages[address.stage]
-        self.inputs = PlannedInputs(opening, address, start)
+        self._session, self.reader, self.passes = session, reader, passes
+        self.stage = session.plan.stages[address.stage]
+        self.inputs = PlannedInputs(session, address, start)
         self.scope = Scope(address, self.inputs)
         self.next_split = self.counted = self._dropped_below = start.split
         """The lowest split that is not leased, and the lowest that is not counted."""
@@ -95,19 +107,19 @@ class PlannedStream(Stream):
         self.leases: collections.deque[Leased] = collections.deque()
         self.owner: int | None = None
         """The task that has the shard open."""
-        self.backed_up_to, self.leased_at = 0, opening.clock()
+        self.backed_up_to, self.leased_at = 0, session.clock()
         self.advanced_at = self.delay = 0.0
         """When `counted` last rose, and for how long the shard has kept its reader waiting."""
         self._early: dict[tuple[int, int], types_pb2.Count] = {}
-        self._recorder = Recorder(opening.record, address, reader, passes, start)
-        opening.streams[address] = self
+        self._recorder = Recorder(session.record, address, reader, passes, start)
+        session.streams[address] = self
 
     def lease(self, task_id: int, splits: int, records: bytes) -> None:
-        stop, self.leased_at = self.next_split + splits, self._opening.clock()
+        stop, self.leased_at = self.next_split + splits, self._session.clock()
         self.leases.append(Leased(task_id, self.next_split, stop, self.leased_at, records, splits))
         self.next_split, self.owner = stop, task_id
         self.outstanding[task_id] += splits
-        is_counted = self.reader is not None or self.stage.boundaries or self._opening.placed
+        is_counted = self.reader is not None or self.stage.boundaries or self._session.placed
         if len(self.leases) > _REMEMBERED_LEASES and not is_counted:
             self.leases.popleft()
 
@@ -134,8 +146,8 @@ class PlannedStream(Stream):
 
     def _accept(self, task_id: int, count: types_pb2.Count) -> list[SkipNote]:
         stop, placement = count.first_split + count.splits, pb.Placement(first_split=count.first_split)
-        if self.reader is None and self._opening.placed:
-            self._opening.placements[task_id].append(placement)
+        if self.reader is None and self._session.placed:
+            self._session.placements[task_id].append(placement)
         if stop <= self.counted or self.complete:
             placement.lost = True
             self._release(task_id)
@@ -143,10 +155,10 @@ class PlannedStream(Stream):
         sizes = count.sizes or struct.pack("<II", count.elements, 0).ljust(count.splits * ROW, b"\0")
         part = Part(count.first_split, sizes).within(self.counted, stop)
         placement.from_split, placement.start = self.counted, self._recorder.position
-        piece = piece_of(part, Location(task_id, count.first_split, stop, part.first_element), count.notes, bytes)
-        contested, self.counted, self.advanced_at = self.counted < self.backed_up_to, stop, self._opening.clock()
-        self._recorder.piece(piece)
-        notes = [] if self.reader is None else self.add(piece)
+        chunk = chunk_of(part, Location(task_id, count.first_split, stop, part.first_element), count.notes, bytes)
+        contested, self.counted, self.advanced_at = self.counted < self.backed_up_to, stop, self._session.clock()
+        self._recorder.chunk(chunk)
+        notes = [] if self.reader is None else self.add(chunk)
         if self.skips.cut_in is not None:
             self._recorder.cut_in(self.skips.cut_in)
         if count.shard_ended:
@@ -162,11 +174,11 @@ class PlannedStream(Stream):
             self._recorder.end()
 
     def _release(self, task_id: int) -> None:
-        self._opening.releases[task_id][self.address] = self._dropped_below, self.counted
+        self._session.releases[task_id][self.address] = self._dropped_below, self.counted
 
     def holders(self) -> Iterator[int]:
         """The tasks whose frames or leases the next stage still needs."""
-        yield from (piece.content.task_id for piece in self.pieces)
+        yield from (chunk.content.task_id for chunk in self.chunks)
         yield from (lease.task_id for lease in self.leases if lease.stop > self.backed_up_to)
         yield from (task_id for _, task_id in self._early)
         if self.counted < self.backed_up_to and not self.complete:
@@ -208,16 +220,16 @@ class PlannedStream(Stream):
         """The split below which it may be leased: a window past what its reader has asked for."""
         if self.starved:
             return self.counted + max(window, 1)
-        needed = bisect.bisect_left(self.pieces, self.wanted, key=lambda piece: piece.start)
-        return window + int(self.pieces[needed - 1].content.stop_split if needed else self._dropped_below)
+        needed = bisect.bisect_left(self.chunks, self.wanted, key=lambda chunk: chunk.start)
+        return window + int(self.chunks[needed - 1].content.stop_split if needed else self._dropped_below)
 
-    def drop(self, pieces: list[Piece]) -> None:
-        self._dropped_below = pieces[-1].content.stop_split
-        for task_id in self.outstanding if self.backed_up_to else {piece.content.task_id for piece in pieces}:
+    def drop(self, chunks: list[Chunk]) -> None:
+        self._dropped_below = chunks[-1].content.stop_split
+        for task_id in self.outstanding if self.backed_up_to else {chunk.content.task_id for chunk in chunks}:
             self._release(task_id)
 
     def close(self) -> None:
         self.inputs.close()
-        del self._opening.streams[self.address]
+        del self._session.streams[self.address]
         for task_id in self.outstanding:
-            self._opening.releases[task_id][self.address] = None
+            self._session.releases[task_id][self.address] = None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dataservice._protos.types_pb2 import Secrets
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.plan.plan import Plan
 from dataservice.dispatcher import disk
 from dataservice.dispatcher.blob_folder import BlobFolder
 from dataservice.dispatcher.journal_file import JournalFile

@@ -8,10 +8,10 @@ import numpy as np
 
 from dataservice import tensors
 from dataservice.errors import InvalidArgument
-from dataservice.integrations.handover import Handover
+from dataservice.integrations.converter import Converter
 
 
-class ToJax(Handover):
+class ToJax(Converter):
     """Without a device, arrays are on JAX's default one. On the CPU they are views of the batch's buffer."""
 
     def __init__(self, device: Any) -> None:

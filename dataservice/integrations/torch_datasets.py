@@ -20,9 +20,9 @@ from torch.utils.data._utils import worker
 
 from dataservice._native import loops
 from dataservice._native.memory import Arena
-from dataservice.dataset import breadcrumb, seeding
-from dataservice.dataset.failure import USER_ERRORS, Failure
-from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.primitives import executor_hook, seeding
+from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.primitives.failure import USER_ERRORS, Failure
 from dataservice.integrations.collate import collate
 
 _LISTED_INDICES = 8
@@ -68,14 +68,15 @@ class MapReader(Reader):
     seed: int
 
     def set_up(self) -> None:
-        if self.worker_init_fn is not None and breadcrumb.executor is not None:
-            with _AsWorker(self.dataset, breadcrumb.executor, hash((self.seed, breadcrumb.epoch))):
-                self.worker_init_fn(breadcrumb.executor[0])
+        hook = executor_hook.installed()
+        if self.worker_init_fn is not None and hook.position is not None:
+            with _AsWorker(self.dataset, hook.position, hash((self.seed, hook.epoch))):
+                self.worker_init_fn(hook.position.executor)
 
     def __call__(self, indices: Any, arena: Arena | None, label: str) -> Any:
         indices = indices.tolist() if type(indices) is np.ndarray and self.batched else indices
         listed = indices if self.batched else [indices]
-        with _AsWorker(self.dataset, breadcrumb.executor, torch.initial_seed()):
+        with _AsWorker(self.dataset, executor_hook.installed().position, torch.initial_seed()):
             in_bulk = self.batched and getattr(self.dataset, "__getitems__", None)
             samples = self._in_bulk(listed, label) if in_bulk else self._one_by_one(listed, label)
         if type(samples) is Failure:
@@ -86,7 +87,7 @@ class MapReader(Reader):
             return Failure(error, f"in the collation of {label}, at {_named(listed)}")
 
     def _one_by_one(self, indices: list[Any], label: str) -> Any:
-        samples, dataset, cell = [], self.dataset, breadcrumb.cell
+        samples, dataset, cell = [], self.dataset, executor_hook.installed().current_sample
         try:
             for index in indices:
                 if type(index) is int and 0 <= index < ENDLESS:
@@ -98,10 +99,10 @@ class MapReader(Reader):
 
     def _in_bulk(self, indices: list[Any], label: str) -> Any:
         try:
-            for index in indices if breadcrumb.one_by_one else indices[:1]:
+            for index in indices if executor_hook.installed().one_by_one else indices[:1]:
                 if type(index) is int and 0 <= index < ENDLESS:
-                    breadcrumb.leave(index)
-                if breadcrumb.one_by_one:
+                    executor_hook.installed().note_sample(index)
+                if executor_hook.installed().one_by_one:
                     with seeding.generators_kept():
                         self.dataset.__getitems__([index])
             return loops.call(self.dataset.__getitems__, indices)
@@ -135,7 +136,7 @@ class IterableReader(Reader):
 
     def __call__(self, shard: int) -> Iterator[Any]:
         dataset, context = _own_copy(self.dataset), seeding.context()
-        place = (shard, self.shards) if breadcrumb.executor is not None or self.shards > 1 else None
+        place = (shard, self.shards) if executor_hook.installed().is_executor or self.shards > 1 else None
         as_worker = _AsWorker(dataset, place, hash((context.seed, context.epoch)))
         with as_worker, _as_rank(self.rank):
             if self.follows_epoch:

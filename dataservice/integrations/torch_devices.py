@@ -8,7 +8,7 @@ import torch
 
 from dataservice import nest
 from dataservice.errors import FailedPrecondition, InvalidArgument
-from dataservice.integrations.handover import Handover
+from dataservice.integrations.converter import Converter
 
 Convert = Callable[[Any], Any]
 
@@ -32,7 +32,7 @@ def _pinned(value: Any) -> Any:
     return value.pin_memory() if hasattr(value, "pin_memory") and not getattr(value, "is_cuda", False) else value
 
 
-class _Pin(Handover):
+class _Pin(Converter):
     ahead = True
 
     def begin(self) -> None:
@@ -43,7 +43,7 @@ class _Pin(Handover):
             return _map_tensors(_pinned, _pinned, super().send(element))
 
 
-class _Move(Handover):
+class _Move(Converter):
     ahead = True
 
     def __init__(self, convert: Convert | None, device: torch.device) -> None:
@@ -76,7 +76,7 @@ class _MoveToCuda(_Move):
             return copies[-1]
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            element = _map_tensors(upload, lambda value: value, Handover.send(self, element))
+            element = _map_tensors(upload, lambda value: value, Converter.send(self, element))
             return element, copies, self._stream.record_event()
 
     def receive(self, sent: Any) -> Any:
@@ -88,16 +88,16 @@ class _MoveToCuda(_Move):
         return _map_tensors(lambda tensor: tensor, self._move, element)
 
 
-def to_torch_device(convert: Convert | None, device: Any) -> Handover:
+def to_torch_device(convert: Convert | None, device: Any) -> Converter:
     """Without a device, it pins."""
     if device is None:
-        return _Pin(convert) if torch.cuda.is_available() else Handover(convert)
+        return _Pin(convert) if torch.cuda.is_available() else Converter(convert)
     try:
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InvalidArgument(f"device={device!r} is not a PyTorch device: {error}") from None
     if device.type != "cuda":
-        return Handover(convert) if device.type == "cpu" else _Move(convert, device)
+        return Converter(convert) if device.type == "cpu" else _Move(convert, device)
     if (device.index or 0) >= torch.cuda.device_count():
         raise FailedPrecondition(f"device={str(device)!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
     return _MoveToCuda(convert, device)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from dataservice import pickling
 from dataservice._native.decode import FrameReader
 from dataservice._protos.worker_pb2 import GetElementRequest
-from dataservice.dataset.inputs import Piece
+from dataservice.dataset.primitives.inputs import Chunk
 from dataservice.reader.links import RECEIVING_THREAD
 from dataservice.rpc.connection import Connection, Reply
-from dataservice.wire.messages import Part, notes_of, piece_of
+from dataservice.wire.messages import Part, chunk_of, notes_of
 
 
 def _loads(pickled: bytes) -> Any:
@@ -57,14 +57,14 @@ class Delivery:
 
     def receipt(self, urgent: bool) -> Receipt:
         response = self.reply.response
-        taken = GetElementRequest(task_id=response.task_id, opening=response.opening, taken_split=self.part.first)
+        taken = GetElementRequest(task_id=response.task_id, session=response.session, ack_split=self.part.first)
         return Receipt(self.connection.post_at_once if urgent else self.connection.post, taken.SerializeToString())
 
-    def piece(self, part: Part) -> Piece:
+    def chunk(self, part: Part) -> Chunk:
         """It counts all elements of these splits, also those that were sent to other consumers."""
         (response, frame), content = self.reply, None
         if frame is not None:
             offset, stride = part.first_element - response.part.first_picked, response.part.stride or 1
             elements = FrameReader(frame, _loads, _load_type)
             content = Shifted(elements, offset, stride) if offset or stride > 1 else elements
-        return piece_of(part, content, notes_of(frame) if self.notes else None, pickling.loads)
+        return chunk_of(part, content, notes_of(frame) if self.notes else None, pickling.loads)

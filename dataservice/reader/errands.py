@@ -22,7 +22,7 @@ Response = TypeVar("Response")
 
 @dataclass
 class Member:
-    """A client that claims splits. Its copy of the board lets a new dispatcher go on."""
+    """A client that claims splits. Its copy of the claim table lets a new dispatcher go on."""
 
     first_epoch: int
     token: int = field(default_factory=lambda: secrets.randbits(62) + 1)
@@ -31,7 +31,7 @@ class Member:
     exhausted: int | None = None
     furthest: int = -1
     """The highest epoch that it has begun."""
-    board: pb.Board = field(default_factory=pb.Board)
+    claim_table: pb.ClaimTable = field(default_factory=pb.ClaimTable)
     came_late: bool = False
     """Whether its first epoch had begun before it came."""
     handed_back: dict[int, pb.Unread] = field(default_factory=dict)
@@ -52,16 +52,16 @@ class Member:
             epoch=self.epoch,
             first_epoch=self.first_epoch,
             exhausted=self.exhausted,
-            board=self.board,
+            claim_table=self.claim_table,
             handed_back=dict(self.handed_back),
         )
 
-    def learn(self, board: pb.Board) -> None:
-        if board.version > self.board.version:
-            self.board = board
-        if self.epoch is None and self.token in board.members:
-            self.came_late = board.members[self.token].epoch in board.next_splits
-            self.epoch = board.members[self.token].epoch
+    def learn(self, claim_table: pb.ClaimTable) -> None:
+        if claim_table.version > self.claim_table.version:
+            self.claim_table = claim_table
+        if self.epoch is None and self.token in claim_table.members:
+            self.came_late = claim_table.members[self.token].epoch in claim_table.next_splits
+            self.epoch = claim_table.members[self.token].epoch
 
     def move_to(self, epoch: int) -> None:
         self.exhausted = None if self.exhausted is None or epoch <= self.exhausted else self.exhausted

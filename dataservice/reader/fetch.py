@@ -17,11 +17,12 @@ from dataservice._native.decode import FrameReader
 from dataservice._protos.executor_pb2 import Command
 from dataservice._protos.types_pb2 import Endpoints, LeaseInputs
 from dataservice._protos.worker_pb2 import GetElementRequest
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.inputs import Inputs, Piece, Stream
-from dataservice.dataset.scope import Address, Positions, Scope
-from dataservice.dataset.stage import Stage
-from dataservice.dataset.step import Need
+from dataservice.dataset.plan.stage import Stage
+from dataservice.dataset.primitives.addresses import Address, Positions
+from dataservice.dataset.primitives.inputs import Chunk, Inputs, Stream
+from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.step import Need
 from dataservice.errors import DataLoss, DataServiceError, Unavailable
 from dataservice.reader.delivery import Shifted
 from dataservice.rpc.connection import Connection, connect
@@ -46,10 +47,10 @@ class _Selected:
 
 @dataclass
 class _Order:
-    """What to ask of one worker, and the pieces that its answers fill."""
+    """What to ask of one worker, and the chunks that its answers fill."""
 
     fetch: GetElementRequest.Fetch = field(default_factory=GetElementRequest.Fetch)
-    pieces: list[tuple[Address, Piece, int]] = field(default_factory=list)
+    chunks: list[tuple[Address, Chunk, int]] = field(default_factory=list)
 
 
 def _gather(need: Need, wanted: dict[Address, list[Positions]]) -> None:
@@ -106,10 +107,10 @@ class Fetcher:
         for table in lease.streams:
             if (address := address_of(table.address)) in wanted:
                 stream = inputs.streams[address] = _stream(address, table)
-                for number, indices in stream.by_piece(np.sort(np.concatenate(wanted[address]))):
+                for number, indices in stream.by_chunk(np.sort(np.concatenate(wanted[address]))):
                     order = orders[table.task_ids[number]]
                     offset = table.offsets[number]
-                    order.pieces.append((address, stream.pieces[number], offset))
+                    order.chunks.append((address, stream.chunks[number], offset))
                     elements = [index + offset for index in indices] if offset else indices
                     order.fetch.parts.add(
                         address=table.address, first_split=table.first_splits[number], elements=elements
@@ -137,10 +138,10 @@ class Fetcher:
             if task_id not in self._connections:
                 with self._connecting():
                     self._connections[task_id] = connect(holders[task_id], run.transport, run.compression)
-            self._connections[task_id].send(GetElementRequest(task_id=task_id, opening=run.opening, fetch=order.fetch))
+            self._connections[task_id].send(GetElementRequest(task_id=task_id, session=run.session, fetch=order.fetch))
         for task_id, order in orders.items():
             _watchdog.watch(self._connections[task_id], run.timeout_seconds)
-            for (address, piece, offset), part in zip(order.pieces, order.fetch.parts, strict=True):
+            for (address, chunk, offset), part in zip(order.chunks, order.fetch.parts, strict=True):
                 response, frame = self._connections[task_id].receive()
                 while not response.task_id:  # the answer to a ping
                     response, frame = self._connections[task_id].receive()
@@ -149,9 +150,9 @@ class Fetcher:
                 if (frame.address, frame.first_split) != (address, part.first_split):
                     raise DataLoss("a worker sent another split than it was asked for")
                 if response.read_only or list(part.elements) == list(range(len(frame))):
-                    piece.content = Shifted(elements_of(frame), offset) if offset else elements_of(frame)
+                    chunk.content = Shifted(elements_of(frame), offset) if offset else elements_of(frame)
                 else:
-                    piece.content = _Selected(elements_of(frame), [index - offset for index in part.elements])
+                    chunk.content = _Selected(elements_of(frame), [index - offset for index in part.elements])
 
     def return_slots(self) -> None:
         for connection in self._connections.values():
@@ -165,5 +166,5 @@ class Fetcher:
 def _stream(address: Address, table: LeaseInputs.Stream) -> Stream:
     stream, edges = Stream(address), [*table.starts, table.known]
     stream.known, stream.failure = table.known, pickling.loads(table.failure) if table.failure else None
-    stream.pieces = [Piece(stop - start, None, start=start) for start, stop in itertools.pairwise(edges)]
+    stream.chunks = [Chunk(stop - start, None, start=start) for start, stop in itertools.pairwise(edges)]
     return stream

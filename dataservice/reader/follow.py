@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest
-from dataservice.dataset.drive import Pieces, SkipLog
-from dataservice.dataset.inputs import Piece
-from dataservice.dataset.ledger import Ledger, Mark, Recorder
-from dataservice.dataset.sampled import order_of
-from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.trace import ROW, counts_of
+from dataservice.dataset.plan.sampler_order import order_of
+from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.primitives.inputs import Chunk
+from dataservice.dataset.run.feeder import Chunks, SkipLog
+from dataservice.dataset.state.split_log import Mark, Recorder, SplitLog
+from dataservice.dataset.state.trace import ROW, counts_of
 from dataservice.errors import DataLoss, NotFound, Unavailable
 from dataservice.reader.delivery import Delivery, Receipt
 from dataservice.reader.links import Bell, Inbox, Links
@@ -44,8 +44,8 @@ class Followers:
         self.running: set[Follower] = set()
         self.early = False
         """Whether the loop is still in the epoch before."""
-        self.lost_early_opening = False
-        """Whether an opening gave pieces early and has ended since, so that no worker can vouch for them."""
+        self.lost_early_session = False
+        """Whether a session gave chunks early and has ended since, so that no worker can vouch for them."""
         self.receipts: list[Receipt] | None = None
         """While frames are taken ahead of the loop, their receipts are kept here until it comes to them."""
         self.unflushed: set[Connection] = set()
@@ -67,8 +67,8 @@ class Followers:
         return all(follower.is_steady for follower in self.running)
 
     @property
-    def have_plain_piece(self) -> bool:
-        return any(follower.has_plain_piece for follower in self.running)
+    def have_plain_chunk(self) -> bool:
+        return any(follower.has_plain_chunk for follower in self.running)
 
     def file_frames(self) -> bool:
         return all(follower.file_frames() for follower in self.running)
@@ -83,7 +83,7 @@ class Followers:
     def are_fresh(self) -> bool | None:
         """None until every worker has answered."""
         answers = [follower.is_fresh for follower in self.running]
-        if self.lost_early_opening or False in answers:
+        if self.lost_early_session or False in answers:
             return False
         return None if None in answers else True
 
@@ -117,18 +117,18 @@ class Reading:
 
 
 class Follower:
-    """With `settles`, nobody else moves the ledger on."""
+    """With `settles`, nobody else moves the split log on."""
 
     def __init__(
-        self, reading: Reading, ledger: Ledger, recorder: Recorder, ordered: bool = True, settles: bool = False
+        self, reading: Reading, split_log: SplitLog, recorder: Recorder, ordered: bool = True, settles: bool = False
     ) -> None:
-        self._reading, self._links, self._ledger, self._recorder = reading, reading.links, ledger, recorder
+        self._reading, self._links, self._split_log, self._recorder = reading, reading.links, split_log, recorder
         self._address, self._ordered = recorder.address, ordered
-        self._staged = bool(ledger.plan.stages[self._address.stage].boundaries)
-        self._recorded = ledger.needs_counts(self._address)
-        self._settle_at = time.monotonic() if settles and not ledger.plan.indexed else None
+        self._staged = bool(split_log.plan.stages[self._address.stage].boundaries)
+        self._recorded = split_log.needs_counts(self._address)
+        self._settle_at = time.monotonic() if settles and not split_log.plan.indexed else None
         self._cursor = self._needed = recorder.start.split
-        """The lowest split that this opening has not brought, and the lowest that no opening has."""
+        """The lowest split that this session has not brought, and the lowest that no session has."""
         self._taken_early: dict[int, bytes] = {}
         """Out of order, each with its row of sizes."""
         self._ordered_below = 0
@@ -136,17 +136,17 @@ class Follower:
         self._unverified = False
         self._split_count: int | None = None
         self._last_records = b""
-        self._opening = self._incarnation = 0
+        self._session = self._incarnation = 0
         self._inbox = Inbox(reading.bell)
         self._followed: dict[Connection, int] = {}
         self._confirmed: set[Connection] = set()
         self._awaits_confirmation = False
-        """Whether the opening has early work, so that no frame may be taken until all workers have confirmed it."""
+        """Whether the session has early work, so that no frame may be taken until all workers have confirmed it."""
         self._unclosed: dict[int, int] = {}
-        """By task, an opening whose end it may not have heard of."""
+        """By task, a session whose end it may not have heard of."""
         self._arrived: dict[int, list[Delivery]] = {}
         self._unwalked: list[tuple[Part, bytes]] = []
-        self._ready: collections.deque[Piece] = collections.deque()
+        self._ready: collections.deque[Chunk] = collections.deque()
         self._version: object = None
         self._reopen_at = self._delay = 0.0
         self._reports = WaitReports()
@@ -176,7 +176,7 @@ class Follower:
         """Whether the workers have leased every split."""
         return self._split_count is not None
 
-    def pieces(self) -> Pieces:
+    def chunks(self) -> Chunks:
         self._reading.followers.running.add(self)
         try:
             while not self.ended:
@@ -189,13 +189,13 @@ class Follower:
             self._reading.followers.running.discard(self)
             self._close()
 
-    def _poll(self) -> Piece | None:
-        """The next piece, if it is here."""
+    def _poll(self) -> Chunk | None:
+        """The next chunk, if it is here."""
         followers = self._reading.followers
         ahead = followers.receipts is not None
         if not ahead:
             self.attend()
-        while not self._ready and (not ahead or self.has_plain_piece) and self._take():
+        while not self._ready and (not ahead or self.has_plain_chunk) and self._take():
             pass
         if self._ready:
             self._polled_at = 0.0
@@ -244,7 +244,7 @@ class Follower:
         return True
 
     @property
-    def has_plain_piece(self) -> bool:
+    def has_plain_chunk(self) -> bool:
         """Whether the next frame is here, and has no errors in its notes: opening those may run user code."""
         if self._ready:
             return True
@@ -255,7 +255,7 @@ class Follower:
         if self._settle_at is not None and not self._unverified and time.monotonic() > self._settle_at:
             self._settle_at = time.monotonic() + _SETTLE_SECONDS
             if self._needed > self._mark[0]:
-                self._ledger.settle_at_split(self._needed)
+                self._split_log.settle_at_split(self._needed)
 
     def _read_inbox(self) -> str | None:
         while not self.file_frames():
@@ -322,13 +322,13 @@ class Follower:
         if part.stop <= needed:
             return
         if not self._ordered:
-            self._ready += map(delivery.piece, self._untaken(part.within(needed, part.stop)))
+            self._ready += map(delivery.chunk, self._untaken(part.within(needed, part.stop)))
             return
-        piece = delivery.piece(part if part.first >= needed else part.within(needed, part.stop))
-        self._check_place(delivery, piece)
+        chunk = delivery.chunk(part if part.first >= needed else part.within(needed, part.stop))
+        self._check_place(delivery, chunk)
         if self._recorded:
-            self._recorder.piece(piece)
-        self._ready.append(piece)
+            self._recorder.chunk(chunk)
+        self._ready.append(chunk)
 
     def _walk(self) -> None:
         """Moves the cursor over the frames that have been taken, and enters their records in order."""
@@ -341,29 +341,29 @@ class Follower:
                 self._verify()
                 if self._recorded and not self._ordered:
                     sizes = part.within(self._needed, part.stop).sizes
-                    self._recorder.piece(Piece(sum(counts_of(sizes)), None, sizes=sizes))
+                    self._recorder.chunk(Chunk(sum(counts_of(sizes)), None, sizes=sizes))
                 self._needed = self._cursor
 
     def _untaken(self, part: Part) -> list[Part]:
         rows = {part.first + at // ROW: part.sizes[at : at + ROW] for at in range(0, len(part.sizes), ROW)}
         if self._staged and any(self._taken_early.get(split, row) != row for split, row in rows.items()):
-            raise self._ledger.mismatch()
+            raise self._split_log.mismatch()
         groups = [list(group) for early, group in itertools.groupby(rows, self._taken_early.__contains__) if not early]
         self._taken_early = {split: row for split, row in (self._taken_early | rows).items() if split >= self._needed}
         return [part.within(group[0], group[-1] + 1) for group in groups]
 
-    def _check_place(self, delivery: Delivery, piece: Piece) -> None:
+    def _check_place(self, delivery: Delivery, chunk: Chunk) -> None:
         """For a frame whose elements were picked by their positions."""
 
     def _enter(self, records: bytes) -> None:
         for record in records_of(types_pb2.Records.FromString(records)) if records else ():
-            self._ledger.add(record)
+            self._split_log.add(record)
 
     def _verify(self) -> None:
         if self._unverified:
             self._unverified, (split, mark) = False, self._mark
-            if not self._ledger.repeats(self._address, split, mark):
-                raise self._ledger.mismatch()
+            if not self._split_log.repeats(self._address, split, mark):
+                raise self._split_log.mismatch()
 
     def _finish(self) -> None:
         self._enter(self._last_records)
@@ -385,16 +385,16 @@ class Follower:
                 GetElementRequest(awaited=types_pb2.Awaited(split=self._cursor, seconds=waited, report=report))
             )
 
-    # Openings
+    # Sessions
 
     def tell_all(self, request: GetElementRequest) -> None:
         for connection, task_id in self._followed.items():
-            own = GetElementRequest(task_id=task_id, opening=self._opening)
+            own = GetElementRequest(task_id=task_id, session=self._session)
             own.MergeFrom(request)
             connection.send(own)
 
     def _say_last(self, request: GetElementRequest) -> None:
-        """A shared opening remembers how far each client has taken it, so the receipts must come first."""
+        """A shared session remembers how far each client has taken it, so the receipts must come first."""
         for connection in self._followed:
             connection.flush()
         self.tell_all(request)
@@ -413,12 +413,12 @@ class Follower:
             del self._followed[connection]
         return not all(connection.retired for connection in gone)
 
-    def _request(self) -> GetElementRequest.Follow | None:
+    def _request(self) -> GetElementRequest.Subscribe | None:
         """None while it cannot be followed yet."""
-        return GetElementRequest.Follow(first_split=self._cursor, start=self._start())
+        return GetElementRequest.Subscribe(first_split=self._cursor, start=self._start())
 
     def _start(self) -> types_pb2.Start:
-        plan = self._ledger.plan
+        plan = self._split_log.plan
         cursor, changes = "" if plan.indexed else cursor_text(self._mark[1].cursor), plan.changes
         return types_pb2.Start(cursor=cursor, changes=changes, incarnation=self._incarnation, order=order_of(plan))
 
@@ -426,27 +426,27 @@ class Follower:
         connections, count = self._connections()
         if not connections.keys() - self._followed.keys():
             return True
-        if not self._opening:
+        if not self._session:
             self._incarnation = self._links.incarnation
         if (follow := self._request()) is None:
             return False
-        if not self._opening:
-            self._opening = secrets.randbits(62) + 1
-            self._links.inboxes[self._opening] = self._inbox
+        if not self._session:
+            self._session = secrets.randbits(62) + 1
+            self._links.inboxes[self._session] = self._inbox
         budget = self._reading.budget
         follow.address.CopyFrom(address_message(self._address))
         follow.budget_bytes, follow.inputs_budget_bytes = budget and max(1, budget // count), budget
         follow.transport, follow.early = self._links.transport, self._reading.followers.early
         for connection, task_id in connections.items():
             if task_id in self._unclosed:
-                connection.send(GetElementRequest(task_id=task_id, opening=self._unclosed.pop(task_id), close=True))
+                connection.send(GetElementRequest(task_id=task_id, session=self._unclosed.pop(task_id), close=True))
             if budget or connection not in self._followed:
-                connection.send(GetElementRequest(task_id=task_id, opening=self._opening, follow=follow))
+                connection.send(GetElementRequest(task_id=task_id, session=self._session, subscribe=follow))
         self._followed |= connections
         return True
 
     def _break(self, cause: str) -> None:
-        if not self._ready:  # what has come so far covers the time that a new opening takes
+        if not self._ready:  # what has come so far covers the time that a new session takes
             while self._take():
                 pass
         if self._recorder.has_failed:
@@ -460,25 +460,25 @@ class Follower:
         self._reading.bell.ring()
 
     def _leave(self) -> None:
-        """Ends the opening, and prepares the next."""
-        self._unclosed = {task_id: self._opening for connection, task_id in self._followed.items() if connection.closed}
+        """Ends the session, and prepares the next."""
+        self._unclosed = {task_id: self._session for connection, task_id in self._followed.items() if connection.closed}
         self._close()
         self._cursor, self._version, self._polled_at = self._needed, None, 0.0
         self._ordered_below = max(self._taken_early, default=-1) + 1
         if self._split_count is not None and self._needed < self._split_count:
             self._split_count = None  # unused splits may come out otherwise
-        if self._needed > self._mark[0] and not self._ledger.plan.indexed:
-            self._mark, self._unverified = (self._needed, self._ledger.at_split(self._address, self._needed)), True
-            self._ledger.expect_repeats()
+        if self._needed > self._mark[0] and not self._split_log.plan.indexed:
+            self._mark, self._unverified = (self._needed, self._split_log.at_split(self._address, self._needed)), True
+            self._split_log.expect_repeats()
 
     def _close(self) -> None:
         if self._reading.followers.early and (self._ready or self._needed > self._recorder.start.split):
-            self._reading.followers.lost_early_opening = True
-        self._links.inboxes.pop(self._opening, None)
+            self._reading.followers.lost_early_session = True
+        self._links.inboxes.pop(self._session, None)
         self._inbox = Inbox(self._reading.bell)
         self._arrived.clear()
         self._confirmed.clear()
         self._awaits_confirmation = False
         self._unwalked.clear()
         self._say_last(GetElementRequest(close=True))
-        self._opening, self._followed = 0, {}
+        self._session, self._followed = 0, {}

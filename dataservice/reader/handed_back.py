@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Generator
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.dataset.drive import Pieces
-from dataservice.dataset.inputs import Piece
-from dataservice.dataset.ledger import Ledger
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.scope import Address
-from dataservice.dataset.trace import ROW, counts_of
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.inputs import Chunk
+from dataservice.dataset.run.feeder import Chunks
+from dataservice.dataset.state.split_log import SplitLog
+from dataservice.dataset.state.trace import ROW, counts_of
 from dataservice.reader.delivery import Shifted
 from dataservice.reader.errands import Errand, JobClient, Member
 from dataservice.reader.follow import Follower, Reading
@@ -38,52 +38,52 @@ def take_one(
         if answer is not None:
             errand.pause()
         yield None
-    member.learn(answer.board)
+    member.learn(answer.claim_table)
     unread = answer.handed_back if answer.HasField("handed_back") else None
     holding.answered(unread)
     return unread
 
 
-def pieces_of(reading: Reading, plan: Plan, address: Address, unread: pb.Unread, holding: Holding) -> Pieces:
+def chunks_of(reading: Reading, plan: Plan, address: Address, unread: pb.Unread, holding: Holding) -> Chunks:
     """From a reading of its own, since the shared one has passed these splits."""
     stage = plan.last
     cursor = cursor_of(unread.cursor)
     if not stage.boundaries:  # any split can be read by itself
         cursor = [unread.first_split, stage.start_of(unread.first_split), [0] * len(stage.skipping), None]
-    ledger = Ledger(plan, address, cursor=cursor)
-    recorder = ledger.recorder(address)
+    split_log = SplitLog(plan, address, cursor=cursor)
+    recorder = split_log.recorder(address)
     split = recorder.start.split
     to_skip = unread.skipped
-    with contextlib.closing(Follower(reading, ledger, recorder, settles=True).pieces()) as pieces:
-        for piece in pieces:
-            if piece is None:
+    with contextlib.closing(Follower(reading, split_log, recorder, settles=True).chunks()) as chunks:
+        for chunk in chunks:
+            if chunk is None:
                 yield None
                 continue
-            held = range(split, split + len(piece.sizes) // ROW)
+            held = range(split, split + len(chunk.sizes) // ROW)
             wanted = range(max(held.start, unread.first_split), min(held.stop, unread.stop_split))
             split = held.stop
-            own = _part(piece, held, wanted, to_skip)
+            own = _part(chunk, held, wanted, to_skip)
             if own.count or own.failure is not None:
                 holding.gave(unread, wanted, to_skip, own.count, own.failure is not None)
             to_skip = max(0, to_skip - sum(counts_of(own.sizes)))
             yield own
-            if split >= unread.stop_split or piece.failure is not None:
+            if split >= unread.stop_split or chunk.failure is not None:
                 return
-            del piece, own  # or the frame's memory would stay lent during the wait for the next
+            del chunk, own  # or the frame's memory would stay lent during the wait for the next
 
 
-def _part(piece: Piece, held: range, wanted: range, to_skip: int) -> Piece:
-    """The `wanted` splits of a piece that has the splits `held`, without their first `to_skip` elements."""
-    failure = piece.failure if held.stop <= wanted.stop else None
+def _part(chunk: Chunk, held: range, wanted: range, to_skip: int) -> Chunk:
+    """The `wanted` splits of a chunk that has the splits `held`, without their first `to_skip` elements."""
+    failure = chunk.failure if held.stop <= wanted.stop else None
     if not wanted:
-        return Piece(0, None, failure)
-    counts = counts_of(piece.sizes)
+        return Chunk(0, None, failure)
+    counts = counts_of(chunk.sizes)
     stop = sum(counts[: wanted.stop - held.start])
     start = min(stop, sum(counts[: wanted.start - held.start]) + to_skip)
     skips = [
         skip._replace(offset=skip.offset - start)
-        for skip in piece.skips
+        for skip in chunk.skips
         if skip.split in wanted and skip.offset >= start
     ]
-    sizes = piece.sizes[(wanted.start - held.start) * ROW : (wanted.stop - held.start) * ROW]
-    return Piece(stop - start, Shifted(piece.content, start), failure, skips, sizes)
+    sizes = chunk.sizes[(wanted.start - held.start) * ROW : (wanted.stop - held.start) * ROW]
+    return Chunk(stop - start, Shifted(chunk.content, start), failure, skips, sizes)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.errors import Cancelled
 
 
 class _Given(NamedTuple):
-    """One piece that was passed on towards the loop."""
+    """One chunk that was passed on towards the loop."""
 
     start: int
     """How many elements were passed on before it."""
@@ -27,7 +27,7 @@ class _Given(NamedTuple):
 class Holding:
     """For one epoch of one client. `delivered` gives the number of elements that the loop has received.
 
-    The reader tells it of each claim and each piece, in the order of reading. Any thread may call `release`.
+    The reader tells it of each claim and each chunk, in the order of reading. Any thread may call `release`.
     """
 
     def __init__(self, delivered: Callable[[], int]) -> None:

@@ -110,7 +110,7 @@ class Links:
         self.transport, self.compression = transport, compression
         self.by_task: dict[int, TaskLink] = {}
         self.inboxes: dict[int, Inbox] = {}
-        """By opening."""
+        """By session."""
         self.bells: set[Bell] = set()
         self.version = object()
         self.failure: DataServiceError | None = None
@@ -129,7 +129,7 @@ class Links:
         self.changed()
 
     def route(self, connection: Connection, reply: Reply) -> None:
-        inbox = self.inboxes.get(reply.response.opening)
+        inbox = self.inboxes.get(reply.response.session)
         if inbox is not None:
             inbox.replies.append((connection, reply))
             deputy = inbox.bell.deputy

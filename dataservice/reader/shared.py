@@ -6,10 +6,10 @@ import time
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest
-from dataservice.dataset.inputs import Piece
-from dataservice.dataset.ledger import Ledger, Recorder
-from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.trace import counts_of
+from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.primitives.inputs import Chunk
+from dataservice.dataset.state.split_log import Recorder, SplitLog
+from dataservice.dataset.state.trace import counts_of
 from dataservice.reader.delivery import Delivery
 from dataservice.reader.errands import Errand, JobClient, Member
 from dataservice.reader.follow import Follower, Reading
@@ -18,7 +18,7 @@ from dataservice.wire.messages import address_message, records_of
 
 _MERGE_SECONDS = 0.2
 _UNREACHABLE_SECONDS = 2.0
-_AVOIDED_OPENINGS = 4
+_AVOIDED_SESSIONS = 4
 _CLAIM_SECONDS = 0.05  # of the loop's own time
 _CLAIMS_AHEAD = 2
 _MAX_CLAIM = 4096
@@ -28,21 +28,27 @@ class SharingFollower(Follower):
     """It is sent the positions that leave `phase` when divided by `stride`, and the counts of all others."""
 
     def __init__(
-        self, reading: Reading, ledger: Ledger, recorder: Recorder, client: JobClient, stride: int = 1, phase: int = 0
+        self,
+        reading: Reading,
+        split_log: SplitLog,
+        recorder: Recorder,
+        client: JobClient,
+        stride: int = 1,
+        phase: int = 0,
     ) -> None:
-        super().__init__(reading, ledger, recorder)
+        super().__init__(reading, split_log, recorder)
         self._client, self._stride, self._phase = client, stride, phase
-        self._joined: pb.JoinOpeningResponse | None = None
+        self._joined: pb.JoinSessionResponse | None = None
         self._errand = self._new_errand()
-        self._avoided: collections.deque[int] = collections.deque(maxlen=_AVOIDED_OPENINGS)
+        self._avoided: collections.deque[int] = collections.deque(maxlen=_AVOIDED_SESSIONS)
         self._merge_at = 0.0
         self._alone = False
 
-    def _new_errand(self) -> Errand[pb.JoinOpeningResponse]:
-        return Errand(self._client, "JoinOpening", pb.JoinOpeningResponse, self._reading.bell, self._links.timeout)
+    def _new_errand(self) -> Errand[pb.JoinSessionResponse]:
+        return Errand(self._client, "JoinSession", pb.JoinSessionResponse, self._reading.bell, self._links.timeout)
 
     def _tend(self) -> None:
-        """After a fault or a late start, clients are in several openings. They merge as soon as they can."""
+        """After a fault or a late start, clients are in several sessions. They merge as soon as they can."""
         now = time.monotonic()
         if self._joined is not None and not self._alone and self._misses_a_worker(now):
             self._alone = True
@@ -50,9 +56,9 @@ class SharingFollower(Follower):
         if self._joined is None or self._errand.under_way or (self._client.may_merge and now > self._merge_at):
             self._merge_at = now + _MERGE_SECONDS
             answer = self._errand.poll(self._join_request)
-            if answer is not None and (self._joined is None or answer.opening != self._joined.opening):
+            if answer is not None and (self._joined is None or answer.session != self._joined.session):
                 self._leave()
-                self._enter_opening(answer)
+                self._enter_session(answer)
 
     @property
     def is_steady(self) -> bool:
@@ -64,32 +70,32 @@ class SharingFollower(Follower):
         troubles = (link.trouble for link in self._links.by_task.values()) if waiting and self._followed else ()
         return any(trouble and now - trouble[0] > _UNREACHABLE_SECONDS for trouble in troubles)
 
-    def _join_request(self) -> pb.JoinOpeningRequest:
-        return pb.JoinOpeningRequest(
+    def _join_request(self) -> pb.JoinSessionRequest:
+        return pb.JoinSessionRequest(
             job_client_id=self._client.id,
             address=address_message(self._address),
             split=self._needed,
             start=self._start(),
-            current=self._joined.opening if self._joined else 0,
+            current=self._joined.session if self._joined else 0,
             avoid=() if self._joined else self._avoided,
             alone=self._alone,
             budget_bytes=self._reading.budget,
         )
 
-    def _enter_opening(self, answer: pb.JoinOpeningResponse) -> None:
+    def _enter_session(self, answer: pb.JoinSessionResponse) -> None:
         self._joined, self._cursor = answer, min(self._needed, answer.first_split)
         for record in records_of(answer.records):
-            self._ledger.add(record)
+            self._split_log.add(record)
 
     def _leave(self) -> None:
-        self._say_last(GetElementRequest(step_out=True))
+        self._say_last(GetElementRequest(switch_session=True))
         super()._leave()
 
-    def _request(self) -> GetElementRequest.Follow | None:
-        return self._joined and GetElementRequest.Follow(
+    def _request(self) -> GetElementRequest.Subscribe | None:
+        return self._joined and GetElementRequest.Subscribe(
             first_split=self._cursor,
             start=self._joined.start,
-            shared_opening=self._joined.opening,
+            shared_session=self._joined.session,
             job_client_id=self._client.id,
             stride=self._stride,
             phase=self._phase,
@@ -98,27 +104,27 @@ class SharingFollower(Follower):
     def _break(self, cause: str) -> None:
         super()._break(cause)
         if self._joined is not None:
-            self._avoided.append(self._joined.opening)
+            self._avoided.append(self._joined.session)
         self._joined, self._errand = None, self._new_errand()
 
-    def _check_place(self, delivery: Delivery, piece: Piece) -> None:
+    def _check_place(self, delivery: Delivery, chunk: Chunk) -> None:
         sent = delivery.reply.response.part
         if self._recorded and sent.HasField("start"):
             end = sent.start + sum(counts_of(sent.sizes))
-            if end != self._recorder.position + piece.count:
-                raise self._ledger.mismatch("for this client than for another of the job")
+            if end != self._recorder.position + chunk.count:
+                raise self._split_log.mismatch("for this client than for another of the job")
 
 
 class ClaimingFollower(SharingFollower):
-    """It is sent only the splits that it has claimed. `turn` names the epoch on the job's board."""
+    """It is sent only the splits that it has claimed. `turn` names the epoch on the job's claim table."""
 
     def __init__(
-        self, reading: Reading, ledger: Ledger, client: JobClient, member: Member, turn: int, holding: Holding
+        self, reading: Reading, split_log: SplitLog, client: JobClient, member: Member, turn: int, holding: Holding
     ) -> None:
-        super().__init__(reading, ledger, ledger.recorder(ledger.address), client)
+        super().__init__(reading, split_log, split_log.recorder(split_log.address), client)
         self._member, self._turn, self._recorded = member, turn, False
         self._again, member.furthest = turn <= member.furthest, max(turn, member.furthest)
-        self._split_count = ledger.plan.last.split_count
+        self._split_count = split_log.plan.last.split_count
         self._claims: collections.deque[tuple[int, int]] = collections.deque()
         self._claiming = Errand(client, "ClaimSplits", pb.ClaimSplitsResponse, reading.bell, self._links.timeout)
         self._sequence = self._claimed_to = self._size = 0
@@ -166,7 +172,7 @@ class ClaimingFollower(SharingFollower):
         )
 
     def _take_claim(self, answer: pb.ClaimSplitsResponse) -> None:
-        self._member.learn(answer.board)
+        self._member.learn(answer.claim_table)
         if not answer.splits:
             self._claiming.pause()
             return
@@ -194,12 +200,12 @@ class ClaimingFollower(SharingFollower):
     def _start(self) -> types_pb2.Start:
         return types_pb2.Start(cursor=self._dispatchers_cursor)
 
-    def _enter_opening(self, answer: pb.JoinOpeningResponse) -> None:
+    def _enter_session(self, answer: pb.JoinSessionResponse) -> None:
         self._joined = answer
         if self._claims:
             self._claims[0] = self._cursor, self._claims[0][1]
 
-    def _request(self) -> GetElementRequest.Follow | None:
+    def _request(self) -> GetElementRequest.Subscribe | None:
         follow = super()._request()
         if follow is not None:
             follow.claims.CopyFrom(self._edges())
@@ -209,9 +215,9 @@ class ClaimingFollower(SharingFollower):
         if not self._claims:
             return
         part = delivery.part.within(self._cursor, self._claims[0][1])
-        piece = delivery.piece(part)
-        self._holding.gave(self._granted[0], range(part.first, part.stop), 0, piece.count, piece.failure is not None)
-        self._ready.append(piece)
+        chunk = delivery.chunk(part)
+        self._holding.gave(self._granted[0], range(part.first, part.stop), 0, chunk.count, chunk.failure is not None)
+        self._ready.append(chunk)
         self._cursor, self._got_any = part.stop, True
         if self._cursor == self._claims[0][1]:
             self._claims.popleft()

@@ -11,10 +11,19 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dataservice import arguments, errors
-from dataservice.rpc import forks, limits, seal, tls
+from dataservice.rpc import checksums, forks, limits, tls
 from dataservice.rpc.addresses import PROTOCOLS, join_address, split_address, uses_tls
 from dataservice.rpc.diagnosis import Diagnosis
-from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Ticket, Trust, new_nonce, same
+from dataservice.rpc.handshake import (
+    CHALLENGE_KEY,
+    NONCE_KEY,
+    PROOF_KEY,
+    SIGNATURE_KEY,
+    ClientAuth,
+    Credentials,
+    new_nonce,
+    same,
+)
 from dataservice.wire.messages import PROTOCOL_VERSION
 
 VERSION_KEY = "dataservice-version"
@@ -80,7 +89,7 @@ METADATA = ((VERSION_KEY, str(PROTOCOL_VERSION)),)
 Response = TypeVar("Response")
 
 
-class _TicketRefused(errors.Unavailable):
+class _CredentialsRefused(errors.Unavailable):
     """The call did not run. The server has most likely restarted, so a new handshake will mend it."""
 
 
@@ -118,13 +127,13 @@ class Channel:
         *,
         noun: str | None = None,
         renews: bool = False,
-        trust: Trust | None = None,
+        client_auth: ClientAuth | None = None,
         advertised: str | None = None,
     ) -> None:
         arguments.one_of("protocol", protocol, PROTOCOLS)
         place, secure = split_address(address), protocol == "grpc+tls" or uses_tls(address)
         self.address, self._target = join_address(*place, secure), join_address(*place)
-        self._credentials = tls.client_credentials() if secure else None
+        self._tls_credentials = tls.client_credentials() if secure else None
         self._service, self._lock = service, threading.RLock()
         self._noun = noun or service.lower()
         self._diagnosis = Diagnosis(self.address, f"the {self._noun} at {self.address}")
@@ -135,8 +144,12 @@ class Channel:
         self._former: grpc.Channel | None = None
         """It stays open for the calls that are still under way."""
         self._former_until = 0.0
-        self._path, self._trust, self._advertised = f"/dataservice.v1.{service}", trust or Trust(), advertised
-        self._ticket: Ticket | None = None
+        self._path, self._client_auth, self._advertised = (
+            f"/dataservice.v1.{service}",
+            client_auth or ClientAuth(),
+            advertised,
+        )
+        self._credentials: Credentials | None = None
 
     def _method(self, shape: str, name: str, response: Any) -> Any:
         if not forks.may_call():
@@ -163,9 +176,9 @@ class Channel:
             return self._methods[name]
 
     def _connect(self) -> grpc.Channel:
-        if self._credentials is None:
+        if self._tls_credentials is None:
             return grpc.insecure_channel(self._target, _CHANNEL_OPTIONS)
-        return grpc.secure_channel(self._target, self._credentials, _CHANNEL_OPTIONS)
+        return grpc.secure_channel(self._target, self._tls_credentials, _CHANNEL_OPTIONS)
 
     def call(
         self, name: str, request: Any, response: type[Response], timeout: float | None, wait: bool = False
@@ -173,20 +186,22 @@ class Channel:
         """With `wait`, it waits for the server to come up. An iterator is sent as a stream."""
         left = _countdown(timeout)
 
-        def attempt(shape: str, ticket: Ticket) -> Response:
+        def attempt(shape: str, credentials: Credentials) -> Response:
             with self.translating():
                 method = self._method(shape, name, response)
-                data, call = method.with_call(request, timeout=left(), metadata=_metadata(ticket), wait_for_ready=wait)
-            answer: Response = self._parse(data, call, ticket, response)
+                data, call = method.with_call(
+                    request, timeout=left(), metadata=_metadata(credentials), wait_for_ready=wait
+                )
+            answer: Response = self._parse(data, call, credentials, response)
             return answer
 
         streamed = isinstance(request, Iterator)  # which cannot be sent twice
-        if not streamed and (known := self._ticket) is not None:
-            with contextlib.suppress(_TicketRefused):
+        if not streamed and (known := self._credentials) is not None:
+            with contextlib.suppress(_CredentialsRefused):
                 return attempt("unary_unary", known)
         try:
             return attempt("stream_unary" if streamed else "unary_unary", self._greet(left(), wait))
-        except _TicketRefused:
+        except _CredentialsRefused:
             self._distrust()  # damage to gRPC's table of headers lasts as long as the connection
             raise
 
@@ -199,12 +214,12 @@ class Channel:
         done: Callable[[Response | errors.DataServiceError], None],
     ) -> Any:
         """Starts a call, which the returned object can `cancel()`. `done` may run in any thread, this one too."""
-        pending, left, known = _Pending(), _countdown(timeout), self._ticket
+        pending, left, known = _Pending(), _countdown(timeout), self._credentials
 
-        def start(method: str, data: bytes, ticket: Ticket, then: Callable[[Any], Response | None]) -> None:
+        def start(method: str, data: bytes, credentials: Credentials, then: Callable[[Any], Response | None]) -> None:
             with self.translating():
                 send = self._method("unary_unary", method, response)
-                call = send.future(data, timeout=left(), metadata=_metadata(ticket))
+                call = send.future(data, timeout=left(), metadata=_metadata(credentials))
             pending.follow(call, functools.partial(settle, then, self._channel))
 
         def settle(then: Callable[[Any], Response | None], channel: grpc.Channel | None, call: Any) -> None:
@@ -220,17 +235,17 @@ class Channel:
 
         def greet() -> None:
             nonce = new_nonce()
-            start(_GREETING, b"", Ticket(nonce), lambda call: ask(self._greeted(call.exception(), nonce)))
+            start(_GREETING, b"", Credentials(nonce), lambda call: ask(self._greeted(call.exception(), nonce)))
 
-        def ask(ticket: Ticket) -> None:
-            start(name, data, ticket, functools.partial(finish, ticket))
+        def ask(credentials: Credentials) -> None:
+            start(name, data, credentials, functools.partial(finish, credentials))
 
-        def finish(ticket: Ticket, call: Any) -> Any:
+        def finish(credentials: Credentials, call: Any) -> Any:
             if call.code() == grpc.StatusCode.UNAUTHENTICATED:
-                if ticket is known:
+                if credentials is known:
                     return greet()
                 self._distrust()
-            return self._parse(call.result(), call, ticket, response)
+            return self._parse(call.result(), call, credentials, response)
 
         data = _serialize(request)  # now, since the caller may change it
         if known is None:
@@ -242,11 +257,11 @@ class Channel:
     def stream(self, name: str, request: Any, response: type | None) -> Any:
         """An iterator of responses, or of their bytes, with `cancel()`. Read it within `translating()`."""
         shape = "stream_stream" if isinstance(request, Iterator) else "unary_stream"
-        ticket = self._greet(_STREAM_GREETING_SECONDS)
+        credentials = self._greet(_STREAM_GREETING_SECONDS)
         with self.translating():
-            return self._method(shape, name, response)(request, metadata=_metadata(ticket))
+            return self._method(shape, name, response)(request, metadata=_metadata(credentials))
 
-    def _greet(self, timeout: float | None, wait: bool = False) -> Ticket:
+    def _greet(self, timeout: float | None, wait: bool = False) -> Credentials:
         nonce, refusal, left = new_nonce(), None, _countdown(timeout)
         if wait:  # gRPC would wait out a wrong TLS set-up too
             with contextlib.suppress(errors.Unavailable):
@@ -254,36 +269,38 @@ class Channel:
         with self.translating():
             try:
                 method = self._method("unary_unary", _GREETING, None)
-                method(b"", timeout=left(), metadata=_metadata(Ticket(nonce)), wait_for_ready=wait)
+                method(b"", timeout=left(), metadata=_metadata(Credentials(nonce)), wait_for_ready=wait)
             except grpc.RpcError as error:
                 refusal = error
             return self._greeted(refusal, nonce)
 
-    def _greeted(self, refusal: Any, nonce: str) -> Ticket:
+    def _greeted(self, refusal: Any, nonce: str) -> Credentials:
         if refusal is not None and refusal.code() != grpc.StatusCode.UNAUTHENTICATED:
             raise refusal
         challenge = "" if refusal is None else _trailer(refusal, CHALLENGE_KEY)
         try:
-            ticket = self._trust.answer(challenge, self._path, nonce, self._noun, self.address, self._advertised)
+            credentials = self._client_auth.answer(
+                challenge, self._path, nonce, self._noun, self.address, self._advertised
+            )
         except errors.DataLoss:
             self._distrust()
             raise
-        self._ticket = ticket
-        return ticket
+        self._credentials = credentials
+        return credentials
 
-    def _parse(self, data: bytes | None, call: Any, ticket: Ticket, response: Any) -> Any:
+    def _parse(self, data: bytes | None, call: Any, credentials: Credentials, response: Any) -> Any:
         """Damage to gRPC's own framing can leave a call with a good status and no message.
 
-        An answer without its receipt is damaged too, or comes from a stranger who has taken the server's port.
+        An answer without its signature is damaged too, or comes from a stranger who has taken the server's port.
         """
         with contextlib.suppress(DecodeError, errors.DataLoss):
-            if data is not None and same(ticket.receipt, _trailer(call, RECEIPT_KEY)):
-                return response.FromString(seal.unsealed(data, required=self._service == "Dispatcher"))
+            if data is not None and same(credentials.signature, _trailer(call, SIGNATURE_KEY)):
+                return response.FromString(checksums.without_checksum(data, required=self._service == "Dispatcher"))
         self._distrust()
         raise errors.DataLoss(f"an answer of the {self._noun} at {self.address} arrived damaged")
 
     def _distrust(self) -> None:
-        self._ticket, self._suspect = None, self._channel if self._renews else None
+        self._credentials, self._suspect = None, self._channel if self._renews else None
 
     @contextlib.contextmanager
     def translating(self, channel: grpc.Channel | None = None) -> Iterator[None]:
@@ -309,11 +326,11 @@ class Channel:
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             if _trailer(error, VERSION_KEY):  # the server's words, not gRPC's
                 return errors.Unavailable(error.details())
-            self._ticket = None  # whoever answers next must show the token before it is sent a request
+            self._credentials = None  # whoever answers next must show the token before it is sent a request
             return self._diagnosis.explain(error.details() or "")
         if code == grpc.StatusCode.UNAUTHENTICATED:  # another token would have shown in the handshake
-            self._ticket = None
-            return _TicketRefused(f"{peer} has restarted, or a call to it arrived damaged")
+            self._credentials = None
+            return _CredentialsRefused(f"{peer} has restarted, or a call to it arrived damaged")
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.DeadlineExceeded(f"{peer} did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
@@ -333,8 +350,10 @@ class Channel:
             channel.close()
 
 
-def _metadata(ticket: Ticket) -> tuple[tuple[str, str], ...]:
-    return (*METADATA, (NONCE_KEY, ticket.nonce), (PROOF_KEY, ticket.proof)) if ticket.nonce else METADATA
+def _metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
+    return (
+        (*METADATA, (NONCE_KEY, credentials.nonce), (PROOF_KEY, credentials.proof)) if credentials.nonce else METADATA
+    )
 
 
 def _trailer(call: Any, name: str) -> str:
@@ -347,4 +366,4 @@ def _countdown(timeout: float | None) -> Callable[[], float | None]:
 
 
 def _serialize(message: Any) -> bytes:
-    return message if isinstance(message, bytes) else seal.serialize(message)
+    return message if isinstance(message, bytes) else checksums.serialize(message)

@@ -21,8 +21,8 @@ from dataservice._native.memory import Buffer
 from dataservice._protos.types_pb2 import Endpoints
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, GetStatusRequest, WorkerStatus
 from dataservice.errors import DataLoss, FailedPrecondition, Internal, Unavailable
+from dataservice.rpc.acceptor import send_handshake
 from dataservice.rpc.addresses import split_address, uses_tls
-from dataservice.rpc.doorway import knock
 from dataservice.wire import children
 from dataservice.wire.buffers import BufferPool, SlotMappings, discard
 from dataservice.wire.compression import expand_block
@@ -242,7 +242,7 @@ def _open(transport: str, endpoints: Endpoints, advertised: str) -> _Link:
         with socket.create_connection(split_address(endpoints.tcp), _CONNECT_SECONDS) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             linux.notice_dead_peer(connection)
-            knock(connection, endpoints.grpc, advertised)
+            send_handshake(connection, endpoints.grpc, advertised)
             return _link(connection)
     address = linux.local_socket_address(endpoints.shm)
     if transport != "shm" or address is None:
@@ -250,7 +250,7 @@ def _open(transport: str, endpoints: Endpoints, advertised: str) -> _Link:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_CONNECT_SECONDS)
         connection.connect(address)
-        knock(connection, endpoints.grpc, advertised)
+        send_handshake(connection, endpoints.grpc, advertised)
         return _link(connection)
 
 

@@ -1,25 +1,21 @@
 """The public client of a dispatcher, with one method for each call."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from dataservice import arguments
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.dataset.dataset import Dataset, plan_of
-from dataservice.errors import DeadlineExceeded, Internal, Unavailable
+from dataservice.errors import DeadlineExceeded, Unavailable
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.modes import ProcessingMode
-from dataservice.wire.blobs import StoredBlob
-from dataservice.wire.definition import BlobSource, PackedDataset, pack
+from dataservice.rpc.registration import register
+from dataservice.wire.definition import pack
 
 MAX_ID = 2**64 - 1
 
 Response = TypeVar("Response")
-
-_registered_secrets: dict[str, types_pb2.Secrets] = {}
-"""By id, for the datasets that this process has registered. A restarted dispatcher may need them again."""
 
 
 class DispatcherClient:
@@ -125,33 +121,3 @@ class DispatcherClient:
 
 def checked_id(name: str, value: int) -> int:
     return arguments.integer(name, value, 0, MAX_ID)
-
-
-def register(channel: Channel, packed: PackedDataset, transient: bool, timeout: float | None) -> str:
-    """Uploads only the blobs that the dispatcher lacks."""
-    request = pb.RegisterDatasetRequest(dataset=packed.definition, transient=transient, secrets=packed.secrets)
-    for _ in range(3):  # a blob that it had may be dropped meanwhile
-        response = channel.call("RegisterDataset", request, pb.RegisterDatasetResponse, timeout)
-        if response.dataset_id:
-            if packed.secrets.id and not transient:
-                _registered_secrets[response.dataset_id] = packed.secrets
-            return response.dataset_id
-        for digest in response.missing_blobs:
-            channel.call("PutBlob", _chunks(digest, packed.blobs[digest]), pb.Empty, None)
-    raise Internal(f"the dispatcher at {channel.address} does not keep the blobs that it is sent")
-
-
-def fetch_secrets(
-    channel: Channel, dataset_id: str, definition: types_pb2.DatasetDef, timeout: float | None
-) -> types_pb2.Secrets:
-    """Empty if the dataset is to run without any. A process that has registered the dataset uses its own copy."""
-    if not definition.secrets_id:
-        return types_pb2.Secrets()
-    if dataset_id in _registered_secrets:
-        return _registered_secrets[dataset_id]
-    return channel.call("GetSecrets", pb.GetSecretsRequest(dataset_id=dataset_id), types_pb2.Secrets, timeout)
-
-
-def _chunks(digest: str, source: BlobSource | StoredBlob) -> Iterator[pb.BlobChunk]:
-    first = pb.BlobChunk(blob=types_pb2.Blob(digest=digest, size=source.size))
-    return itertools.chain([first], (pb.BlobChunk(data=data) for data in source.chunks()))

@@ -17,7 +17,7 @@ from dataservice._native.memory import MAX_FRAME_BYTES
 from dataservice._protos.worker_pb2 import GetElementChunk
 from dataservice.errors import Cancelled, DataLoss, DataServiceError, InvalidArgument, Unauthenticated, Unavailable
 from dataservice.rpc.channel import Channel
-from dataservice.rpc.seal import sealed, unsealed
+from dataservice.rpc.checksums import with_checksum, without_checksum
 
 _CHUNK_BYTES = 1 << 20
 _DATA_KEY = GetElementChunk.DATA_FIELD_NUMBER << 3 | 2  # a length and bytes follow
@@ -76,7 +76,7 @@ class ClientLink:
         self.progress = 0
 
     def send(self, head: bytes) -> None:
-        self._requests.put(sealed(head))
+        self._requests.put(with_checksum(head))
 
     def post(self, part: bytes, is_action: bool = False) -> bool:
         self.send(part)
@@ -135,7 +135,7 @@ class ServerLink:
 
     def receive(self) -> tuple[bytes, None]:
         try:
-            return unsealed(next(self._requests)), None
+            return without_checksum(next(self._requests)), None
         except (StopIteration, grpc.RpcError):
             raise Unavailable("the connection closed") from None
 

@@ -3,7 +3,7 @@
 1. The client sends a nonce.
 2. The server sends a *challenge*: its own nonce and a digest of its address, signed along with the client's nonce.
 3. The client finds the token that made that signature, and signs both nonces: its *proof*.
-4. Over gRPC, which reconnects unseen, each call carries the proof and each answer a *receipt*.
+4. Over gRPC, which reconnects unseen, each call carries the proof and each answer a *signature*.
 
 Every signature names the service, so what a stranger learns on a dead worker's port opens no dispatcher.
 """
@@ -25,9 +25,11 @@ from dataservice.wire.environment import TOKEN_VARIABLE
 
 INSECURE_VARIABLE = "DATASERVICE_INSECURE"
 NONCE_KEY, PROOF_KEY = "dataservice-nonce", "dataservice-proof"
-CHALLENGE_KEY, RECEIPT_KEY = "dataservice-challenge", "dataservice-receipt"
+CHALLENGE_KEY, SIGNATURE_KEY = "dataservice-challenge", "dataservice-receipt"
 NONCE_SIZE, PROOF_SIZE, CHALLENGE_SIZE = 32, 64, 158
 
+# The words of the handshake never change, so that a peer of another release gets as far as the version check.
+_SIGNATURE_LABEL = "receipt"
 _NO_CLUSTER = "-" * 32
 
 
@@ -49,20 +51,20 @@ def _checksum(*words: str) -> str:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Credentials:
     """What a client has after the handshake. It is empty for a server that checks no token."""
 
     nonce: str = ""
     proof: str = field(default="", repr=False)
-    receipt: str = field(default="", repr=False)
+    signature: str = field(default="", repr=False)
 
 
-def _ticket(token: Token, service: str, client_nonce: str, server_nonce: str) -> Ticket:
+def _credentials(token: Token, service: str, client_nonce: str, server_nonce: str) -> Credentials:
     words = service, client_nonce, server_nonce
-    return Ticket(client_nonce, token.sign("proof", *words), token.sign("receipt", *words))
+    return Credentials(client_nonce, token.sign("proof", *words), token.sign(_SIGNATURE_LABEL, *words))
 
 
-class Trust:
+class ClientAuth:
     """The client's side. It keeps to `token`, or else to the first of this process's tokens that a server shows."""
 
     def __init__(self, token: Token | None = None) -> None:
@@ -70,7 +72,7 @@ class Trust:
 
     def answer(
         self, challenge: str, service: str, nonce: str, noun: str, address: str, advertised: str | None = None
-    ) -> Ticket:
+    ) -> Credentials:
         """With `advertised`, the server must be the one that goes by that address, and not a relay to another."""
         peer, fields = f"the {noun} at {address}", challenge.split(",")
         if len(fields) != 6 or fields[-1] != _checksum(service, nonce, *fields[:-1]):
@@ -82,11 +84,11 @@ class Trust:
         for token in [self.token] if self.token else tokens.candidates(cluster if cluster.isalnum() else ""):
             if same(token.sign("challenge", service, nonce, server_nonce, name), signature):
                 self.token = token
-                return _ticket(token, service, nonce, server_nonce)
+                return _credentials(token, service, nonce, server_nonce)
             tried.append(token.source)
         if is_open == "1":
             if os.environ.get(INSECURE_VARIABLE) == "1" or not (self.token or _expects_token(address)):
-                return Ticket()
+                return Credentials()
             raise Unauthenticated(
                 f"{peer} checks no token, so it could be anybody's. To use it anyway, set {INSECURE_VARIABLE}=1"
             )
@@ -108,7 +110,7 @@ def _expects_token(address: str) -> bool:
     return any(host.is_loopback or host.is_unspecified for host in hosts)
 
 
-class Gate:
+class ServerAuth:
     """The server's side. An open one lets everybody in.
 
     Unless its token was `given`, a worker takes on the one that its dispatcher shows, which may be a LocalCluster's.
@@ -116,7 +118,7 @@ class Gate:
 
     def __init__(self, token: Token, *, given: bool = True, is_open: bool = False) -> None:
         self._token, self.is_open = token, is_open
-        self.upstream = Trust(token if given else None)
+        self.upstream = ClientAuth(token if given else None)
         self.advertised = ""
 
     @property
@@ -129,10 +131,10 @@ class Gate:
         fields = server_nonce, token.cluster or _NO_CLUSTER, name, str(int(self.is_open)), signature
         return ",".join([*fields, _checksum(service, client_nonce, *fields)])
 
-    def receipt(self, service: str, client_nonce: str, server_nonce: str, proof: str) -> str | None:
+    def signature(self, service: str, client_nonce: str, server_nonce: str, proof: str) -> str | None:
         """None, unless the proof is right."""
-        ticket = _ticket(self.token, service, client_nonce, server_nonce)
-        return ticket.receipt if same(ticket.proof, proof) else None
+        credentials = _credentials(self.token, service, client_nonce, server_nonce)
+        return credentials.signature if same(credentials.proof, proof) else None
 
     def admits(self, token: str) -> bool:
         """For a client that sends the token itself, such as a health probe or a browser."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from dataservice.rpc.channel import METADATA, SERVER_OPTIONS
-from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, RECEIPT_KEY, Gate, new_nonce
+from dataservice.rpc.handshake import CHALLENGE_KEY, NONCE_KEY, PROOF_KEY, SIGNATURE_KEY, ServerAuth, new_nonce
 from dataservice.rpc.health import Health
 
 _REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong"
@@ -20,22 +20,22 @@ class _Verdict(NamedTuple):
 
 
 class _Judge:
-    def __init__(self, gate: Gate) -> None:
-        self._gate, self._nonce = gate, new_nonce()  # so a proof is worth nothing once this process has ended
+    def __init__(self, auth: ServerAuth) -> None:
+        self._auth, self._nonce = auth, new_nonce()  # so a proof is worth nothing once this process has ended
 
     def _judge(self, details: Any) -> _Verdict:
         metadata, service = dict(details.invocation_metadata or ()), details.method.rpartition("/")[0]
         if NONCE_KEY not in metadata:
             scheme, _, token = metadata.get("authorization", "").partition(" ")
-            return _Verdict(self._gate.admits(token if scheme.lower() == "bearer" else ""))
+            return _Verdict(self._auth.admits(token if scheme.lower() == "bearer" else ""))
         exchange = service, metadata[NONCE_KEY], self._nonce
-        if (receipt := self._gate.receipt(*exchange, metadata.get(PROOF_KEY, ""))) is not None:
-            return _Verdict(True, ((RECEIPT_KEY, receipt),))
-        return _Verdict(False, (*METADATA, (CHALLENGE_KEY, self._gate.challenge(*exchange))))
+        if (signature := self._auth.signature(*exchange, metadata.get(PROOF_KEY, ""))) is not None:
+            return _Verdict(True, ((SIGNATURE_KEY, signature),))
+        return _Verdict(False, (*METADATA, (CHALLENGE_KEY, self._auth.challenge(*exchange))))
 
 
 def _with_behaviour(handler: Any, wrap: Callable[[Any], Any]) -> Any:
-    """Wraps a call that has one answer. A stream follows a handshake of its own, and needs no receipt."""
+    """Wraps a call that has one answer. A stream follows a handshake of its own, and needs no signature."""
     if handler is None or handler.response_streaming:
         return handler
     make: Any = (
@@ -53,7 +53,7 @@ class _ThreadedGuard(_Judge, grpc.ServerInterceptor):
             context.set_trailing_metadata(trailers)
             context.abort(*_REFUSAL)
 
-        def with_receipt(behaviour: Any) -> Any:
+        def with_signature(behaviour: Any) -> Any:
             def answer(request: Any, context: Any) -> Any:
                 context.set_trailing_metadata(trailers)
                 return behaviour(request, context)
@@ -62,7 +62,7 @@ class _ThreadedGuard(_Judge, grpc.ServerInterceptor):
 
         if not admitted:
             return grpc.stream_unary_rpc_method_handler(refuse)  # gRPC reads a stream only when it is asked to
-        return _with_behaviour(continuation(handler_call_details), with_receipt)
+        return _with_behaviour(continuation(handler_call_details), with_signature)
 
 
 class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
@@ -72,7 +72,7 @@ class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
         async def refuse(requests: Any, context: Any) -> Any:
             await context.abort(*_REFUSAL, trailers)
 
-        def with_receipt(behaviour: Any) -> Any:
+        def with_signature(behaviour: Any) -> Any:
             async def answer(request: Any, context: Any) -> Any:
                 context.set_trailing_metadata(trailers)
                 return await behaviour(request, context)
@@ -81,12 +81,12 @@ class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
 
         if not admitted:
             return grpc.stream_unary_rpc_method_handler(refuse)
-        return _with_behaviour(await continuation(handler_call_details), with_receipt)
+        return _with_behaviour(await continuation(handler_call_details), with_signature)
 
 
-def threaded_server(gate: Gate, health: Health, max_calls: int) -> grpc.Server:
+def threaded_server(auth: ServerAuth, health: Health, max_calls: int) -> grpc.Server:
     threads, handlers = ThreadPoolExecutor(max_calls, "grpc"), [health.threaded_handlers()]
-    return grpc.server(threads, handlers, [_ThreadedGuard(gate)], SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
+    return grpc.server(threads, handlers, [_ThreadedGuard(auth)], SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -94,7 +94,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
-def async_server(gate: Gate, health: Health) -> grpc.aio.Server:
+def async_server(auth: ServerAuth, health: Health) -> grpc.aio.Server:
     """Its handlers must be coroutines."""
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-    return grpc.aio.server(handlers=[health.async_handlers()], interceptors=[_AsyncGuard(gate)], options=SERVER_OPTIONS)
+    return grpc.aio.server(handlers=[health.async_handlers()], interceptors=[_AsyncGuard(auth)], options=SERVER_OPTIONS)

@@ -14,7 +14,7 @@ from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, In
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.connection import COMPRESSIONS, TRANSPORTS, Connection, Reply, connect
 from dataservice.rpc.dispatcher_client import checked_id
-from dataservice.wire.messages import error_of, frame_piece
+from dataservice.wire.messages import error_of, frame_chunk
 
 _STATUS_SECONDS = 10.0
 
@@ -188,10 +188,10 @@ class WorkerClient:
             raise error_of(reply.response.error)
         if reply.frame is None:
             return GetElementResult([], True)
-        piece, indices = frame_piece(reply.frame), range(len(reply.frame))
-        if piece.failure is not None:
-            raise piece.failure.exception()
-        elements = [piece.content[index] for index in indices]
+        chunk, indices = frame_chunk(reply.frame), range(len(reply.frame))
+        if chunk.failure is not None:
+            raise chunk.failure.exception()
+        elements = [chunk.content[index] for index in indices]
         return GetElementResult(elements, False, reply.frame.first_split, tuple(map(reply.frame.origin, indices)))
 
     def get_status(self) -> WorkerStatus:

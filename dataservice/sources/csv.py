@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from dataservice import arguments
 from dataservice._native.lines import LineCutter, read_rows, split_row
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.step import Step
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
 from dataservice.sources import records
 from dataservice.sources.files import distinct_names

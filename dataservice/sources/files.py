@@ -5,48 +5,17 @@ import itertools
 import json
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dataservice import arguments
-from dataservice.dataset.file_sources import StorageOptions
-from dataservice.errors import FailedPrecondition, InvalidArgument
-from dataservice.redaction import SecretDict, without_signature
-
-_THREADS = 16
-
-_Result = TypeVar("_Result")
-
-
-class File(NamedTuple):
-    path: str
-    """Absolute, or a URL."""
-    size: int
-    version: int
-    """The time of the last change in nanoseconds, or a hash of what a remote store gives instead."""
-    inode: int = 0
-    ends: int = 0
-    """A checksum of the first and last bytes, or 0 if they have not been read."""
-
-    @property
-    def remote(self) -> bool:
-        return not self.path.startswith("/")
-
-    @property
-    def name(self) -> str:
-        """For messages: a URL's password and query are often secrets."""
-        return without_signature(self.path) if self.remote else self.path
-
-    def __repr__(self) -> str:
-        return f"File({self.name!r}, size={self.size})"
-
-    def changed(self, how: str) -> FailedPrecondition:
-        return FailedPrecondition(
-            f"{self.name} has changed since the dataset was built: {how}. Restore it, or build the dataset again"
-        )
+from dataservice.dataset.steps.files import StorageOptions
+from dataservice.errors import InvalidArgument
+from dataservice.redaction import SecretDict
+from dataservice.sources import remote
+from dataservice.sources.source_file import File, in_threads
 
 
 class Files:
@@ -82,7 +51,6 @@ class Files:
 
     def first_newer_than(self, time_ns: int) -> str | None:
         """The name of a file that was changed after this time, or whose store does not say when it was."""
-        from dataservice.sources import remote  # which imports this module
 
         def is_newer(file: File) -> bool:
             changed_ns = remote.modified_ns(file, self.storage_options) if file.remote else file.version
@@ -105,21 +73,6 @@ def listing(files: Sequence[File], *options: Any) -> str:
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
-
-
-def in_threads(function: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
-    """For work that waits on a disk or a network, once for each file."""
-    if len(items) < 2:
-        return list(map(function, items))
-    results: list[_Result] = []
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        remaining = iter(items)
-        while some := list(itertools.islice(remaining, 256 * _THREADS)):  # a future for each of millions is costly
-            results += pool.map(function, some)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    return results
 
 
 def distinct_names(argument: str, names: Iterable[str] | None) -> list[str] | None:

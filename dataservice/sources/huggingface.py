@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.files import FromHuggingFace, StreamHuggingFace
-from dataservice.dataset.shards import Interleave
-from dataservice.dataset.step import Step
+from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.files import FromHuggingFace, StreamHuggingFace
+from dataservice.dataset.steps.shards import Interleave
+from dataservice.dataset.steps.step import Step
 from dataservice.sources.files import digest
 
 _NAME = "from_huggingface"

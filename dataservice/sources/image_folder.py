@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dataservice.dataset import files as steps
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.scope import Positions
-from dataservice.dataset.step import Step
+from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.steps import files as steps
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument, NotFound, ResourceExhausted
 from dataservice.redaction import without_signature
 from dataservice.sources import extras, paths, records, storage
-from dataservice.sources.files import File, Files, distinct_names, in_threads, listing
+from dataservice.sources.files import Files, distinct_names, listing
+from dataservice.sources.source_file import File, in_threads
 
 _NAME = "from_image_folder"
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

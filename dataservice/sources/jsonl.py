@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataservice._native.lines import count_openings
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.step import Step
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.sources import records
 from dataservice.sources.storage import Bytes
 from dataservice.sources.text import Lines, checked_encoding

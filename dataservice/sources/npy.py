@@ -19,17 +19,18 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from dataservice.dataset import files as steps
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.scope import Positions
-from dataservice.dataset.step import Step
+from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.steps import files as steps
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
 from dataservice.sources import index_cache, records, storage
-from dataservice.sources.files import File, Files, distinct_names, in_threads, listing
+from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
 from dataservice.sources.remote import RemoteFile
+from dataservice.sources.source_file import File, in_threads
 
 _NAME = "from_npy"
 _NPY, _ZIP = b"\x93NUMPY", b"PK"

@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dataservice import arguments
-from dataservice.dataset import files as steps
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.index import divide_up
-from dataservice.dataset.step import Step
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.steps import files as steps
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.index import divide_up
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
 from dataservice.sources import extras, storage
-from dataservice.sources.ahead import ShardsAhead
-from dataservice.sources.files import Files, distinct_names, in_threads, listing
+from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import elements_per_read
+from dataservice.sources.shard_prefetch import ShardsAhead
+from dataservice.sources.source_file import in_threads
 
 MAX_NESTING = 48  # leaves later steps room within an element's limit
 

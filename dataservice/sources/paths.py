@@ -8,12 +8,12 @@ import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from dataservice.dataset.failure import MAX_SHARDS
-from dataservice.dataset.file_sources import Paths, StorageOptions
+from dataservice.dataset.primitives.failure import MAX_SHARDS
+from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.errors import FailedPrecondition, InvalidArgument, NotFound
 from dataservice.redaction import without_signature
 from dataservice.sources import remote
-from dataservice.sources.files import File, in_threads
+from dataservice.sources.source_file import File, in_threads
 
 _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
 _URL = re.compile(r"[a-zA-Z][\w+.:-]*://")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataservice._native import routing
-from dataservice.dataset.scope import Positions
+from dataservice.dataset.primitives.addresses import Positions
 from dataservice.sources.files import Files
 
 _GROUP_BYTES = 4 << 20

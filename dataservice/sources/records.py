@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from dataservice._native.rows import byte_runs
-from dataservice.dataset import files as steps
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.scope import Positions
-from dataservice.dataset.step import Step
+from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.steps import files as steps
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, ResourceExhausted
 from dataservice.sources import index_cache, storage
-from dataservice.sources.files import File, Files, in_threads, listing
+from dataservice.sources.files import Files, listing
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive
+from dataservice.sources.source_file import File, in_threads
 from dataservice.sources.storage import Bytes, LocalFile, Window
 
 MAX_RECORD_BYTES = 1 << 30

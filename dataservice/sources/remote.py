@@ -18,11 +18,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from dataservice import redaction
-from dataservice.dataset.file_sources import StorageOptions
+from dataservice.dataset.steps.files import StorageOptions
 from dataservice.errors import DataServiceError, FailedPrecondition, Unavailable
 from dataservice.redaction import without_signature
 from dataservice.sources import extras
-from dataservice.sources.files import File, in_threads
+from dataservice.sources.source_file import File, in_threads
 
 logger = logging.getLogger("dataservice")
 

@@ -8,12 +8,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from dataservice.dataset import file_reads
+from dataservice.dataset.primitives import file_reads
 from dataservice.errors import DataLoss, FailedPrecondition
 from dataservice.sources import compression
-from dataservice.sources.files import File, Files, in_threads
+from dataservice.sources.files import Files
 from dataservice.sources.paths import inode_of
 from dataservice.sources.remote import RemoteFile
+from dataservice.sources.source_file import File, in_threads
 
 _END_BYTES = 4096
 

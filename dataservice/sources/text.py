@@ -9,8 +9,8 @@ import numpy as np
 
 from dataservice import arguments
 from dataservice._native.lines import LineCutter
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.step import Step
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
 from dataservice.sources import records
 from dataservice.sources.index_cache import Spans

@@ -8,8 +8,8 @@ import numpy as np
 
 from dataservice._native import example
 from dataservice._native.tfrecord import HEADER_BYTES, cut, find_header, payload
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.step import Step
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.sources import records
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.storage import Bytes

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dataservice.dataset.file_sources import Paths, StorageOptions
-from dataservice.dataset.step import Step
+from dataservice.dataset.steps.files import Paths, StorageOptions
+from dataservice.dataset.steps.step import Step
 from dataservice.sources import records, tar
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.storage import Bytes

@@ -18,13 +18,13 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from dataservice import pickling, tensors
+from dataservice import moved_modules, pickling, tensors
 from dataservice._native.memory import Buffer
 from dataservice._protos import types_pb2
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.plan.plan import Plan
 from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.redaction import SecretDict
-from dataservice.wire import culprit, environment, lost_variables, modules, secret_parts
+from dataservice.wire import environment, lost_variables, modules, pickle_errors, secret_parts
 from dataservice.wire.blobs import StoredBlob
 
 _BLOB_FROM = 1024
@@ -170,7 +170,7 @@ def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = 
         pickler.dump([step.code for step in plan.steps])
     except Exception as error:
         step = next((step for step in plan.steps if _pickled_size(step.code) is None), plan.steps[-1])
-        blamed = culprit.describe(step.code, lambda part: _pickled_size(part) is None)
+        blamed = pickle_errors.describe(step.code, lambda part: _pickled_size(part) is None)
         raise InvalidArgument(
             f"{step.label} cannot be sent to workers, because this cannot be pickled: {blamed} ({error}). "
             "Create it on the worker instead, with setup= or on first use"
@@ -215,7 +215,7 @@ def pack_to_register(plan: Plan, with_variables: bool) -> PackedDataset:
 
 def _warn_of_size(plan: Plan, size: int) -> None:
     step = max(plan.steps, key=lambda step: _pickled_size(step.code) or 0)
-    blamed = culprit.describe(step.code, lambda part: (_pickled_size(part) or 0) > size // 2)
+    blamed = pickle_errors.describe(step.code, lambda part: (_pickled_size(part) or 0) > size // 2)
     warnings.warn(
         f"{step.label} brings a pickle of {size / 1e6:,.0f} MB, of which each executor will hold a copy: "
         f"{blamed}. NumPy arrays and read-only memmaps are held once per host",
@@ -231,7 +231,7 @@ def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer], secrets: t
     secret_parts.restore(memoryview(blobs[-1]), secrets.source_cuts)
     if definition.environment.has_sources:
         modules.install(memoryview(blobs[-1]))
-    unpickler = pickle.Unpickler(io.BytesIO(blobs[_CODE_BLOB]))
+    unpickler = moved_modules.Unpickler(io.BytesIO(blobs[_CODE_BLOB]))
     token = _blobs.set(blobs)
     try:
         code = unpickler.load()

@@ -14,7 +14,6 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 
-import dataservice
 from dataservice import linux
 from dataservice._protos import types_pb2
 from dataservice.errors import FailedPrecondition
@@ -36,7 +35,7 @@ _MAX_SCANNED = 5000
 _MAX_LISTED = 100_000
 _PROGRAM = secrets.token_hex(8)
 _LISTED_PACKAGES = 5
-_OWN_FOLDER = os.path.dirname(os.path.abspath(dataservice.__file__))
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def _installed_folders() -> tuple[str, ...]:

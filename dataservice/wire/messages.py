@@ -12,10 +12,10 @@ from dataservice._native.decode import FrameReader
 from dataservice._native.frame import Frame
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementResponse
-from dataservice.dataset.inputs import Piece, Skip, SkipNote
-from dataservice.dataset.scope import Address
-from dataservice.dataset.stage import Outcome
-from dataservice.dataset.trace import ROW, Record, counts_of
+from dataservice.dataset.plan.stage import Outcome
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.inputs import Chunk, Skip, SkipNote
+from dataservice.dataset.state.trace import ROW, Record, counts_of
 
 PROTOCOL_VERSION = 3
 
@@ -84,12 +84,12 @@ class Part(NamedTuple):
         return Part(first, self.sizes[low:high], self.first_element + passed, self.ends_frame and stop == self.stop)
 
 
-def piece_of(part: Part, content: Any, notes: types_pb2.Notes | None, load: Callable[[bytes], Any]) -> Piece:
+def chunk_of(part: Part, content: Any, notes: types_pb2.Notes | None, load: Callable[[bytes], Any]) -> Chunk:
     """`load` opens a pickled failure. The dispatcher leaves it closed."""
-    piece = Piece(sum(counts_of(part.sizes)), content, sizes=part.sizes)
+    chunk = Chunk(sum(counts_of(part.sizes)), content, sizes=part.sizes)
     if notes is not None:
-        piece.failure = load(notes.failure) if notes.failure and part.ends_frame else None
-        piece.skips = [
+        chunk.failure = load(notes.failure) if notes.failure and part.ends_frame else None
+        chunk.skips = [
             Skip(
                 skip.offset - part.first_element,
                 skip.step,
@@ -101,7 +101,7 @@ def piece_of(part: Part, content: Any, notes: types_pb2.Notes | None, load: Call
             for skip in notes.skips
             if part.first <= skip.split < part.stop
         ]
-    return piece
+    return chunk
 
 
 def elements_of(frame: Frame) -> FrameReader:
@@ -115,8 +115,8 @@ def notes_of(frame: Frame | None) -> types_pb2.Notes | None:
         raise errors.DataLoss("damaged frame: its notes cannot be parsed") from None
 
 
-def frame_piece(frame: Frame) -> Piece:
-    return piece_of(Part(frame.first_split, frame.sizes), elements_of(frame), notes_of(frame), pickling.loads)
+def frame_chunk(frame: Frame) -> Chunk:
+    return chunk_of(Part(frame.first_split, frame.sizes), elements_of(frame), notes_of(frame), pickling.loads)
 
 
 def picked(frame: Frame, part: GetElementResponse.Part, allocate: Callable[[int], Any]) -> Frame:

@@ -110,13 +110,13 @@ def main(flags: list[str] | None = None) -> None:
         server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes, options.gpus)
     except DataServiceError as error:
         sys.exit(f"dataservice worker: {error}")
-    if options.lifeline is None:
+    if options.parent_pipe is None:
         shell.warn_if_out_of_reach(dispatcher)
         server.look_for_gpus()
     else:
-        dispatcher = shell.read_lifeline()
+        dispatcher = shell.read_parent_pipe()
     server.start(join_address(*split_address(dispatcher), shell.uses_tls), lambda: shell.announce(server.address))
-    shell.watch_lifeline()
+    shell.watch_parent_pipe()
     # A signal that lands in another thread is handled only when this one wakes.
     while not (server.refusal or server.told_to_leave or _is_told(stopped, 0.25)):
         pass

@@ -3,9 +3,9 @@
 from dataservice import last_error, pickling
 from dataservice._native.encode import FrameWriter
 from dataservice._protos import types_pb2
-from dataservice.dataset import breadcrumb
-from dataservice.dataset.failure import Failure, name_samples
-from dataservice.dataset.trace import size_row
+from dataservice.dataset.primitives import executor_hook
+from dataservice.dataset.primitives.failure import Failure, name_samples
+from dataservice.dataset.state.trace import size_row
 from dataservice.errors import UserCodeError
 from dataservice.wire.messages import address_message
 from dataservice.worker.pool import Run
@@ -18,14 +18,14 @@ _MAX_CRASHES_ANYWHERE = 8
 
 def is_hopeless(crashes: tuple[int, ...]) -> bool:
     """Given the breadcrumb of each death. One that came before any user code ran is hardly the split's fault."""
-    again = crashes.count(crashes[-1]) if crashes[-1] not in (breadcrumb.STARTING, breadcrumb.FETCHING) else 0
+    again = crashes.count(crashes[-1]) if crashes[-1] not in (executor_hook.STARTING, executor_hook.FETCHING) else 0
     return again >= MAX_CRASHES or len(crashes) >= _MAX_CRASHES_ANYWHERE
 
 
 def place(run: Run, crumb: int) -> str:
-    if crumb == breadcrumb.IN_SETUP:
+    if crumb == executor_hook.IN_SETUP:
         return "while it loaded the dataset or ran setup()"
-    if crumb in (breadcrumb.STARTING, breadcrumb.FETCHING):
+    if crumb in (executor_hook.STARTING, executor_hook.FETCHING):
         return f"in split {run.work.first} of stage {run.stream.address.stage}"
     return f"at {name_samples([crumb])}"
 

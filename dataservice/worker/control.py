@@ -13,13 +13,13 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, Internal, Unauthenticated, Unavailable
 from dataservice.rpc.channel import TRIES, Channel
-from dataservice.rpc.dispatcher_client import fetch_secrets, register
-from dataservice.rpc.handshake import Trust
+from dataservice.rpc.handshake import ClientAuth
+from dataservice.rpc.registration import fetch_secrets, register
 from dataservice.wait_reports import WaitReports
 from dataservice.wire.blobs import BlobFile, BlobWriter, StoredBlob
 from dataservice.wire.definition import PackedDataset
-from dataservice.worker.opening import Opening
 from dataservice.worker.outbox import Outbox
+from dataservice.worker.session import Session
 from dataservice.worker.supervisor import Supervisor
 from dataservice.worker.task import Task
 
@@ -38,13 +38,13 @@ class Control:
     def __init__(
         self,
         dispatcher: str,
-        trust: Trust,
+        client_auth: ClientAuth,
         info: pb.WorkerInfo,
         lock: threading.Lock,
         on_deleted: Callable[[int], None],
     ) -> None:
         self._channel, self._info, self._lock, self._on_deleted = (
-            Channel("Dispatcher", dispatcher, renews=True, trust=trust),
+            Channel("Dispatcher", dispatcher, renews=True, client_auth=client_auth),
             info,
             lock,
             on_deleted,
@@ -241,10 +241,10 @@ class Control:
 
     # Leases and progress
 
-    def get_split(self, opening: Opening, request: pb.GetSplitRequest) -> None:
+    def get_split(self, session: Session, request: pb.GetSplitRequest) -> None:
         def done(answer: pb.GetSplitResponse | DataServiceError) -> None:
             with last_error.failing_on_errors(), self._lock:
-                self._supervisor.leased(opening, request, answer)
+                self._supervisor.leased(session, request, answer)
 
         def call() -> None:
             with contextlib.suppress(Cancelled):

@@ -1,13 +1,13 @@
-"""The three ways in which an opening's frames reach a sole reader."""
+"""The three ways in which a session's frames reach a sole reader."""
 
 from dataclasses import dataclass
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos.worker_pb2 import GetElementRequest
-from dataservice.dataset.scope import ENDLESS, Address
+from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.errors import DataServiceError
 from dataservice.wire.messages import error_message
-from dataservice.worker.opening import Opening, Reader, Selection
+from dataservice.worker.session import Reader, Selection, Session
 from dataservice.worker.streams import Held
 from dataservice.worker.task import Task
 
@@ -24,11 +24,11 @@ class Pull:
     """For a round: where there is no such element, the sequence has ended."""
 
 
-class Followed(Opening):
+class Followed(Session):
     """Frames go to the reader as they are finished, and count against the budget until it takes them."""
 
     def __init__(
-        self, task: Task, number: int, address: Address, follow: GetElementRequest.Follow, reader: Reader
+        self, task: Task, number: int, address: Address, follow: GetElementRequest.Subscribe, reader: Reader
     ) -> None:
         super().__init__(task, number, address, follow.first_split, follow.start)
         self._reader, self.compression = reader, reader.compression
@@ -60,7 +60,7 @@ class Followed(Opening):
             self._reader.tell(message)
 
 
-class Pulled(Opening):
+class Pulled(Session):
     """Each call gets the next split that this task has."""
 
     def __init__(self, task: Task, number: int, address: Address, first_split: int = 0) -> None:

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from dataservice._protos import types_pb2
-from dataservice.dataset.file_reads import FileReads, Stamp, counted_paths, descriptors, stamp_of
-from dataservice.dataset.fingerprint import QuickWalk, is_installed
-from dataservice.dataset.named_files import NamedFiles
-from dataservice.dataset.stage import Stage
+from dataservice.dataset.plan.fingerprint import QuickWalk, is_installed
+from dataservice.dataset.plan.named_files import NamedFiles
+from dataservice.dataset.plan.stage import Stage
+from dataservice.dataset.primitives.file_reads import FileReads, Stamp, counted_paths, descriptors, stamp_of
 
 _MAX_FILES = 20_000
 _MAX_WALKED_VALUES = 5000

@@ -18,14 +18,15 @@ from dataservice._native.link import Link
 from dataservice._native.memory import Arena, Buffer
 from dataservice._protos import types_pb2
 from dataservice._protos.executor_pb2 import Command
-from dataservice.dataset import breadcrumb
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.sampled import give_order
-from dataservice.dataset.scope import Address, Scope
-from dataservice.dataset.stage import OpenShard, Outcome, Stage
-from dataservice.dataset.stopwatch import Stopwatch
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.sampler_order import give_order
+from dataservice.dataset.plan.stage import OpenShard, Outcome, Stage
+from dataservice.dataset.primitives import executor_hook
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.run.stopwatch import Stopwatch
+from dataservice.dataset.steps.boundary import Boundary
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.reader.fetch import Fetcher
 from dataservice.wire import definition, environment, lost_variables
@@ -33,7 +34,7 @@ from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import run_seconds
-from dataservice.worker import black_box, early_reads
+from dataservice.worker import crash_record, early_reads
 
 _MAPPED_SLOTS = 256
 _YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again
@@ -69,7 +70,7 @@ class LoadedTask:
         self._plan: Plan | Failure
         self._loaded_for: int | None = None
         """The epoch."""
-        breadcrumb.executor = load.executor, load.executors
+        executor_hook.installed().position = executor_hook.PoolPosition(load.executor, load.executors)
 
     def use_variables(self) -> None:
         environment.use_variables(self._dataset, self._secrets)
@@ -79,7 +80,7 @@ class LoadedTask:
             self._close_shards()
             del self._plan
             gc.collect()
-        self._loaded_for = breadcrumb.epoch = epoch
+        self._loaded_for = executor_hook.installed().epoch = epoch
         blobs = [_map_blob(file, blob.size) for file, blob in zip(self._blobs, self._dataset.blobs, strict=True)]
         try:
             self._plan = loops.call_with(definition.unpack, (self._dataset, blobs, self._secrets))
@@ -104,8 +105,8 @@ class LoadedTask:
     def _fill(self, arena: Arena, run: Command.Run) -> types_pb2.Count:
         address = address_of(run.address)
         writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
-        breadcrumb.leave(breadcrumb.IN_SETUP)
-        breadcrumb.one_by_one = run.one_by_one
+        executor_hook.installed().note_sample(executor_hook.IN_SETUP)
+        executor_hook.installed().one_by_one = run.one_by_one
         if self._loaded_for is None or (self._dataset.reloads and self._loaded_for != address.epoch):
             self._load(address.epoch)
         stage: Stage | None = None
@@ -119,7 +120,7 @@ class LoadedTask:
             except lost_variables.LostValueRead as error:
                 setup_failure = Failure(error, f"in a setup {self._place}")
             stage = None if setup_failure else stage
-        breadcrumb.leave(breadcrumb.FETCHING)
+        executor_hook.installed().note_sample(executor_hook.FETCHING)
         started = time.perf_counter()
         longest = 3 * run_seconds(stage is not None and stage.overlaps)
 
@@ -182,7 +183,7 @@ class LoadedTask:
         stage = plan.stages[run.address.stage]
         for step in stage.steps if stage.has_code else ():
             if step.counted and (isinstance(step, Boundary) or not step.inputs):
-                breadcrumb.follow(step)
+                executor_hook.installed().attach(step)
         return stage
 
     def _run_stage(
@@ -196,10 +197,10 @@ class LoadedTask:
     ) -> Outcome:
         splits = range(run.first_split, run.first_split + run.splits)
         if stage.reads_shards:
-            shard = self._shards.setdefault((run.opening, address), OpenShard(stage, address))
+            shard = self._shards.setdefault((run.session, address), OpenShard(stage, address))
             outcome = shard.run(splits, writer, enough)
             if outcome.shard_ended:
-                self.close_shard(run.opening, address)
+                self.close_shard(run.session, address)
             return outcome
         try:
             inputs = self._fetcher.fetch(stage, run)
@@ -232,9 +233,9 @@ class LoadedTask:
         if slot in self._own_files:
             os.close(self._own_files.pop(slot))
 
-    def close_shard(self, opening: int, address: Address) -> None:
-        if (opening, address) in self._shards:
-            self._shards.pop((opening, address)).close()
+    def close_shard(self, session: int, address: Address) -> None:
+        if (session, address) in self._shards:
+            self._shards.pop((session, address)).close()
 
     def _close_shards(self) -> None:
         for key in list(self._shards):
@@ -268,7 +269,7 @@ def serve(link: Link) -> None:
     tasks: dict[int, LoadedTask] = {}
     current = None
     while True:
-        breadcrumb.leave(breadcrumb.FETCHING)
+        executor_hook.installed().note_sample(executor_hook.FETCHING)
         command = Command.FromString(link.receive()[0])
         action = command.WhichOneof("action")
         if action == "run":
@@ -279,7 +280,7 @@ def serve(link: Link) -> None:
         elif action == "load":
             tasks[command.task_id] = LoadedTask(command.load, link)
         elif action == "close_shard" and command.task_id in tasks:
-            tasks[command.task_id].close_shard(command.close_shard.opening, address_of(command.close_shard.address))
+            tasks[command.task_id].close_shard(command.close_shard.session, address_of(command.close_shard.address))
         elif action == "unload":
             tasks.pop(command.task_id).close()
             gc.collect()  # functions and their globals form cycles, which hold the task's arrays
@@ -299,7 +300,7 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True)
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
-    black_box.install(int(sys.argv.pop()))
+    crash_record.install(int(sys.argv.pop()))
     os.register_at_fork(after_in_child=lambda: _detach_forked_child(descriptor))
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from dataservice._protos.executor_pb2 import Command
-from dataservice.dataset import breadcrumb
+from dataservice.dataset.primitives import executor_hook
 from dataservice.wire.pace import RUN_BYTES
-from dataservice.worker.opening import Opening
+from dataservice.worker.session import Session
 from dataservice.worker.slots import Slot
 from dataservice.worker.streams import LeasedStream, Work
 from dataservice.worker.task import Task
@@ -51,7 +51,7 @@ class Process(Protocol):
 
 @dataclass(eq=False)
 class Run:
-    opening: Opening
+    session: Session
     stream: LeasedStream
     work: Work
     slot: Slot
@@ -104,9 +104,9 @@ class Pool:
         for executor in self.executors:
             executor.process = self._spawn(executor)
 
-    def _queued(self, task: Task) -> Iterator[tuple[Opening, LeasedStream]]:
-        for opening in task.openings.values():
-            yield from ((opening, one) for one in opening.busy_streams() if one.queue and one.gpus == self.gpus)
+    def _queued(self, task: Task) -> Iterator[tuple[Session, LeasedStream]]:
+        for session in task.sessions.values():
+            yield from ((session, one) for one in session.busy_streams() if one.queue and one.gpus == self.gpus)
 
     def dispatch(self) -> None:
         ready = [one for task in self.tasks for one in self._queued(task)]
@@ -127,22 +127,22 @@ class Pool:
         short = 2 * run.stream.pace.run_seconds
         return 0 < run.expected_seconds < short and self._clock() - executor.began_at <= 4 * short
 
-    def _start_next(self, executor: Executor, ready: list[tuple[Opening, LeasedStream]]) -> None:
+    def _start_next(self, executor: Executor, ready: list[tuple[Session, LeasedStream]]) -> None:
         """Streams leave `ready` as they run out of splits or room, so a pass need not ask again for every executor."""
         behind_long = bool(executor.runs) and not self._ends_soon(executor)
-        for opening, stream in sorted(ready, key=_urgency) if len(ready) > 1 else ready[:]:
+        for session, stream in sorted(ready, key=_urgency) if len(ready) > 1 else ready[:]:
             if stream.executor == executor.number or (stream.executor is None and not behind_long):
-                if length := opening.run_length(stream):
-                    self._start(executor, opening, stream, stream.start(length))
+                if length := session.run_length(stream):
+                    self._start(executor, session, stream, stream.start(length))
                     if not stream.queue:
-                        ready.remove((opening, stream))
+                        ready.remove((session, stream))
                     return
-                ready.remove((opening, stream))
+                ready.remove((session, stream))
 
-    def _start(self, executor: Executor, opening: Opening, stream: LeasedStream, work: Work) -> Run:
-        task = opening.task
+    def _start(self, executor: Executor, session: Session, stream: LeasedStream, work: Work) -> Run:
+        task = session.task
         run = Run(
-            opening,
+            session,
             stream,
             work,
             task.slots.take(stream.address.stage, executor.number),
@@ -162,25 +162,25 @@ class Pool:
             executor.send(Command(task_id=task.id, load=load), [task.slots, *task.blobs])
         executor.began_at = executor.began_at if executor.runs else self._clock()
         executor.runs.append(run)
-        budget = opening.budget if stream is opening.root else opening.inputs_budget
+        budget = session.budget if stream is session.root else session.inputs_budget
         own_file = task.slots.own_files.get(run.slot.number)
         command = Command.Run(
-            opening=max(opening.number, 0),
+            session=max(session.number, 0),
             address=stream.address_message,
             first_split=work.first,
             splits=len(work),
             end=work.end,
             inputs=work.inputs,
-            early=opening.early,
+            early=session.early,
             slot=run.slot.number,
             slot_has_own_file=own_file is not None,
             enough_bytes=min(2 * RUN_BYTES, budget or 2 * RUN_BYTES),
-            transport=opening.transport,
-            compression=opening.compression,
-            changes=opening.start.changes if opening.start else "",
+            transport=session.transport,
+            compression=session.compression,
+            changes=session.start.changes if session.start else "",
             one_by_one=bool(work.crashes),
             timeout_seconds=task.timeout_seconds,
-            order=opening.order[work.first : work.stop],
+            order=session.order[work.first : work.stop],
         )
         executor.send(Command(task_id=task.id, run=command), () if own_file is None else [own_file])
         return run
@@ -188,31 +188,31 @@ class Pool:
     def idle_executors(self) -> list[Executor]:
         return [executor for executor in self.executors if not executor.runs]
 
-    def back_up(self, opening: Opening) -> None:
+    def back_up(self, session: Session) -> None:
         """For a reader that waits: runs again, on idle executors, what is in or behind a late run."""
         idle, now = self.idle_executors(), self._clock()
         for executor in [executor for executor in self.executors if executor.runs]:
             first = executor.runs[0]
             limit = max(_LATE_SECONDS, _LATE_FACTOR * first.expected_seconds)
             limit = limit if first.expected_seconds else _LATE_WITHOUT_PACE_SECONDS
-            starting = executor.crumb[0] in (breadcrumb.STARTING, breadcrumb.IN_SETUP)
+            starting = executor.crumb[0] in (executor_hook.STARTING, executor_hook.IN_SETUP)
             if now - executor.began_at < (max(limit, _LATE_WITHOUT_PACE_SECONDS) if starting else limit):
                 continue
             for run in executor.runs:
                 alone = run.twin is None and run.void_at is None and not run.stream.sequential
                 # Twins of work that kills its executors would replace each other without end.
-                if idle and alone and run.opening is opening and not (run.stream.finished or run.work.crashes):
-                    run.twin = self._start(idle.pop(), opening, run.stream, run.work)
+                if idle and alone and run.session is session and not (run.stream.finished or run.work.crashes):
+                    run.twin = self._start(idle.pop(), session, run.stream, run.work)
                     run.twin.twin = run
 
-    def void_overtaken(self, opening: Opening) -> None:
+    def void_overtaken(self, session: Session) -> None:
         """Gives up the runs all of whose splits have come from another task."""
         for run in (run for executor in self.executors for run in executor.runs):
-            if run.opening is opening and run.void_at is None and run.work.stop <= run.stream.needed_from:
-                run.void_at, opening.overtaken = self._clock(), opening.overtaken or not run.work.backup
+            if run.session is session and run.void_at is None and run.work.stop <= run.stream.needed_from:
+                run.void_at, session.overtaken = self._clock(), session.overtaken or not run.work.backup
                 run.stream.running.pop(run.work.first, None)
                 if run.stream.sequential:
-                    self.close_shards(opening, [run.stream])
+                    self.close_shards(session, [run.stream])
                     run.stream.executor = None
 
     def is_wasted(self, executor: Executor, now: float) -> bool:
@@ -220,27 +220,27 @@ class Pool:
         if not executor.runs:
             return False
         first = executor.runs[0]
-        if (closed_at := first.opening.closed_at) is None:  # if it is merely as slow as the winner, it ends by itself
+        if (closed_at := first.session.closed_at) is None:  # if it is merely as slow as the winner, it ends by itself
             patience = _OVERTAKEN_SECONDS + 2 * ((first.void_at or now) - executor.began_at)
             return first.void_at is not None and now - first.void_at > patience
-        task, stage = executor.runs[0].opening.task, executor.runs[0].stream.address.stage
+        task, stage = executor.runs[0].session.task, executor.runs[0].stream.address.stage
         if task.ended:
             return now - closed_at > _ABANDONED_SECONDS
         # The next epoch would have to run `setup` again, so only if work is waiting, and not in mid-setup.
         patience = (
             _ABANDONED_SECONDS
-            if not first.opening.plan.stages[stage].has_setup or (task.id, stage) in executor.prepared
+            if not first.session.plan.stages[stage].has_setup or (task.id, stage) in executor.prepared
             else _ABANDONED_SETUP_SECONDS
         )
-        waiting = self._any_queued() or any(not run.opening.closed for run in executor.runs)
+        waiting = self._any_queued() or any(not run.session.closed for run in executor.runs)
         return waiting and now - closed_at > patience
 
-    def close_shards(self, opening: Opening, streams: list[LeasedStream]) -> None:
+    def close_shards(self, session: Session, streams: list[LeasedStream]) -> None:
         for stream in streams:
             for executor in self.executors if stream.executor is not None else ():
                 if executor.number == stream.executor:
-                    shard = Command.CloseShard(opening=max(opening.number, 0), address=stream.address_message)
-                    executor.send(Command(task_id=opening.task.id, close_shard=shard))
+                    shard = Command.CloseShard(session=max(session.number, 0), address=stream.address_message)
+                    executor.send(Command(task_id=session.task.id, close_shard=shard))
 
     def remove(self, task: Task) -> None:
         self.tasks.remove(task)
@@ -261,9 +261,9 @@ class Pool:
                 executor.process.stop()
 
 
-def _urgency(candidate: tuple[Opening, LeasedStream]) -> tuple[float, bool, bool, bool, int]:
+def _urgency(candidate: tuple[Session, LeasedStream]) -> tuple[float, bool, bool, bool, int]:
     """The task that has had the least time. In it, first what a reader waits for, then the earlier stages."""
-    opening, stream = candidate
-    is_root = stream is opening.root
+    session, stream = candidate
+    is_root = stream is session.root
     rank = stream.held_splits if is_root else stream.address.stage
-    return opening.task.seconds_used, opening.early, not (is_root and stream.awaited), is_root, rank
+    return session.task.seconds_used, session.early, not (is_root and stream.awaited), is_root, rank

@@ -13,11 +13,11 @@ from dataservice import last_error
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice._protos.types_pb2 import Count
-from dataservice.dataset import breadcrumb
+from dataservice.dataset.primitives import executor_hook
 from dataservice.errors import DataServiceError
 from dataservice.rpc.tokens import Token
 from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, for_executor
-from dataservice.worker.black_box import STACK_SIGNAL, BlackBox
+from dataservice.worker.crash_record import STACK_SIGNAL, CrashRecord
 from dataservice.worker.outbox import Outbox
 from dataservice.worker.pool import File
 
@@ -35,7 +35,7 @@ class ExecutorProcess:
     ) -> None:
         self._ran, self._ended, self._token, self._devices = ran, ended, token, devices
         self._error_file = last_error.ErrorFile()
-        self.pid, self._box = 0, BlackBox()
+        self.pid, self._record = 0, CrashRecord()
         self._alive, self._reaping = False, threading.Lock()
         ours, self._theirs = socket.socketpair()
         self._link, self._outbox = Link(ours), Outbox("executor-commands")
@@ -63,17 +63,17 @@ class ExecutorProcess:
 
     @property
     def breadcrumb(self) -> int:
-        return self._box.breadcrumb
+        return self._record.breadcrumb
 
     def request_stack(self) -> None:
         """`stack()` has it a moment later."""
         with self._reaping:
-            if self._alive and self.breadcrumb != breadcrumb.STARTING:  # until then, the signal would kill it
-                self._box.rewind()
+            if self._alive and self.breadcrumb != executor_hook.STARTING:  # until then, the signal would kill it
+                self._record.rewind()
                 os.kill(self.pid, STACK_SIGNAL)
 
     def stack(self) -> str:
-        return self._box.stack()
+        return self._record.stack()
 
     def error_text(self) -> str:
         return self._error_file.text()
@@ -89,10 +89,10 @@ class ExecutorProcess:
         self.stop()
         self._outbox.close()
         self._ended(cause)
-        self._box.close()
+        self._record.close()
 
     def _run(self) -> str:
-        descriptors = self._box.descriptor, self._theirs.fileno()
+        descriptors = self._record.descriptor, self._theirs.fileno()
         with self._theirs:
             process = self._error_file.start(
                 [sys.executable, "-m", "dataservice.worker.executor", *map(str, descriptors)],

@@ -19,8 +19,8 @@ from dataservice.rpc.limits import HANDSHAKE_SECONDS
 from dataservice.wire.buffers import BufferPool
 from dataservice.wire.compression import Compressor
 from dataservice.wire.messages import check_version, error_message, picked
-from dataservice.worker.opening import Selection
 from dataservice.worker.outbox import Outbox
+from dataservice.worker.session import Selection
 from dataservice.worker.slots import Slot, SlotFile
 from dataservice.worker.supervisor import Supervisor
 
@@ -120,7 +120,7 @@ class ReaderConnection:
                     self._take_back(returned.task_id, returned.slot)
             if action == "hello":
                 raise InvalidArgument("a connection has only one hello")
-            while action in ("follow", "read") and not await_task(request.task_id, _ALIVE_SECONDS):
+            while action in ("subscribe", "read") and not await_task(request.task_id, _ALIVE_SECONDS):
                 self._show_life()  # a large dataset may take minutes to fetch
             if action == "ping":
                 self._show_life()
@@ -128,7 +128,7 @@ class ReaderConnection:
                 with self._lock:
                     supervisor.handle(self, request)
         except DataServiceError as error:
-            answer = GetElementResponse(task_id=request.task_id, opening=request.opening, request_id=request.request_id)
+            answer = GetElementResponse(task_id=request.task_id, session=request.session, request_id=request.request_id)
             answer.error.CopyFrom(error_message(error))
             with self._lock:
                 self.tell(answer)

@@ -19,9 +19,9 @@ from dataservice.devices import service as devices
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError, FailedPrecondition, ResourceExhausted, Unauthenticated
 from dataservice.rpc import limits
+from dataservice.rpc.acceptor import Acceptor
 from dataservice.rpc.addresses import join_address
 from dataservice.rpc.channel import VERSION_KEY
-from dataservice.rpc.doorway import Doorway
 from dataservice.rpc.grpc_link import ServerLink
 from dataservice.rpc.health import Health
 from dataservice.rpc.servers import threaded_server
@@ -29,10 +29,10 @@ from dataservice.serving import Shell
 from dataservice.wire.messages import check_version
 from dataservice.worker.control import Control
 from dataservice.worker.gpus import Gpus
-from dataservice.worker.opening import Opening
 from dataservice.worker.pool import Executor, Pool
 from dataservice.worker.process import ExecutorProcess
 from dataservice.worker.readers import ReaderConnection, ServedLink
+from dataservice.worker.session import Session
 from dataservice.worker.supervisor import Supervisor
 
 _MAX_GRPC_CALLS = limits.MAX_READERS + 1024  # so that a full worker can still say so
@@ -49,8 +49,8 @@ class WorkerServer:
         self._reader_left = threading.Condition(self._lock)
         self._readers: set[ReaderConnection] = set()
         self._processes: set[ExecutorProcess] = set()
-        self._gate, self._leaving = shell.gate, False
-        self._grpc = threaded_server(self._gate, Health(["Worker"], lambda: self._leaving), _MAX_GRPC_CALLS)
+        self._auth, self._leaving = shell.auth, False
+        self._grpc = threaded_server(self._auth, Health(["Worker"], lambda: self._leaving), _MAX_GRPC_CALLS)
         self._grpc.add_generic_rpc_handlers([self._handlers(), *devices.handlers(gpus.allowed)])
         self.address = shell.bind(self._grpc)
         listeners, endpoints = [], Endpoints(grpc=self.address)
@@ -64,7 +64,7 @@ class WorkerServer:
             listener.listen(1024)
             listeners.append(listener)
             endpoints.shm = name
-        self._doorway = Doorway(self._gate, listeners, self._admit)
+        self._acceptor = Acceptor(self._auth, listeners, self._admit)
         self._info = WorkerInfo(
             worker_id=secrets.randbits(53) + 1,
             address=self.address,
@@ -79,8 +79,8 @@ class WorkerServer:
         """So that the dispatcher can show them before any job asks for one."""
         self._gpus.look()
 
-    def _get_split(self, opening: Opening, request: GetSplitRequest) -> None:
-        self._control.get_split(opening, request)
+    def _get_split(self, session: Session, request: GetSplitRequest) -> None:
+        self._control.get_split(session, request)
 
     def _granted(self, pool: Pool, answer: Assignment | DataServiceError) -> None:
         with self._lock:
@@ -88,10 +88,10 @@ class WorkerServer:
 
     def start(self, dispatcher: str, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called after the first attempt to register, whatever came of it."""
-        self._control = Control(dispatcher, self._gate.upstream, self._info, self._lock, self._task_deleted)
+        self._control = Control(dispatcher, self._auth.upstream, self._info, self._lock, self._task_deleted)
         self._control.start(self._supervisor, on_ready)
         self._grpc.start()
-        self._doorway.start()
+        self._acceptor.start()
 
     @property
     def refusal(self) -> Unauthenticated | None:
@@ -110,14 +110,14 @@ class WorkerServer:
 
     def stop(self) -> None:
         self._leaving = True
-        # First, or the readers' leaving would close their openings for the other workers too.
+        # First, or the readers' leaving would close their sessions for the other workers too.
         with self._lock:
             self._control.fall_silent()
             leaving = self._supervisor.retire()
             # A socket that is closed with unread requests in it takes its last frames with it.
             self._reader_left.wait_for(lambda: leaving.isdisjoint(self._readers), _GOODBYE_SECONDS)
         self._control.stop()
-        self._doorway.stop()
+        self._acceptor.stop()
         with self._lock:
             for reader in self._readers:
                 reader.close()
@@ -139,7 +139,7 @@ class WorkerServer:
                 self._processes.discard(process)
                 self._supervisor.executor_ended(executor, cause)
 
-        process = ExecutorProcess(ran, ended, self._gate.token, executor.pool.devices)
+        process = ExecutorProcess(ran, ended, self._auth.token, executor.pool.devices)
         self._processes.add(process)
         return process
 

@@ -1,7 +1,7 @@
-"""An opening that several clients follow, each at its own pace and for its own share of the elements.
+"""A session that several clients follow, each at its own pace and for its own share of the elements.
 
 A frame counts against the budget until the first of them has passed it. It then waits for the others in the
-worker's cache. A client that finds a frame gone joins another opening, so a slow one never holds up the rest.
+worker's cache. A client that finds a frame gone joins another session, so a slow one never holds up the rest.
 """
 
 import bisect
@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
-from dataservice.dataset.scope import ENDLESS, Address
-from dataservice.dataset.trace import counts_of
+from dataservice.dataset.primitives.addresses import ENDLESS, Address
+from dataservice.dataset.state.trace import counts_of
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.wire.messages import Part, error_message
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
-from dataservice.worker.opening import Opening, Reader
+from dataservice.worker.session import Reader, Session
 from dataservice.worker.streams import Held
 from dataservice.worker.task import Task
 
@@ -28,7 +28,7 @@ _LEAST_BYTES = 1 << 16  # that a frame counts as, which bounds their number
 class Kept:
     """It has a pin of its own on the frame's slot."""
 
-    opening: "Shared"
+    session: "Shared"
     key: int
     held: Held
     part: Part
@@ -55,12 +55,12 @@ class Cache:
     def trim(self) -> None:
         while self.bytes > self._limit:
             oldest = next(iter(self._sizes))
-            oldest.opening.evict(oldest)
+            oldest.session.evict(oldest)
 
 
 @dataclass(eq=False)
 class Follower:
-    opening: "Shared"
+    session: "Shared"
     tag: int
     reader: Reader
     client_id: int
@@ -73,7 +73,7 @@ class Follower:
     """By the first split of each part that it has yet to take, with the part's end."""
 
     def response(self) -> GetElementResponse:
-        return GetElementResponse(task_id=self.opening.task.id, opening=self.tag)
+        return GetElementResponse(task_id=self.session.task.id, session=self.tag)
 
     def unsent(self, kept: Kept) -> list[tuple[int, int]]:
         spans = ((max(first, kept.part.first), min(stop, kept.part.stop)) for first, stop in self.wants)
@@ -81,29 +81,29 @@ class Follower:
 
     def has_seen_all_work(self) -> bool:
         """Whether it has had a frame for each split that it has passed and this task has yet to finish."""
-        root = self.opening.root
+        root = self.session.root
         lowest = min((*root.running, *(work.first for work in root.queue)), default=0)
-        return not self.claims and not self.opening.placed and self.wants[0][0] <= lowest
+        return not self.claims and not self.session.placed and self.wants[0][0] <= lowest
 
     def taken(self, first: int) -> None:
         if first in self.sent:
             kept, stop = self.sent.pop(first)
             kept.untaken -= stop - first
             self.cursor = max(self.cursor, stop)
-            self.opening.moved(self, kept)
+            self.session.moved(self, kept)
 
     def claim(self, edges: Sequence[int]) -> None:
         known = max((stop for _, stop in self.wants), default=0)
         self.wants = list(zip(edges[::2], edges[1::2], strict=False))
-        if any(known <= first < self.opening.floor for first, _ in self.wants):
-            self.opening.dismiss(self)
+        if any(known <= first < self.session.floor for first, _ in self.wants):
+            self.session.dismiss(self)
         else:
-            self.opening.moved(self)
+            self.session.moved(self)
 
 
-class Shared(Opening):
-    def __init__(self, task: Task, address: Address, follow: GetElementRequest.Follow, cache: Cache) -> None:
-        super().__init__(task, follow.shared_opening, address, follow.first_split, follow.start)
+class Shared(Session):
+    def __init__(self, task: Task, address: Address, follow: GetElementRequest.Subscribe, cache: Cache) -> None:
+        super().__init__(task, follow.shared_session, address, follow.first_split, follow.start)
         self._cache, self._stage = cache, task.plan.variant(follow.start.changes).stages[address.stage]
         self.followers: dict[int, Follower] = {}
         self.idle_since = task.clock()
@@ -116,7 +116,7 @@ class Shared(Opening):
 
     # Followers
 
-    def attach(self, tag: int, reader: Reader, follow: GetElementRequest.Follow) -> Follower:
+    def attach(self, tag: int, reader: Reader, follow: GetElementRequest.Subscribe) -> Follower:
         stride, claims = max(1, follow.stride), follow.HasField("claims")
         follower = Follower(self, tag, reader, follow.job_client_id, follow.first_split, stride, follow.phase, claims)
         self.followers[tag] = self.task.followers[tag] = follower

@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dataservice.dataset.scope import Address
+from dataservice.dataset.primitives.addresses import Address
 from dataservice.wire.messages import address_message
 from dataservice.wire.pace import Pace
 from dataservice.worker.slots import Slot

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataservice import last_error
 from dataservice._protos import dispatcher_pb2, types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
-from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from dataservice.wire.messages import address_of, error_of
@@ -16,9 +16,9 @@ from dataservice.wire.pace import LINGER_SECONDS
 from dataservice.worker import blame, early_reads
 from dataservice.worker.delivery import Addressed, Followed, Pull, Pulled
 from dataservice.worker.inquiries import Inquiries
-from dataservice.worker.opening import Opening, Reader, Selection
 from dataservice.worker.pool import Executor, Pool, Process, Run
 from dataservice.worker.pools import Granter, Pools
+from dataservice.worker.session import Reader, Selection, Session
 from dataservice.worker.shared import Cache, Shared
 from dataservice.worker.task import Task
 
@@ -27,7 +27,7 @@ _STALE = "what was read ahead for this epoch may have changed since"
 logger = logging.getLogger("dataservice.worker")
 
 _KEPT_SPLITS = 4
-_IDLE_OPENINGS = 4
+_IDLE_SESSIONS = 4
 
 
 class Supervisor:
@@ -36,7 +36,7 @@ class Supervisor:
         info: dispatcher_pb2.WorkerInfo,
         clock: Callable[[], float],
         spawn: Callable[[Executor], Process],
-        get_split: Callable[[Opening, dispatcher_pb2.GetSplitRequest], None],
+        get_split: Callable[[Session, dispatcher_pb2.GetSplitRequest], None],
         cache_bytes: int,
         granter: Granter,
     ) -> None:
@@ -56,8 +56,8 @@ class Supervisor:
     def delete_task(self, task_id: int) -> None:
         task = self.tasks.get(task_id)
         if task is not None:
-            for opening in list(task.openings.values()):
-                self._close(opening, NotFound(f"task {task_id} has ended"))
+            for session in list(task.sessions.values()):
+                self._close(session, NotFound(f"task {task_id} has ended"))
             self._pools.remove(self.tasks.pop(task_id))
             task.close()
 
@@ -65,32 +65,32 @@ class Supervisor:
         self._pools.granted(pool, answer)
         self._advance(pool)
 
-    def _close(self, opening: Opening, error: DataServiceError | None = None) -> None:
-        if not opening.closed:
-            opening.close(error)
-            del opening.task.openings[opening.number]
-            self._pools.of(opening.task)[0].close_shards(opening, list(opening.streams.values()))
+    def _close(self, session: Session, error: DataServiceError | None = None) -> None:
+        if not session.closed:
+            session.close(error)
+            del session.task.sessions[session.number]
+            self._pools.of(session.task)[0].close_shards(session, list(session.streams.values()))
 
     def _advance(self, *pools: Pool) -> None:
         for pool in pools:
             pool.dispatch()
         for task in pools[0].tasks:
-            for opening in task.openings.values():
-                if (request := opening.next_call()) is not None:
-                    self._get_split(opening, request)
+            for session in task.sessions.values():
+                if (request := session.next_call()) is not None:
+                    self._get_split(session, request)
 
     # Readers
 
     def handle(self, reader: Reader, request: GetElementRequest) -> None:
         task, action = self.tasks.get(request.task_id), request.WhichOneof("action")
         if task is None:
-            if action not in ("follow", "fetch", "read"):
+            if action not in ("subscribe", "fetch", "read"):
                 return
             raise NotFound(f"the worker at {self._info.address} has no task {request.task_id}")
         if action == "fetch":
             self._fetch(reader, request, task)
             return
-        if action == "follow":
+        if action == "subscribe":
             self._follow(reader, request, task)
         elif action == "read":
             self._read(task, request.read, Pull(reader, request.request_id))
@@ -99,92 +99,92 @@ class Supervisor:
         self._advance(*self._pools.of(task))
 
     def _follow(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
-        follow, address = request.follow, address_of(request.follow.address)
-        number = follow.shared_opening or request.opening
-        if not request.opening or address.stage >= len(task.plan.variant(follow.start.changes).stages):
-            raise InvalidArgument("a stream is followed under an opening above 0, and must be a stage of the dataset")
-        if number in task.stale_openings:
+        follow, address = request.subscribe, address_of(request.subscribe.address)
+        number = follow.shared_session or request.session
+        if not request.session or address.stage >= len(task.plan.variant(follow.start.changes).stages):
+            raise InvalidArgument("a stream is followed under a session above 0, and must be a stage of the dataset")
+        if number in task.stale_sessions:
             raise Unavailable(_STALE)
-        if number not in task.openings and follow.shared_opening:
-            task.openings[number] = Shared(task, address, follow, self._cache)
-        elif number not in task.openings:
-            task.openings[number] = Followed(task, number, address, follow, reader)
-        opening = task.openings[number]
-        opening.budget, opening.inputs_budget = follow.budget_bytes, follow.inputs_budget_bytes
-        opening.transport = follow.transport or "auto"
-        opening.was_early |= follow.early
-        if not follow.early and not self._end_early_work(opening):
+        if number not in task.sessions and follow.shared_session:
+            task.sessions[number] = Shared(task, address, follow, self._cache)
+        elif number not in task.sessions:
+            task.sessions[number] = Followed(task, number, address, follow, reader)
+        session = task.sessions[number]
+        session.budget, session.inputs_budget = follow.budget_bytes, follow.inputs_budget_bytes
+        session.transport = follow.transport or "auto"
+        session.was_early |= follow.early
+        if not follow.early and not self._end_early_work(session):
             raise Unavailable(_STALE)
-        if isinstance(opening, Shared) and request.opening not in task.followers:
+        if isinstance(session, Shared) and request.session not in task.followers:
             if not follow.early:
                 # Its frames may be made from another worker's early work, which only that worker can check.
-                unconfirmed = opening.was_early and not opening.is_confirmed
+                unconfirmed = session.was_early and not session.is_confirmed
                 reader.tell(
-                    GetElementResponse(task_id=task.id, opening=request.opening, fresh=True, unconfirmed=unconfirmed)
+                    GetElementResponse(task_id=task.id, session=request.session, fresh=True, unconfirmed=unconfirmed)
                 )
-            opening.attach(request.opening, reader, follow)
+            session.attach(request.session, reader, follow)
 
-    def _end_early_work(self, opening: Opening) -> bool:
-        """Once a loop has begun its epoch. Closes the opening, and returns False, if early work may be stale."""
-        opening.early = False
-        reads = opening.early_reads
-        opening.early_reads = types_pb2.Reads()
+    def _end_early_work(self, session: Session) -> bool:
+        """Once a loop has begun its epoch. Closes the session, and returns False, if early work may be stale."""
+        session.early = False
+        reads = session.early_reads
+        session.early_reads = types_pb2.Reads()
         if early_reads.is_unchanged(reads):
             return True
-        opening.task.stale_openings.append(opening.number)
-        self._note_waste(opening, reads)
-        self._close(opening, Unavailable(_STALE))
+        session.task.stale_sessions.append(session.number)
+        self._note_waste(session, reads)
+        self._close(session, Unavailable(_STALE))
         return False
 
-    def _note_waste(self, opening: Opening, reads: types_pb2.Reads) -> None:
+    def _note_waste(self, session: Session, reads: types_pb2.Reads) -> None:
         """User code may have cached a changed file, so the executors then load the dataset again.
 
         That runs `setup` again, which is too costly for work that merely could not be checked.
         """
-        opening.task.wasted_openings.add(opening.number)
+        session.task.wasted_sessions.add(session.number)
         if early_reads.has_read_changed_file(reads):
-            for pool in self._pools.of(opening.task):
-                pool.unload(opening.task)
+            for pool in self._pools.of(session.task):
+                pool.unload(session.task)
 
     def _hear(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         """From a follower."""
-        action, follower = request.WhichOneof("action"), task.followers.get(request.opening)
-        opening = task.openings.get(request.opening) if follower is None else follower.opening
-        own = follower or (opening if isinstance(opening, Followed) else None)
-        if opening is None or own is None:
+        action, follower = request.WhichOneof("action"), task.followers.get(request.session)
+        session = task.sessions.get(request.session) if follower is None else follower.session
+        own = follower or (session if isinstance(session, Followed) else None)
+        if session is None or own is None:
             return
-        if action == "taken_split":
-            opening.is_confirmed |= not opening.early
-            own.taken(request.taken_split)
+        if action == "ack_split":
+            session.is_confirmed |= not session.early
+            own.taken(request.ack_split)
         elif action == "begun":
-            if self._end_early_work(opening):
-                reader.tell(GetElementResponse(task_id=task.id, opening=request.opening, fresh=True))
+            if self._end_early_work(session):
+                reader.tell(GetElementResponse(task_id=task.id, session=request.session, fresh=True))
         elif action == "awaited":
-            self._help(reader, request, opening)
+            self._help(reader, request, session)
         elif action == "passed" and (follower is None or follower.has_seen_all_work()):
-            opening.overtaken |= opening.root.skip_to(request.passed)
+            session.overtaken |= session.root.skip_to(request.passed)
             for pool in self._pools.of(task):
-                pool.void_overtaken(opening)
+                pool.void_overtaken(session)
         elif action == "claims" and follower is not None:
             follower.claim(request.claims.edges)
-        elif action in ("close", "step_out") and follower is not None:
-            follower.opening.detach(follower, for_good=action == "close")
-        if action == "close" and (follower is None or follower.opening.spent):
-            self._close(opening)
+        elif action in ("close", "switch_session") and follower is not None:
+            follower.session.detach(follower, for_good=action == "close")
+        if action == "close" and (follower is None or follower.session.spent):
+            self._close(session)
 
-    def _help(self, reader: Reader, request: GetElementRequest, opening: Opening) -> None:
-        pools = self._pools.of(opening.task)
-        pools[0].back_up(opening)
+    def _help(self, reader: Reader, request: GetElementRequest, session: Session) -> None:
+        pools = self._pools.of(session.task)
+        pools[0].back_up(session)
         if any(pool.idle_executors() for pool in pools) and not self._draining:
-            opening.awaited = request.awaited
+            session.awaited = request.awaited
         for pool in pools if request.awaited.report else ():
             self._inquiries.ask(reader, request, pool, self._clock())
 
     def _fetch(self, reader: Reader, request: GetElementRequest, task: Task) -> None:
         for part in request.fetch.parts:
             address = address_of(part.address)
-            opening = task.openings.get(request.opening or ~address.epoch)
-            stream = None if opening is None else opening.streams.get(address)
+            session = task.sessions.get(request.session or ~address.epoch)
+            stream = None if session is None else session.streams.get(address)
             held = None if stream is None else stream.held.get(part.first_split)
             if held is None or max(part.elements, default=0) >= held.elements:
                 raise Unavailable(f"the worker at {self._info.address} no longer holds split {part.first_split}")
@@ -199,45 +199,45 @@ class Supervisor:
         elif read.HasField("split"):
             split, pull.start, pull.stop = (read.split, read.start, read.stop if read.HasField("stop") else ENDLESS)
         else:
-            opening = task.openings.setdefault(~read.epoch, Pulled(task, ~read.epoch, address))
-            assert isinstance(opening, Pulled)
-            opening.pull(pull)
+            session = task.sessions.setdefault(~read.epoch, Pulled(task, ~read.epoch, address))
+            assert isinstance(session, Pulled)
+            session.pull(pull)
             return
-        kept = [opening for opening in task.openings.values() if isinstance(opening, Addressed)]
+        kept = [session for session in task.sessions.values() if isinstance(session, Addressed)]
         found = next((one for one in kept if (one.root.address, one.first_split) == (address, split)), None)
         if found is None:
             for old in [one for one in kept if one.idle][: -_KEPT_SPLITS + 1]:
                 self._close(old)
             found = Addressed(task, secrets.randbits(62) + 1, address, split)
-            task.openings[found.number] = found
+            task.sessions[found.number] = found
         found.pull(pull)
 
     def reader_left(self, reader: Reader) -> None:
         for task in self.tasks.values():
-            for opening in [opening for opening in task.openings.values() if opening.reader_left(reader)]:
-                self._close(opening)
+            for session in [session for session in task.sessions.values() if session.reader_left(reader)]:
+                self._close(session)
 
     # The dispatcher
 
     def leased(
         self,
-        opening: Opening,
+        session: Session,
         request: dispatcher_pb2.GetSplitRequest,
         answer: dispatcher_pb2.GetSplitResponse | DataServiceError,
     ) -> None:
-        if opening.closed:
+        if session.closed:
             return
         if isinstance(answer, DataServiceError):
             # A lease may have been lost with the answer, so the reader must open the stream again.
-            self._close(opening, answer if isinstance(answer, InvalidArgument) else Unavailable(str(answer)))
+            self._close(session, answer if isinstance(answer, InvalidArgument) else Unavailable(str(answer)))
             return
         if answer.HasField("error"):
-            self._close(opening, error_of(answer.error))
+            self._close(session, error_of(answer.error))
             return
-        pools = self._pools.of(opening.task)
-        pools[0].close_shards(opening, opening.accept(request, answer))
+        pools = self._pools.of(session.task)
+        pools[0].close_shards(session, session.accept(request, answer))
         for pool in pools if answer.releases else ():
-            pool.void_overtaken(opening)
+            pool.void_overtaken(session)
         self._advance(*pools)
 
     def take_progress(self) -> dispatcher_pb2.WorkerUpdateRequest:
@@ -258,37 +258,37 @@ class Supervisor:
 
     def ran(self, executor: Executor, count: types_pb2.Count) -> None:
         run = executor.runs.popleft()
-        executor.prepared.add((run.opening.task.id, run.stream.address.stage))
+        executor.prepared.add((run.session.task.id, run.stream.address.stage))
         executor.began_at = self._clock()
         self._busy_seconds += 0 if executor.pool.gpus else count.seconds
         for account, seconds in count.step_seconds.items():
-            run.opening.task.progress.step_seconds[account] += seconds
+            run.session.task.progress.step_seconds[account] += seconds
         count.ClearField("step_seconds")
-        is_stale = count.HasField("reads") and not self._note_reads(run.opening, count)
+        is_stale = count.HasField("reads") and not self._note_reads(run.session, count)
         if run.void_at is not None or ((is_stale or count.HasField("unfetched")) and run.twin is not None):
             self._give_up(run)
         elif is_stale:
             self._start_again(run)
         elif count.HasField("unfetched"):
             run.slot.unpin()
-            if run.stream is run.opening.root and run.opening.start is None:
-                self._close(run.opening, error_of(count.unfetched))
+            if run.stream is run.session.root and run.session.start is None:
+                self._close(run.session, error_of(count.unfetched))
             else:
-                run.opening.unfetched(run.stream, run.work, count)
+                run.session.unfetched(run.stream, run.work, count)
         else:
-            run.opening.task.seconds_used += count.seconds - run.expected_seconds
+            run.session.task.seconds_used += count.seconds - run.expected_seconds
             self._finish(run, count)
         if run.void_at is not None and count.splits:  # the dispatcher should know how slow this worker is
             run.stream.pace.observe(count.splits, count.seconds, count.bytes)
         self._advance(executor.pool)
 
-    def _note_reads(self, opening: Opening, count: types_pb2.Count) -> bool:
+    def _note_reads(self, session: Session, count: types_pb2.Count) -> bool:
         """For a run that started early. False if the epoch began while it ran, and what it read may have changed."""
-        if opening.early:
-            opening.early_reads.MergeFrom(count.reads)
-        is_usable = opening.early or early_reads.is_unchanged(count.reads)
-        if not is_usable and not opening.closed:
-            self._note_waste(opening, count.reads)
+        if session.early:
+            session.early_reads.MergeFrom(count.reads)
+        is_usable = session.early or early_reads.is_unchanged(count.reads)
+        if not is_usable and not session.closed:
+            self._note_waste(session, count.reads)
         count.ClearField("reads")
         return is_usable
 
@@ -305,7 +305,7 @@ class Supervisor:
             run.twin.twin = None
 
     def _finish(self, run: Run, count: types_pb2.Count) -> None:
-        task = run.opening.task
+        task = run.session.task
         if run.twin is not None:
             run.twin.void_at, run.twin.twin = self._clock(), None
         task.slots.filled(run.slot, count.bytes)
@@ -315,7 +315,7 @@ class Supervisor:
         task.unreported = True
         if count.shard_ended:
             run.stream.executor = None  # it has closed the shard itself
-        run.opening.finished(run.stream, run.work, run.slot, count)
+        run.session.finished(run.stream, run.work, run.slot, count)
 
     def executor_ended(self, executor: Executor, cause: str) -> None:
         """Its runs start again elsewhere. A split that keeps killing executors becomes an error."""
@@ -354,15 +354,15 @@ class Supervisor:
             task.draining = True
         for pool in self._pools:
             self._advance(pool)
-        return all(one.early or one.may_leave for task in self.tasks.values() for one in task.openings.values())
+        return all(one.early or one.may_leave for task in self.tasks.values() for one in task.sessions.values())
 
     def retire(self) -> set[Reader]:
         """Returns the readers that must yet hang up."""
         readers: set[Reader] = set()
-        for opening in [opening for task in self.tasks.values() for opening in task.openings.values()]:
-            readers.update(opening.audience())
-            if opening.early or not opening.may_leave:
-                self._close(opening, Unavailable(f"the worker at {self._info.address} is leaving"))
+        for session in [session for task in self.tasks.values() for session in task.sessions.values()]:
+            readers.update(session.audience())
+            if session.early or not session.may_leave:
+                self._close(session, Unavailable(f"the worker at {self._info.address} is leaving"))
         for reader in readers:
             reader.tell(GetElementResponse(goodbye=True))
         return readers
@@ -379,11 +379,11 @@ class Supervisor:
         now = self._clock()
         for task in self.tasks.values():
             task.slots.trim()
-            shared = (opening for opening in task.openings.values() if isinstance(opening, Shared))
+            shared = (session for session in task.sessions.values() if isinstance(session, Shared))
             unfollowed = sorted((one for one in shared if not one.followers), key=lambda one: -one.idle_since)
-            for rank, opening in enumerate(unfollowed):
-                if rank >= _IDLE_OPENINGS or now - opening.idle_since > LINGER_SECONDS:
-                    self._close(opening)
+            for rank, session in enumerate(unfollowed):
+                if rank >= _IDLE_SESSIONS or now - session.idle_since > LINGER_SECONDS:
+                    self._close(session)
         self._inquiries.answer(now)
         self._pools.tick()
         for pool in self._pools:
@@ -406,7 +406,7 @@ class Supervisor:
         processes = (executor.process for pool in self._pools for executor in pool.executors)
         status.executor_pids.extend(process.pid for process in processes if process is not None and process.pid)
         for task in self.tasks.values():
-            streams = (stream for opening in task.openings.values() for stream in opening.streams.values())
+            streams = (stream for session in task.sessions.values() for stream in session.streams.values())
             status.tasks.add(
                 task_id=task.id,
                 job_id=task.definition.job_id,

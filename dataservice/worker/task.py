@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dataservice._protos import dispatcher_pb2, types_pb2
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.plan.plan import Plan
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.pace import Pace
 from dataservice.worker.slots import SlotFile
 
 if TYPE_CHECKING:
-    from dataservice.worker.opening import Opening
+    from dataservice.worker.session import Session
     from dataservice.worker.shared import Follower
 
 
@@ -28,13 +28,13 @@ class Task:
         self.executors, self.clock = executors, clock
         self.plan = Plan.from_outline(dataset.outline)
         self.slots = SlotFile(clock)
-        self.openings: dict[int, Opening] = {}
+        self.sessions: dict[int, Session] = {}
         """By number. That of a pulled epoch is 0 on the wire, and the complement of the epoch here."""
         self.followers: dict[int, Follower] = {}
-        """Of shared openings, by the number that each has chosen."""
-        self.wasted_openings: set[int] = set()
+        """Of shared sessions, by the number that each has chosen."""
+        self.wasted_sessions: set[int] = set()
         """Those whose early work was thrown away, in whole or in part."""
-        self.stale_openings: list[int] = []
+        self.stale_sessions: list[int] = []
         """Those that were closed for that reason. No client may follow one again."""
         self.paces: dict[int, Pace] = {}
         """By stage."""

@@ -9,8 +9,8 @@ import pytest
 import dataservice as ds
 from dataservice.client.check import check
 from dataservice.dataset.dataset import plan_of
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.probe import Probe, first_difference
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.run.probe import Probe, first_difference
 from dataservice.errors import DeadlineExceeded, FailedPrecondition, UserCodeError
 
 SOURCE = ds.Dataset.range(1000)

@@ -126,16 +126,16 @@ def test_the_ranks_of_a_machine_share_one_pool_which_outlives_any_of_them_and_no
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             ranks.append(subprocess.Popen([sys.executable, script, tmp_path], env=os.environ | variables, **pipes))
         (worker,) = {json.loads(rank.stdout.readline()) for rank in ranks}
-        keeper = psutil.Process(worker).parent()
+        daemon = psutil.Process(worker).parent()
         indexed = list(Dataset.range(32 * 24).map(int).map(lambda x: x + random.random()).batch(32, collate=list))
         filtered = list(Dataset.range(900).filter(lambda x: x % 7).batch(5, collate=list))[:152]
         assert step(ranks) == [[indexed[rank::4], filtered[rank::4]] for rank in (2, 3)]
         assert set(map(int, tally.lines)) == {x for x in range(32 * 24) if x // 32 % 4 >= 2}
-        pool = [keeper, *keeper.children(recursive=True)]
-        starter = next(rank for rank in ranks if rank.pid == keeper.ppid())
+        pool = [daemon, *daemon.children(recursive=True)]
+        starter = next(rank for rank in ranks if rank.pid == daemon.ppid())
         starter.kill()
         assert step([rank for rank in ranks if rank is not starter]) == [38]
-        assert not is_gone(keeper)
+        assert not is_gone(daemon)
     finally:
         for rank in ranks:
             with rank:

@@ -1,4 +1,4 @@
-"""Saved states. Most run in this process, through the same ledger as on workers, so that they can be many."""
+"""Saved states. Most run in this process, through the same split log as on workers, so that they can be many."""
 
 import collections
 import contextlib
@@ -258,11 +258,11 @@ def test_a_state_of_one_source_is_under_a_kilobyte():
     assert len(json.dumps(state_after(loader, 3)[1])) < 1000
 
 
-def test_the_ledger_of_an_endless_pipeline_stays_small():
+def test_the_split_log_of_an_endless_pipeline_stays_small():
     shards = Dataset.from_shards(range(50), lambda n: range(n % 7), interleave=4).filter(coin).take(40)
     loader = local(Dataset.mix([shards.repeat(), Dataset.range(9).repeat().filter(coin)]).shuffle(5).batch(2))
     sizes = [
-        sum(1 + len(record.sizes) // 8 for record in loader._run._ledger.records())
+        sum(1 + len(record.sizes) // 8 for record in loader._run._split_log.records())
         for _ in itertools.islice(loader, 0, 3000, 50)
     ]
     assert max(sizes) < 150

@@ -14,7 +14,7 @@ from numpy.random import standard_normal
 from support.processes import run_python
 
 from dataservice import Dataset, errors
-from dataservice.dataset import breadcrumb
+from dataservice.dataset.primitives import executor_hook
 
 
 def make_draws(jitter):
@@ -52,7 +52,7 @@ def test_draws_depend_on_neither_timing_nor_the_workers_nor_a_crash(cluster, mon
     with around(source, threads=4, jitter=True).distribute(cluster, timeout=60) as loader:
         assert list(loader) == expected
     assert around(source, threads=4, jitter=True)[77] == expected[77]
-    monkeypatch.setattr(breadcrumb, "one_by_one", True)  # as after a crash
+    monkeypatch.setattr(executor_hook.installed(), "one_by_one", True)  # as after a crash
     assert list(around(source, threads=4, jitter=False)) == expected
 
 

@@ -7,7 +7,7 @@ from support.equality import assert_same
 
 from dataservice import Dataset
 from dataservice._native.collate import gather
-from dataservice.dataset.columns import Table
+from dataservice.dataset.primitives.columns import Table
 
 # As scalars, long doubles lose their padding, and noise makes no text.
 COLUMNS = strided_arrays().filter(lambda array: array.ndim and array.dtype.char not in "gGUV")

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from dataservice import Dataset
-from dataservice.dataset.inline import ListSink
-from dataservice.dataset.inputs import Inputs
-from dataservice.dataset.scope import Scope
+from dataservice.dataset.primitives.inputs import Inputs
+from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.run.inline import ListSink
 
 
 def in_one_run(dataset):

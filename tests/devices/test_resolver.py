@@ -14,7 +14,7 @@ from dataservice.devices import DeviceResolver, service
 from dataservice.devices.inventory import discover
 from dataservice.devices.resolver import Link, Locality
 from dataservice.rpc import tokens
-from dataservice.rpc.handshake import Gate
+from dataservice.rpc.handshake import ServerAuth
 from dataservice.rpc.health import Health
 from dataservice.rpc.servers import threaded_server
 
@@ -25,7 +25,7 @@ class Task(grpc.GenericRpcHandler):
     def __init__(self):
         self.calls, self.answering = [], threading.Event()
         self.answering.set()
-        self._server = threaded_server(Gate(tokens.personal(), given=False), Health([], lambda: False), 8)
+        self._server = threaded_server(ServerAuth(tokens.personal(), given=False), Health([], lambda: False), 8)
         gpus = discover().allowed
         (self._handler,) = service.handlers(lambda: gpus)
         self._server.add_generic_rpc_handlers([self])

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.dataset.scope import ENDLESS
+from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dispatcher.claims import Claims
 from dataservice.reader.errands import Member
 
@@ -12,7 +12,7 @@ class Job:
     """Its members have their tokens as job client ids, plus the number of restarts."""
 
     def __init__(self, members):
-        self.stored, self.restarts = pb.Board(), 0
+        self.stored, self.restarts = pb.ClaimTable(), 0
         self.members = [Member(0, token=100 * (number + 1)) for number in range(members)]
         self.restart(journal=False)
         for member in self.members:
@@ -20,11 +20,11 @@ class Job:
 
     def restart(self, journal):
         self.restarts += 1
-        self.claims = Claims(self.stored if journal else pb.Board(), self.stored.CopyFrom, lambda: 0.0, 0.0, 10.0)
+        self.claims = Claims(self.stored if journal else pb.ClaimTable(), self.stored.CopyFrom, lambda: 0.0, 0.0, 10.0)
 
     def check_in(self, member):
         self.claims.check_in(member.token + self.restarts, member.check_in())
-        member.learn(pb.Board.FromString(self.claims.board.SerializeToString()))
+        member.learn(pb.ClaimTable.FromString(self.claims.claim_table.SerializeToString()))
 
     def claim(self, member, begins=False, heard=True):
         request = pb.ClaimSplitsRequest(
@@ -92,6 +92,6 @@ def test_a_request_whose_answer_a_leaving_member_never_heard_loses_no_split(arri
     job.check_in(left)  # the answer to the first may be lost
     if arrives == "after":
         job.claims.claim(late)
-    unread = [(one.first_split, one.stop_split) for one in job.claims.board.handed_back.values()]
+    unread = [(one.first_split, one.stop_split) for one in job.claims.claim_table.handed_back.values()]
     stayed.move_to(0)
     assert (unread, job.claim(stayed)) == (([(2, 4)], (4, 2)) if arrives == "before" else ([], (2, 2)))

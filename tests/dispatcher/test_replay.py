@@ -99,11 +99,11 @@ class JournaledDispatcher(RuleBasedStateMachine):
         self.core.register_worker(pb.WorkerInfo(worker_id=1 + 2 * host + life, address=f"w{host}", executors=1))
 
     @precondition(lambda self: self.state.tasks)
-    @rule(number=PICKS, epoch=st.integers(0, 1), opening=st.integers(0, 1))
-    def lease(self, number, epoch, opening):
+    @rule(number=PICKS, epoch=st.integers(0, 1), session=st.integers(0, 1))
+    def lease(self, number, epoch, session):
         task_id = pick(self.state.tasks, number)
         job_id = self.state.tasks[task_id].job_id
-        request = pb.GetSplitRequest(job_id=job_id, task_id=task_id, epoch=epoch, opening=opening, max_splits=1)
+        request = pb.GetSplitRequest(job_id=job_id, task_id=task_id, epoch=epoch, session=session, max_splits=1)
         with contextlib.suppress(errors.Unavailable):  # closed by a restart or a lost worker
             self.core.get_split(request, self.core.open(request), True)
 

@@ -12,9 +12,9 @@ import dataservice as ds
 from dataservice import Dataset, ProcessingMode, errors
 from dataservice._native.link import Link
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
-from dataservice.rpc import seal
+from dataservice.rpc import checksums
+from dataservice.rpc.acceptor import send_handshake
 from dataservice.rpc.addresses import split_address
-from dataservice.rpc.doorway import knock
 
 SQUARES = Dataset.range(100).map(lambda x: x * x)
 
@@ -219,7 +219,7 @@ def test_a_peer_of_another_version_or_none_is_refused_and_the_servers_go_on(clus
     (worker,) = statuses(cluster)
     data_port = split_address(worker.endpoints.tcp)
     connection = socket.create_connection(data_port)
-    knock(connection, worker.address, worker.address)
+    send_handshake(connection, worker.address, worker.address)
     link = Link(connection)
     link.send(GetElementRequest(hello=GetElementRequest.Hello(version=99)).SerializeToString())
     assert "version 99" in GetElementResponse.FromString(link.receive()[0]).error.message
@@ -234,14 +234,14 @@ def test_a_client_of_an_earlier_release_is_told_to_upgrade(cluster, version):
     with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.unary_unary("/dataservice.v1.Dispatcher/GetWorkers")
         with pytest.raises(grpc.RpcError, match=f"version {version} of the protocol.*Install the same"):
-            call(seal.sealed(b""), metadata=plain_metadata(cluster, version), timeout=30)
+            call(checksums.with_checksum(b""), metadata=plain_metadata(cluster, version), timeout=30)
 
 
 @given(st.binary(max_size=40), st.data())
 def test_any_flipped_bit_of_a_sealed_message_is_noticed(body, data):
-    message = bytearray(seal.sealed(body))
-    assert seal.unsealed(bytes(message), required=True) == body
+    message = bytearray(checksums.with_checksum(body))
+    assert checksums.without_checksum(bytes(message), required=True) == body
     bit = data.draw(st.integers(0, 8 * len(message) - 1))
     message[bit // 8] ^= 1 << bit % 8
     with pytest.raises(errors.DataLoss):
-        seal.unsealed(bytes(message), required=True)
+        checksums.without_checksum(bytes(message), required=True)

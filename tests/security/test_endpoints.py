@@ -20,9 +20,9 @@ from dataservice._native.link import Link
 from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.coordination import Agent
 from dataservice.rpc import handshake
+from dataservice.rpc.acceptor import MAGIC
 from dataservice.rpc.addresses import split_address
 from dataservice.rpc.channel import METADATA
-from dataservice.rpc.doorway import MAGIC
 from dataservice.rpc.tokens import Token
 from dataservice.wire.messages import PROTOCOL_VERSION
 

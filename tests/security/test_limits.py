@@ -15,20 +15,20 @@ from dataservice.dataset.dataset import plan_of
 from dataservice.dispatcher import blob_store, quota
 from dataservice.dispatcher.core import Dispatcher
 from dataservice.rpc import limits, tokens
+from dataservice.rpc.acceptor import MAGIC, Acceptor, send_handshake
 from dataservice.rpc.channel import Channel
-from dataservice.rpc.doorway import MAGIC, Doorway, knock
-from dataservice.rpc.handshake import Gate
+from dataservice.rpc.handshake import ServerAuth
 from dataservice.wire.definition import pack
 
 
 @pytest.fixture
-def doorway():
+def acceptor():
     """Gives a way to connect to one, and the queue of those whom it let in."""
     admitted, listener = queue.SimpleQueue(), socket.create_server(("127.0.0.1", 0))
-    doorway = Doorway(Gate(tokens.personal()), [listener], admitted.put)
-    doorway.start()
+    acceptor = Acceptor(ServerAuth(tokens.personal()), [listener], admitted.put)
+    acceptor.start()
     with contextlib.ExitStack() as stack:
-        stack.callback(doorway.stop)
+        stack.callback(acceptor.stop)
         yield lambda: stack.enter_context(socket.create_connection(listener.getsockname(), 60)), admitted
 
 
@@ -38,19 +38,19 @@ def is_closed(connection):
     return True
 
 
-def test_idle_connections_make_way_for_a_reader(doorway, monkeypatch):
+def test_idle_connections_make_way_for_a_reader(acceptor, monkeypatch):
     monkeypatch.setattr(limits, "MAX_HANDSHAKES", 4)
     monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 3600)
-    dial, admitted = doorway
+    dial, admitted = acceptor
     idlers = [dial() for _ in range(10)]
-    knock(dial(), "127.0.0.1:1", "")
+    send_handshake(dial(), "127.0.0.1:1", "")
     admitted.get(timeout=60).close()
     assert all(map(is_closed, idlers[:7]))
 
 
-def test_a_handshake_that_is_never_finished_is_cut_off(doorway, monkeypatch):
+def test_a_handshake_that_is_never_finished_is_cut_off(acceptor, monkeypatch):
     monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 0.05)
-    dial, admitted = doorway
+    dial, admitted = acceptor
     silent, slow = dial(), dial()
     slow.sendall(MAGIC)
     assert (is_closed(silent), is_closed(slow), admitted.empty()) == (True, True, True)

@@ -66,7 +66,7 @@ def test_servers_plan_without_the_readers_or_their_libraries(datasets):
     program = """if True:
         import sys
         import dataservice.dispatcher.server, dataservice.worker.server
-        from dataservice.dataset.plan import Plan
+        from dataservice.dataset.plan.plan import Plan
         print(Plan.from_outline(sys.argv[1]).explain())
         assert not {"dataservice.sources", "pyarrow", "PIL", "fsspec", "zstandard"} & sys.modules.keys()"""
     everything = ds.Dataset.mix(datasets)

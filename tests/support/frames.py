@@ -6,7 +6,7 @@ from dataservice import linux, pickling
 from dataservice._native.encode import FrameWriter
 from dataservice._native.frame import Frame
 from dataservice._native.memory import MAX_FRAME_BYTES, Arena
-from dataservice.dataset.scope import Address
+from dataservice.dataset.primitives.addresses import Address
 from dataservice.wire.messages import elements_of
 
 ADDRESS = Address(1, 2, 3, 4, 5, 6)

@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 
 from dataservice import pickling
-from dataservice.dataset.failure import Failure
+from dataservice.dataset.primitives.failure import Failure
 
 
 def files_holding(folder, value):

@@ -10,7 +10,7 @@ import dataservice as ds
 from dataservice import Dataset
 from dataservice._protos.types_pb2 import Environment
 from dataservice.dataset.dataset import plan_of
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.plan.plan import Plan
 from dataservice.wire.definition import pack
 from dataservice.wire.environment import differences
 

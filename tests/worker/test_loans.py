@@ -15,7 +15,7 @@ import dataservice as ds
 from dataservice import Dataset, pickling
 from dataservice._native.encode import FrameWriter
 from dataservice._protos.worker_pb2 import GetElementResponse
-from dataservice.dataset.scope import Address
+from dataservice.dataset.primitives.addresses import Address
 from dataservice.errors import Cancelled
 from dataservice.rpc import connection
 from dataservice.worker.readers import ReaderConnection

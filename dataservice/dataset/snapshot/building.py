@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from dataservice import arguments
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.fingerprint import Fingerprints
-from dataservice.dataset.identity import code_digests
-from dataservice.dataset.plan import Options, Plan, chain_of, in_version_1, revised
-from dataservice.dataset.revised import Revised
-from dataservice.dataset.scope import ENDLESS
-from dataservice.dataset.signature import digest_of
+from dataservice.dataset.plan.fingerprint import Fingerprints
+from dataservice.dataset.plan.identity import code_digests
+from dataservice.dataset.plan.plan import Options, Plan, chain_of, in_version_1, revised
+from dataservice.dataset.plan.signature import digest_of
+from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.snapshot.by_shard import InterleaveSnapshot, SnapshotShards, Ungroup
 from dataservice.dataset.snapshot.freshness import Freshness
 from dataservice.dataset.snapshot.indexed import Snapshot
 from dataservice.dataset.snapshot.leaves import Leaves
 from dataservice.dataset.snapshot.split_file import FORMAT
 from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot, StoredBoundary, frozen
-from dataservice.dataset.snapshot.store import Store, sealed
-from dataservice.dataset.step import Step
+from dataservice.dataset.snapshot.store import Store, with_checksum
+from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.revised import Revised
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
 from dataservice.redaction import without_signature
 
@@ -96,10 +96,10 @@ def _snapshot(step: Step, options: Options, folder: str, version: str | int | No
     store.data_folders = freshness.named_files.data_folders()
     if not step.indexed:
         portable = _staged(step, options, version, store, folder="")
-        store.manifest = sealed(about | {"outline": Plan.of(portable, Options()).outline})
+        store.manifest = with_checksum(about | {"outline": Plan.of(portable, Options()).outline})
         return _staged(step, options, version, store, folder)
     assert step.length is not None
-    store.manifest = sealed(about | {"splits": plan.last.split_count})
+    store.manifest = with_checksum(about | {"splits": plan.last.split_count})
     return Snapshot(
         code=(store, plan.outline, [one.code for one in plan.steps]),
         size=step.length,

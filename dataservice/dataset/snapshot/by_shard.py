@@ -23,19 +23,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dataservice.dataset import inline
-from dataservice.dataset.batching import Batch, Unbatch
-from dataservice.dataset.drive import SkipLog
-from dataservice.dataset.failure import Failure, record_origin
-from dataservice.dataset.inputs import BEGINNING, Inputs, Piece
-from dataservice.dataset.ledger import NOT_DETERMINISTIC, Recorder
-from dataservice.dataset.plan import Options, Plan
-from dataservice.dataset.scope import Address, Positions, Scope
-from dataservice.dataset.shards import Interleave, ReadShards
+from dataservice.dataset.plan.plan import Options, Plan
+from dataservice.dataset.primitives.addresses import Address, Positions
+from dataservice.dataset.primitives.failure import Failure, record_origin
+from dataservice.dataset.primitives.inputs import BEGINNING, Chunk, Inputs
+from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.run import inline
+from dataservice.dataset.run.feeder import SkipLog
 from dataservice.dataset.snapshot.dependencies import check_unchanged
 from dataservice.dataset.snapshot.staged import StagedSnapshot
-from dataservice.dataset.snapshot.store import ELEMENTS, Store, read_sealed, waits
+from dataservice.dataset.snapshot.store import ELEMENTS, Store, read_checked, waits
 from dataservice.dataset.snapshot.stored_stage import StoredStage
+from dataservice.dataset.state.split_log import NOT_DETERMINISTIC, Recorder
+from dataservice.dataset.steps.batching import Batch, Unbatch
+from dataservice.dataset.steps.shards import Interleave, ReadShards
 from dataservice.errors import DataLoss, FailedPrecondition
 from dataservice.wait_reports import WaitReports
 
@@ -66,15 +67,15 @@ def filling_plan(snapshot: StagedSnapshot) -> Plan:
     return Plan.of(Batch(inputs=(filler,), size=_COUNTED_AT_ONCE, drop_remainder=False), Options())
 
 
-def counted_pieces(stage: StoredStage, address: Address) -> Iterator[Piece]:
+def counted_chunks(stage: StoredStage, address: Address) -> Iterator[Chunk]:
     """One for each split, from what is stored."""
     missing: list[str] = []
     recorder = Recorder(lambda _: None, address, None, (), BEGINNING)
-    for piece in inline.checked(stage.counts(address, missing), recorder, SkipLog(quiet=True)):
-        if piece is None:
+    for chunk in inline.checked(stage.counts(address, missing), recorder, SkipLog(quiet=True)):
+        if chunk is None:
             raise Unfinished(missing[-1])
-        if piece.sizes:
-            yield piece
+        if chunk.sizes:
+            yield chunk
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -177,7 +178,7 @@ class SnapshotShards(ReadShards):
 
     def _stored_index(self) -> list[_Shard] | None:
         try:
-            return [_Shard(*shard) for shard in read_sealed(os.path.join(self._store.folder, _INDEX))["shards"]]
+            return [_Shard(*shard) for shard in read_checked(os.path.join(self._store.folder, _INDEX))["shards"]]
         except (OSError, DataLoss):
             return None
 
@@ -215,8 +216,8 @@ class SnapshotShards(ReadShards):
 
     def _scan(self) -> list[_Shard]:
         index = [_Shard(records, 0, 0, 0) for records in self._record_counts()]
-        for split, piece in enumerate(counted_pieces(*self._elements_stream)):
-            shards, _ = self._places([piece.content.origin(offset) for offset in range(piece.count)])
+        for split, chunk in enumerate(counted_chunks(*self._elements_stream)):
+            shards, _ = self._places([chunk.content.origin(offset) for offset in range(chunk.count)])
             for shard, count in collections.Counter(shards.tolist()).items():
                 records, elements, first_split, _ = index[shard]
                 index[shard] = _Shard(records, elements + count, first_split if elements else split, split + 1)
@@ -230,11 +231,11 @@ class SnapshotShards(ReadShards):
         assert isinstance(stage, StoredStage)
         seed = next(step.seed for step in self._plan.steps if isinstance(step, StagedSnapshot))
         addresses = (Address(0, shard, 0, seed) for shard in range(self.shards))
-        return [sum(piece.count for piece in counted_pieces(stage, address)) for address in addresses]
+        return [sum(chunk.count for chunk in counted_chunks(stage, address)) for address in addresses]
 
     # Reading
 
-    def records(self, number: int) -> Iterator[Any]:
+    def _records(self, number: int) -> Iterator[Any]:
         try:
             shard = self.fill(lambda plan: inline.iterate(plan, 0))[number]
             elements = self._elements(number, shard)

@@ -31,10 +31,10 @@ from types import FrameType
 from typing import Any
 
 from dataservice import atomic_file
-from dataservice.dataset import breadcrumb
-from dataservice.dataset.file_reads import SQLITE_LOG, FileReads, Stamp, descriptors, stamp_of
-from dataservice.dataset.files import ListedFiles
-from dataservice.dataset.fingerprint import is_installed
+from dataservice.dataset.plan.fingerprint import is_installed
+from dataservice.dataset.primitives import executor_hook
+from dataservice.dataset.primitives.file_reads import SQLITE_LOG, FileReads, Stamp, descriptors, stamp_of
+from dataservice.dataset.steps.files import ListedFiles
 from dataservice.errors import FailedPrecondition
 
 FOLDER = "dependencies"
@@ -118,7 +118,7 @@ class Recorder(FileReads):
         self._new_reads: list[tuple[str, Stamp | None]] = []
         self._new_writes: list[tuple[str, ...]] = []
         # In the training program, the threads that are there already work for the program and not for the pipeline.
-        others = threading.enumerate() if breadcrumb.executor is None else []
+        others = threading.enumerate() if not executor_hook.installed().is_executor else []
         self._other_threads = {thread.ident for thread in others} - {threading.get_ident()}
 
     def _portable(self, path: str) -> str:

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.inputs import Inputs
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.scope import Positions, Scope
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.primitives.inputs import Inputs
+from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.snapshot.building import checked_version, local_folder
-from dataservice.dataset.snapshot.by_shard import Unfinished, counted_pieces
+from dataservice.dataset.snapshot.by_shard import Unfinished, counted_chunks
 from dataservice.dataset.snapshot.indexed import Stored, by_split
 from dataservice.dataset.snapshot.leaves import Leaves, refusal
 from dataservice.dataset.snapshot.staged import StagedSnapshot, StoredBoundary
-from dataservice.dataset.snapshot.store import ELEMENTS, MANIFEST, Store, read_sealed
+from dataservice.dataset.snapshot.store import ELEMENTS, MANIFEST, Store, read_checked
 from dataservice.dataset.snapshot.stored_stage import StoredStage
 from dataservice.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 
@@ -38,7 +39,7 @@ class FromSnapshot(Stored):
     def label(self) -> str:
         return f"from_snapshot({self.folder}, indexed: shuffle() mixes all {self.size:,} elements)"
 
-    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+    def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         store, starts = self.code
         splits, taken = starts.searchsorted(positions, "right") - 1, 0
         try:
@@ -58,7 +59,7 @@ def _choose(path: str, version: str | int | None) -> tuple[str, dict[str, Any]]:
         raise NotFound(f"there is no snapshot in {path}: that folder does not exist")
     below = [os.path.join(path, name) for name in sorted(os.listdir(path))]
     folders = [folder for folder in [path, *below] if os.path.isfile(os.path.join(folder, MANIFEST))]
-    found = [(folder, read_sealed(os.path.join(folder, MANIFEST))) for folder in folders]
+    found = [(folder, read_checked(os.path.join(folder, MANIFEST))) for folder in folders]
     fitting = [one for one in found if version is None or one[1]["version"] == version]
     if len(fitting) == 1:
         return fitting[0]
@@ -83,7 +84,7 @@ def _unfinished(store: Store, what: str) -> FailedPrecondition:
 def _staged_splits(store: Store, outline: str) -> int:
     """No single split knows that it is the last. The stored counts of all stages tell."""
     with contextlib.suppress(OSError, DataLoss):
-        return int(read_sealed(os.path.join(store.folder, _END))["splits"])
+        return int(read_checked(os.path.join(store.folder, _END))["splits"])
 
     def store_of(step: StoredBoundary) -> Store:  # an earlier snapshot has its own
         return store if step.key == store.key else Store(os.path.join(step.folder, step.key), step.key, store.leaves)
@@ -95,7 +96,7 @@ def _staged_splits(store: Store, outline: str) -> int:
     stage, address = plan.stages[snapshot.stage], snapshot.address(Scope(plan.address(0), Inputs()))
     assert isinstance(stage, StoredStage)
     try:
-        splits = sum(1 for _ in counted_pieces(stage, address))
+        splits = sum(1 for _ in counted_chunks(stage, address))
     except Unfinished as missing:
         raise _unfinished(store, f"{missing} is missing") from None
     store.note(_END, {"splits": splits})

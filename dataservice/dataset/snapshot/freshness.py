@@ -14,14 +14,14 @@ import os
 import re
 from collections.abc import Iterator
 
-from dataservice.dataset.file_reads import Stamp, stamp_of
-from dataservice.dataset.files import FromHuggingFace
-from dataservice.dataset.fingerprint import Fingerprints, is_installed
-from dataservice.dataset.identity import source_files
-from dataservice.dataset.named_files import NamedFiles
-from dataservice.dataset.plan import Plan
+from dataservice.dataset.plan.fingerprint import Fingerprints, is_installed
+from dataservice.dataset.plan.identity import source_files
+from dataservice.dataset.plan.named_files import NamedFiles
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives.file_reads import Stamp, stamp_of
 from dataservice.dataset.snapshot import dependencies
 from dataservice.dataset.snapshot.store import MANIFEST
+from dataservice.dataset.steps.files import FromHuggingFace
 
 logger = logging.getLogger("dataservice")
 

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dataservice.dataset import breadcrumb, seeding
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.identity import source_files
-from dataservice.dataset.indexed import Source
-from dataservice.dataset.inputs import Inputs
-from dataservice.dataset.plan import Plan
-from dataservice.dataset.scope import Positions, Scope
+from dataservice.dataset.plan.identity import source_files
+from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.stage import Outcome, Sink, Stage
+from dataservice.dataset.primitives import executor_hook, seeding
+from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.primitives.inputs import Inputs
+from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.snapshot.dependencies import check_unchanged
 from dataservice.dataset.snapshot.split_file import SplitFile, SplitWriter
 from dataservice.dataset.snapshot.store import ELEMENTS, Store, waits
-from dataservice.dataset.stage import Outcome, Sink, Stage
+from dataservice.dataset.steps.indexed_sources import Source
 from dataservice.errors import DataLoss
 
 _REPAIRS = 3
@@ -29,10 +30,10 @@ _REPAIRS = 3
 def compute(stage: Stage, split: int, end: int, scope: Scope, sink: Sink) -> Outcome:
     """Leaves no trace in the generators, whose next draws must not depend on what was stored."""
     with seeding.generators_kept():
-        breadcrumb.leave(breadcrumb.IN_SETUP)
+        executor_hook.installed().note_sample(executor_hook.IN_SETUP)
         if (failure := stage.prepare()) is not None:
             return Outcome(1, failure)
-        breadcrumb.leave(breadcrumb.FETCHING)
+        executor_hook.installed().note_sample(executor_hook.FETCHING)
         return stage.run(range(split, split + 1), end, scope, sink, bool)
 
 
@@ -102,22 +103,22 @@ class Snapshot(Stored):
         plan.last.last.tolerant = True  # the rest of a split is stored, and others may never ask for what failed
         for step in plan.steps:
             if not step.inputs:
-                breadcrumb.follow(step)
+                executor_hook.installed().attach(step)
         return plan
 
-    def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
+    def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         runs = by_split(divmod(position, self.split_length) for position in positions.tolist())
         failures: dict[int, dict[int, Failure]] = {}
         spare, taken = (split for split, _ in runs), 0
         try:
             for split, offsets in runs:
-                for element in self._read(split, collections.deque(offsets), spare, failures):
+                for element in self._read_split(split, collections.deque(offsets), spare, failures):
                     yield element
                     taken += 1
         except Exception as error:  # no element's own, so `ignore_errors` must not skip it
             yield from itertools.repeat(Failure(error, f"in {self.label}", final=True), len(positions) - taken)
 
-    def _read(
+    def _read_split(
         self, split: int, offsets: collections.deque[int], spare: Iterator[int], failures: dict[int, dict[int, Failure]]
     ) -> Iterator[Any]:
         holes: list[int] = []
@@ -188,7 +189,7 @@ class Snapshot(Stored):
             self.store.discard(ELEMENTS, split, damage)
             file = None
         if file is None or file.holes:
-            for element in self._read(split, collections.deque(range(self._count(split))), iter(()), {}):
+            for element in self._read_split(split, collections.deque(range(self._count(split))), iter(()), {}):
                 if type(element) is Failure:
                     raise element.exception()
         return self._count(split)

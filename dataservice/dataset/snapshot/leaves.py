@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from dataservice import pickling
-from dataservice.dataset.fingerprint import class_name
+from dataservice import moved_modules, pickling
+from dataservice.dataset.plan.fingerprint import class_name
 from dataservice.errors import DataLoss, FailedPrecondition
 
 _DTYPE = b"D"  # no pickle starts so
@@ -47,7 +47,7 @@ class _Pickler(pickling.CodePickler):
         return None
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(moved_modules.Unpickler):
     def __init__(self, data: bytes, classes: Mapping[str, type]) -> None:
         super().__init__(io.BytesIO(data))
         self._classes = classes

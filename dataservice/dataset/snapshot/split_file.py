@@ -24,8 +24,8 @@ from dataservice._native.frame import Frame
 from dataservice._native.link import crc32c
 from dataservice._native.memory import Arena, Buffer
 from dataservice._native.planes import from_planes, to_planes
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.scope import Address
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.snapshot.leaves import Leaves, is_pickle
 from dataservice.errors import DataLoss, FailedPrecondition
 

@@ -8,21 +8,19 @@ stage it is the address's `stage`, which no draw depends on.
 import dataclasses
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dataservice._native.keys import derive
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.identity import source_files
-from dataservice.dataset.index import IndexStep
-from dataservice.dataset.mix import Mix
-from dataservice.dataset.scope import Address, Positions, Reach, Scope
+from dataservice.dataset.plan.identity import source_files
+from dataservice.dataset.plan.stage import BoundaryWithOwnStage, Stage
+from dataservice.dataset.primitives.addresses import Address, Positions, Reach
+from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.snapshot.dependencies import check_unchanged
 from dataservice.dataset.snapshot.stored_stage import StoredStage, as_drawn
-from dataservice.dataset.step import Need, Step
-
-if TYPE_CHECKING:
-    from dataservice.dataset.plan import Plan
-    from dataservice.dataset.stage import Stage
+from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.index import IndexStep
+from dataservice.dataset.steps.mix import Mix
+from dataservice.dataset.steps.step import Need, Step
 
 
 class AsEpochZero(IndexStep):
@@ -46,7 +44,7 @@ class AsEpochZero(IndexStep):
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
-class StoredBoundary(Boundary):
+class StoredBoundary(BoundaryWithOwnStage):
     """Reads a stage of which a snapshot keeps the counts. `code` is the store."""
 
     folder: str
@@ -62,8 +60,8 @@ class StoredBoundary(Boundary):
         visit, shard, _, seed, _, pass_key = scope.address
         return Address(self.stage, shard, 0, seed, visit, pass_key)
 
-    def own_stage(self, plan: "Plan") -> "Stage":
-        return StoredStage(plan.stages, self.input, self.usual_split, self.ordinal, self.code)
+    def own_stage(self, earlier: list[Stage]) -> Stage:
+        return StoredStage(earlier, self.input, self.usual_split, self.ordinal, self.code)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -92,8 +90,8 @@ class StagedSnapshot(StoredBoundary):
     def address(self, scope: Scope) -> Address:
         return Address(self.stage, 0, 0, self.seed, derive(*scope.address) | 1, 0)
 
-    def own_stage(self, plan: "Plan") -> "Stage":
-        arguments = plan.stages, self.input, self.usual_split, self.ordinal, self.code
+    def own_stage(self, earlier: list[Stage]) -> Stage:
+        arguments = earlier, self.input, self.usual_split, self.ordinal, self.code
         return StoredStage(*arguments, keeps_elements=True, only_fills=self.only_fills)
 
 

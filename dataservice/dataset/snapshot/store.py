@@ -39,12 +39,12 @@ def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def sealed(content: dict[str, Any]) -> bytes:
+def with_checksum(content: dict[str, Any]) -> bytes:
     content = {"format": FORMAT, **content}
     return json.dumps({**content, "crc": _checksum(content)}, indent=1).encode()
 
 
-def read_sealed(path: str) -> dict[str, Any]:
+def read_checked(path: str) -> dict[str, Any]:
     with open(path, "rb") as file:
         text = file.read()
     try:
@@ -146,7 +146,7 @@ class Store:
             if len(self.declared) and not os.path.exists(declared):
                 _write(declared, [self.declared.tobytes()], replace=False)
             try:
-                read_sealed(path)
+                read_checked(path)
             except (OSError, DataLoss):
                 _write(path, [self.manifest], replace=True)
             self._described = True
@@ -154,7 +154,7 @@ class Store:
     def note(self, name: str, content: dict[str, Any]) -> None:
         """Keeps what can be found out again, if the folder allows."""
         with contextlib.suppress(OSError):
-            _write(os.path.join(self.folder, name), [sealed(content)], replace=True)
+            _write(os.path.join(self.folder, name), [with_checksum(content)], replace=True)
 
     def discard(self, stream: str, split: int, damage: DataLoss) -> None:
         try:

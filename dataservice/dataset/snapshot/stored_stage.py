@@ -15,20 +15,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dataservice import pickling
-from dataservice.dataset import seeding
-from dataservice.dataset.boundary import Boundary
-from dataservice.dataset.drive import Feeder, Pieces, SkipLog, Supply
-from dataservice.dataset.failure import Failure
-from dataservice.dataset.inline import ListSink
-from dataservice.dataset.inputs import BEGINNING, Piece, Skip
-from dataservice.dataset.ledger import NOT_DETERMINISTIC
-from dataservice.dataset.scope import Address, Scope
+from dataservice.dataset.plan.stage import OpenShard, Outcome, Sink, Stage
+from dataservice.dataset.primitives import seeding
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.primitives.inputs import BEGINNING, Chunk, Skip
+from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.run.feeder import Chunks, Feeder, SkipLog, Supply
+from dataservice.dataset.run.inline import ListSink
 from dataservice.dataset.snapshot.indexed import compute
 from dataservice.dataset.snapshot.split_file import SplitFile, SplitWriter
 from dataservice.dataset.snapshot.store import ELEMENTS, Store, waits
-from dataservice.dataset.stage import OpenShard, Outcome, Sink, Stage
-from dataservice.dataset.step import Need, Step
-from dataservice.dataset.trace import size_row
+from dataservice.dataset.state.split_log import NOT_DETERMINISTIC
+from dataservice.dataset.state.trace import size_row
+from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.step import Need, Step
 from dataservice.errors import DataLoss, FailedPrecondition
 from dataservice.redaction import redact_bytes
 
@@ -187,7 +188,7 @@ class StoredStage(Stage):
         """What is raised if this skip turns out to be one too many."""
         if self._store.leaves.allow_pickle:
             with contextlib.suppress(AttributeError, ImportError, pickle.UnpicklingError):
-                return pickling.loads(base64.b64decode(text))
+                return pickling.loads_stored(base64.b64decode(text))
         return Failure(FailedPrecondition(summary), "after the errors that ignore_errors may skip")
 
     # Computing a split
@@ -211,8 +212,8 @@ class StoredStage(Stage):
         else:
             waiting = reading.wait_for(self.start_of(split), self.start_of(split + 1))
             end = _result_of(waiting)
-            for piece in [piece for stream in reading.streams.values() for piece in stream.pieces]:
-                piece.content.load()  # in order, whichever order they are read in
+            for chunk in [chunk for stream in reading.streams.values() for chunk in stream.chunks]:
+                chunk.content.load()  # in order, whichever order they are read in
             outcome = compute(self._plain, split, end, Scope(as_drawn(address), reading), sink)
         self._readings[address] = split + 1, reading
         if len(self._readings) > _KEPT_READINGS:
@@ -220,15 +221,15 @@ class StoredStage(Stage):
         return outcome
 
     def _feeder(self, address: Address, missing: list[str] | None) -> Feeder:
-        def pieces(recorder: Any) -> Pieces:
+        def chunks(recorder: Any) -> Chunks:
             stage = self._stages[recorder.address.stage]
             assert isinstance(stage, StoredStage)
             return stage.counts(recorder.address, missing)
 
-        return Feeder(self, address, BEGINNING, Supply(pieces, None, SkipLog(quiet=True)))
+        return Feeder(self, address, BEGINNING, Supply(chunks, None, SkipLog(quiet=True)))
 
-    def counts(self, address: Address, missing: list[str] | None) -> Pieces:
-        """The stream, from what is stored. A piece's elements are found only once they are loaded.
+    def counts(self, address: Address, missing: list[str] | None) -> Chunks:
+        """The stream, from what is stored. A chunk's elements are found only once they are loaded.
 
         Given `missing`, it lists there a split that is not stored, and waits: its reader may not need that split.
         """
@@ -243,7 +244,7 @@ class StoredStage(Stage):
                     yield from itertools.repeat(None)
                 done = done or self._real(address, split)
                 content = _Content(done.origins, functools.partial(self._again, address, split, done.origins))
-                yield Piece(len(done.origins), content, done.failure, done.skips, size_row(done.origins))
+                yield Chunk(len(done.origins), content, done.failure, done.skips, size_row(done.origins))
                 if done.failure is not None or (self.reads_shards and len(done.origins) < self.split_length):
                     return
 

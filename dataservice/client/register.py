@@ -1,0 +1,38 @@
+"""Stores a dataset on a dispatcher, so that programs can read it by its id."""
+
+import logging
+import time
+
+from dataservice import arguments
+from dataservice.client.services import Service, address_of_service, is_remote
+from dataservice.dataset.dataset import Dataset, plan_of
+from dataservice.errors import DeadlineExceeded, Unavailable
+from dataservice.rpc.channel import Channel
+from dataservice.rpc.registration import register
+from dataservice.wait_reports import WaitReports
+from dataservice.wire.definition import pack_to_register
+
+logger = logging.getLogger("dataservice")
+
+_ATTEMPT_SECONDS = 5.0
+
+
+def register_dataset(service: Service, dataset: Dataset, *, timeout: float | None = None) -> str:
+    """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
+    limit, began = arguments.seconds("timeout", timeout), time.monotonic()
+    channel = Channel("Dispatcher", address_of_service(service, limit).address)
+    reports = WaitReports(began=0.0)
+    packed = pack_to_register(plan_of(dataset), with_variables=not is_remote(service))
+    try:
+        while True:
+            try:
+                return register(channel, packed, False, min(limit or _ATTEMPT_SECONDS, _ATTEMPT_SECONDS))
+            except (Unavailable, DeadlineExceeded) as error:
+                waited = time.monotonic() - began
+                if limit is not None and waited >= limit:
+                    raise DeadlineExceeded(f"the dataset was not registered within {limit:g} s: {error}") from None
+                if reports.is_due(waited):
+                    logger.warning("waiting for %.0f s: %s", waited, error)
+            time.sleep(0.1)
+    finally:
+        channel.close()

@@ -1,0 +1,1 @@
+"""The rules for building a pipeline that reach beyond one step's arguments."""

@@ -1,0 +1,1 @@
+"""Cuts a pipeline into stages and splits, and tells one pipeline from another."""

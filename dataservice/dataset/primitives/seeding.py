@@ -1,0 +1,167 @@
+"""Seeds the global generators for a split, and makes the generator of one element."""
+
+import contextlib
+import contextvars
+import importlib.util
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
+from numpy.typing import NDArray
+
+from dataservice._native.keys import derive, expand
+from dataservice.dataset.primitives import call_draws
+from dataservice.dataset.primitives.addresses import Address
+from dataservice.errors import FailedPrecondition
+
+# The first word of each kind of key. Part of the sequence.
+SPLIT, ELEMENT, SHUFFLE, SHARD_ORDER, PASS, COPY, CALL = range(1, 8)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What user code may know about the run that calls it."""
+
+    epoch: int
+    seed: int
+
+
+_current: contextvars.ContextVar[Address] = contextvars.ContextVar("dataservice context")
+
+
+def context() -> Context:
+    """The epoch and the seed, inside a function that a pipeline calls for its elements."""
+    try:
+        address = _current.get()
+    except LookupError:
+        raise FailedPrecondition(
+            "ds.context() works only in a function that a pipeline calls for its elements, and not in setup()"
+        ) from None
+    return Context(address.epoch, derive(COPY, address.seed, address.copy) % 2**32 if address.copy else address.seed)
+
+
+def current_address() -> Address:
+    """Of the stream that is being computed."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def entered(address: Address) -> Iterator[None]:
+    token = _current.set(address)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def seed_split(address: tuple[int, ...], split: int) -> None:
+    key = derive(SPLIT, *address, split)
+    random.seed(key)
+    np.random.seed(key >> 32)  # a longer seed takes seven times as long. torch uses the other half
+    generator = _torch_generator()
+    if generator is None:
+        _torch_watcher.expect(key)
+    else:
+        generator.manual_seed(key)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Gives the caller its global generators back as they were."""
+    generator = _torch_generator()
+    states = random.getstate(), np.random.get_state()
+    torch_state = None if generator is None else generator.get_state()
+    outer_key = _torch_watcher.key
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        _torch_watcher.expect(outer_key)
+        if generator is not None:
+            generator.set_state(torch_state)
+        elif (generator := _torch_generator()) is not None:
+            generator.seed() if outer_key is None else generator.manual_seed(outer_key)
+
+
+def generator_states() -> list[Any]:
+    """Equal before and after code that used no global generator."""
+    generator = _torch_generator()
+    numpy_state: Any = np.random.get_state()
+    torch_state = None if generator is None else generator.get_state().numpy().tobytes()
+    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch_state]
+
+
+def _torch_generator() -> Any:
+    if call_draws.is_within_call():  # a pipeline within a threaded call must leave it to the outer one
+        return None
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+class _TorchWatcher:
+    """An import hook that seeds torch if a split is the first to import it."""
+
+    def __init__(self) -> None:
+        self.key: int | None = None
+        self._searching = False
+
+    def expect(self, key: int | None) -> None:
+        # The hook stays, idle: removing it could make another thread's import skip a finder.
+        if key is not None and self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        self.key = key
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self.key is None or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_seed(module: ModuleType) -> None:
+            del loader.exec_module
+            states = random.getstate(), np.random.get_state()
+            execute(module)
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if self.key is not None:
+                module.default_generator.manual_seed(self.key)
+            call_draws.after_torch_import()
+
+        loader.exec_module = execute_and_seed
+        return spec
+
+
+_torch_watcher = _TorchWatcher()
+
+
+class _KeySequence(ISpawnableSeedSequence):
+    """Seeds a bit generator five times faster than NumPy's SeedSequence."""
+
+    def __init__(self, key: int) -> None:
+        self._key, self._spawned = key, 0
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
+        words = expand(self._key, n_words)
+        return words if dtype is np.uint64 else words.astype(dtype)
+
+    def spawn(self, n_children: int) -> list["_KeySequence"]:
+        self._spawned += n_children
+        return [_KeySequence(derive(self._key, n)) for n in range(self._spawned - n_children, self._spawned)]
+
+
+def element_generator(key: int) -> np.random.Generator:
+    seeds: Any = _KeySequence(key)
+    return np.random.Generator(np.random.PCG64(seeds))

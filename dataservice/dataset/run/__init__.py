@@ -1,0 +1,1 @@
+"""Runs a plan in one thread: inline, in a client, or under observation."""

@@ -1,0 +1,1 @@
+"""Cursors, saved states, and what changes at a resume."""

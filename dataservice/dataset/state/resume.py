@@ -1,0 +1,162 @@
+"""Turns a position into a saved state, and a saved state into a position of the same or a changed pipeline."""
+
+import json
+import logging
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dataservice.dataset.plan.plan import SEQUENCE_VERSION, Plan
+from dataservice.dataset.plan.signature import Signature, difference, final_batch, signature_of
+from dataservice.dataset.state.cursor import starts_of
+from dataservice.dataset.state.migration import is_of_refused_form
+from dataservice.dataset.state.remix import Remix
+from dataservice.dataset.state.split_log import SplitLog
+from dataservice.errors import FailedPrecondition, InvalidArgument
+
+logger = logging.getLogger("dataservice")
+
+STATE_VERSION = SEQUENCE_VERSION
+"""All versions have the same keys. A state's version is that of the sequence in which its position lies."""
+
+_FIELDS = {"version": int, "epoch": int, "position": int, "after_end": int, "pipeline": str, "cursor": str, "crc": int}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position in an epoch, with what it takes to go on from there."""
+
+    epoch: int
+    position: int = 0
+    after_end: bool = False
+    """It starts the epoch because the one before was read to its end."""
+    cursor: Any = None
+    checks: dict[str, int] = field(default_factory=dict)
+    changes: str = ""
+    """For `Plan.variant`."""
+    dormant: dict[str, Any] = field(default_factory=dict)
+    """By path, where the members stand that a mix has lost in this epoch."""
+    change_from: dict[str, Any] = field(default_factory=dict)
+    """What a resume needs only if the pipeline has changed."""
+
+
+def place_at(split_log: SplitLog, position: int, origin: Place) -> Place:
+    """For a position after `origin`, at which the split log began."""
+    plan = split_log.plan
+    exact, walk = split_log.at(position, exactly=True)
+    cursor = exact if plan.last.tail else split_log.at(position)[0]
+    extra: dict[str, Any] = {}
+    if (batch := final_batch(plan)) is not None and batch.carried:
+        extra["members"] = batch.span(position, position)[0]
+    if walk.mixes:
+        extra |= {"exact": exact, "mixes": walk.mixes, "draws": plan.draws}
+    return Place(origin.epoch, position, False, cursor, walk.checks, plan.changes, origin.dormant, extra)
+
+
+def verify(split_log: SplitLog, origin: Place) -> None:
+    """Once the first splits after a resume are in."""
+    if not split_log.at(origin.position, exactly=True)[1].agrees(origin.checks):
+        raise split_log.mismatch("than before the state was saved")
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _crc(state: Mapping[str, Any]) -> int:
+    return zlib.crc32(_text([state[name] for name in _FIELDS if name != "crc"]).encode())
+
+
+def state_of(plan: Plan, place: Place) -> dict[str, Any]:
+    """Its keys are fixed and its values flat, which is what distributed checkpoints need."""
+    parts = {name: getattr(place, name) for name in ("cursor", "checks", "changes", "dormant", "change_from")}
+    plan = plan.in_sequence(plan.variant(place.changes).sequence)
+    state = {
+        "version": plan.sequence,
+        "epoch": place.epoch,
+        "position": place.position,
+        "after_end": int(place.after_end),
+        "pipeline": _text(signature_of(plan, short=True)),
+        "cursor": _text({name: part for name, part in parts.items() if part}),
+    }
+    return state | {"crc": _crc(state)}
+
+
+def _checked(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"a state is the dict that state_dict() returned, not a {type(state).__name__}")
+    # Some checkpoint formats hand numbers back as arrays.
+    state = {name: value.item() if hasattr(value, "item") else value for name, value in state.items()}
+    if type(state.get("version")) is int and state["version"] > STATE_VERSION:
+        raise FailedPrecondition(
+            f"the state has version {state['version']}, and this release reads up to {STATE_VERSION}. "
+            "Upgrade dataservice"
+        )
+    for name, kind in _FIELDS.items():
+        if not isinstance(state.get(name), kind):
+            fault = (
+                f"its {name!r} is not {'a number' if kind is int else 'text'}"
+                if name in state
+                else f"it lacks {name!r}"
+            )
+            raise InvalidArgument(f"this is not what a loader's state_dict() returned: {fault}")
+    if state["crc"] != _crc(state):
+        raise InvalidArgument("the state was edited or damaged: its checksum is wrong. To pick an epoch, use set_epoch")
+    return dict(state)
+
+
+def place_of(state: Any, plan: Plan) -> Place:
+    state = _checked(state)
+    theirs = Signature(*json.loads(state["pipeline"]))
+    place = Place(state["epoch"], state["position"], bool(state["after_end"]), **json.loads(state["cursor"]))
+    own = plan.in_sequence(state["version"])
+    if (differs := difference(theirs, own, strict=False)) is not None:
+        if state["version"] == 1 and is_of_refused_form(theirs, own):
+            return _next_epoch(place, "its shuffle() gave an order that is now refused")
+        raise FailedPrecondition(
+            f"the state was saved by another pipeline: {differs}. Only the size of the final batch, and the weights "
+            "and members of a mix of named datasets, may change. To start an epoch afresh, use set_epoch"
+        )
+    if not place.position:
+        return place
+    if not {stage.gpus for stage in own.stages} <= {stage.gpus for stage in plan.stages}:
+        return _next_epoch(place, "its order needs a step on GPUs, which now runs only to fill its snapshot")
+    if difference(theirs, own, strict=True) is not None:
+        place = _changed(place, theirs, own)
+    if own is not plan:
+        changes = json.loads(place.changes or own.changes) | {"sequence": own.sequence}
+        place = replace(place, changes=_text(changes))
+    starts_of(plan.variant(place.changes), plan.variant(place.changes).address(place.epoch), place.cursor)
+    return place
+
+
+def _next_epoch(place: Place, reason: str) -> Place:
+    """For a state whose epoch cannot be finished with the batches that it began with."""
+    if not place.position:
+        return Place(place.epoch, after_end=place.after_end)
+    logger.warning(
+        "the state was saved in epoch %d by an earlier release, and %s. The loader goes on with epoch %d",
+        place.epoch,
+        reason,
+        place.epoch + 1,
+    )
+    return Place(place.epoch + 1, after_end=True)
+
+
+def _changed(place: Place, theirs: Signature, plan: Plan) -> Place:
+    """The rest of the epoch is a variant of the plan, which takes over exactly where the former one stopped."""
+    changes = json.loads(place.changes) if place.changes else {"carried": {}, "draws": {}}
+    carried, extra, batch = changes["carried"], dict(place.change_from), final_batch(plan)
+    if batch is not None and theirs.batch and batch.size != theirs.batch:
+        extra["members"] = extra.get("members", place.position * theirs.batch)
+        carried[plan.paths[batch.number]] = [place.position, extra["members"]]
+    remix = Remix(plan, theirs, carried, extra, place.dormant, place.checks)
+    cursor = remix.apply(extra.get("exact", place.cursor))
+    floor = 0 if plan.last.tail else place.position
+    if not plan.last.tail:
+        cursor = [floor // plan.last.split_length, floor, [], cursor and cursor[3]]
+    if "exact" in extra:
+        extra["exact"] = cursor
+    varied = _text({"floor": floor, "carried": carried, "draws": extra.get("draws", {})})
+    return Place(place.epoch, place.position, False, cursor, remix.checks, varied, remix.dormant, extra)

@@ -1,0 +1,60 @@
+"""A small shared file in which an executor leaves the sample that it is at, and on request or at a crash its stack.
+
+Writing to it takes neither the GIL nor a working interpreter.
+"""
+
+import faulthandler
+import mmap
+import os
+import signal
+import struct
+
+import dataservice
+from dataservice import linux
+from dataservice.dataset.primitives import executor_hook
+
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+_CELL = struct.Struct("q")
+_MAX_READ = 1 << 20
+_MAX_LINES = 40
+_OWN_CODE = (f'File "{os.path.dirname(dataservice.__file__)}{os.sep}', 'File "<frozen runpy>', "/threading.py")
+
+
+def install(descriptor: int) -> None:
+    """Makes this process, which is an executor, write to the record."""
+    os.set_inheritable(descriptor, False)
+    faulthandler.enable(descriptor)
+    faulthandler.register(STACK_SIGNAL, descriptor)
+    hook = executor_hook.ExecutorHook(memoryview(mmap.mmap(descriptor, _CELL.size)).cast("q"))
+    executor_hook.install(hook)
+    os.register_at_fork(after_in_child=hook.stop_sharing)
+
+
+class CrashRecord:
+    """The supervisor's end. Both share the file's offset, at which stacks are written."""
+
+    def __init__(self) -> None:
+        self.descriptor = linux.memory_file("dataservice-crash-record")
+        os.write(self.descriptor, _CELL.pack(executor_hook.STARTING))
+
+    @property
+    def breadcrumb(self) -> int:
+        return int(_CELL.unpack(os.pread(self.descriptor, _CELL.size, 0))[0])
+
+    def rewind(self) -> None:
+        os.lseek(self.descriptor, _CELL.size, os.SEEK_SET)
+
+    def stack(self) -> str:
+        """The lines of user code, innermost first, for each thread that has any."""
+        size = min(os.lseek(self.descriptor, 0, os.SEEK_CUR) - _CELL.size, _MAX_READ)
+        threads = os.pread(self.descriptor, size, _CELL.size).decode(errors="replace").split("\n\n")
+        stacks = dict.fromkeys("\n".join(filter(_is_users, thread.splitlines())) for thread in threads)
+        return "\n".join("\n\n".join(filter(None, stacks)).splitlines()[:_MAX_LINES])
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+def _is_users(line: str) -> bool:
+    return line.startswith("  File") and not any(own in line for own in _OWN_CODE)
