@@ -3,10 +3,10 @@
 import collections
 import hashlib
 import itertools
-import secrets
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from dataservice import random_ids
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.journal_pb2 import Update
@@ -31,11 +31,6 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-def _new_id() -> int:
-    """Random, so that an id that a restart has lost never names something else."""
-    return secrets.randbits(53) + 1
-
-
 def _find(table: dict[Key, Value], key: Key, kind: str) -> Value:
     if key not in table:
         raise NotFound(f"the dispatcher has no {kind} {key!r}")
@@ -54,7 +49,7 @@ class Dispatcher:
         dataset_secrets: dict[str, types_pb2.Secrets] | None = None,
     ) -> None:
         self._clock, self._worker_timeout, self._client_timeout = clock, worker_timeout, client_timeout
-        self.state, self._incarnation = state or State(), _new_id()
+        self.state, self._incarnation = state or State(), random_ids.new_id()
         self._claims_open_at = clock() + GATHER_SECONDS * (state is None)
         self._secrets = dataset_secrets or {}
         """By dataset id. They are not part of `state`, so they never reach the journal."""
@@ -142,20 +137,20 @@ class Dispatcher:
         self.get_secrets(request.dataset_id)  # raises if no worker could run the job
         job_id = self.state.jobs_by_key.get(key_of(request)) if request.HasField("job_key") else None
         if job_id is None:
-            job_id = _new_id()
+            job_id = random_ids.new_id()
             self.state.apply(Update(add_job=Update.AddJob(job_id=job_id, request=request)))
             self._run(job_id)
             for worker_id in self.state.workers:
                 self._add_task(job_id, worker_id)
         else:
             _check_same(self.state.jobs[job_id].request, self._running[job_id].statistics.plan, request, outline)
-        client_id = _new_id()
+        client_id = random_ids.new_id()
         self.state.apply(Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id)))
         self._deadlines["client"][client_id] = self._clock() + self._client_timeout
         return client_id
 
     def _add_task(self, job_id: int, worker_id: int) -> None:
-        task_id, job = _new_id(), self.state.jobs[job_id]
+        task_id, job = random_ids.new_id(), self.state.jobs[job_id]
         if job.request.only_machine not in ("", self.state.workers[worker_id].info.machine):
             return
         # A worker that replaces another takes over its copy.
@@ -303,7 +298,7 @@ class Dispatcher:
         if not info.address or not info.executors:
             raise InvalidArgument("a worker needs an address and at least one executor")
         known = self._worker_at.get(info.address)
-        info.worker_id = info.worker_id or known or _new_id()
+        info.worker_id = info.worker_id or known or random_ids.new_id()
         if info.worker_id not in self.state.workers:
             if known is not None:
                 self.drop_worker(known)

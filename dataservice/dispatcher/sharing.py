@@ -1,9 +1,9 @@
 """The sessions that several clients of a job follow: which one a client joins, and when one ends."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dataservice import random_ids
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.dataset.primitives.addresses import Address
@@ -156,7 +156,7 @@ class Sharing:
         return max(found)[1] if found else None
 
     def _make(self, request: pb.JoinSessionRequest) -> int:
-        address, number = address_of(request.address), secrets.randbits(62) + 1
+        address, number = address_of(request.address), random_ids.new_id()
         key = address, request.start.changes
         self._delivered[key] = self._delivered.pop(key, _Delivered())
         if len(self._delivered) > _COMPARED_STREAMS:

@@ -115,9 +115,7 @@ class Connection:
         self.post(part, is_action)
         self.flush()
 
-    def receive(self) -> Reply:
-        if self._inherited:
-            self._return_inherited()
+    def _receive_message(self) -> tuple[GetElementResponse, memoryview | None]:
         try:
             head, payload = self._link.receive(self._pool.allocate)
         except Unavailable:
@@ -125,11 +123,17 @@ class Connection:
                 raise Unavailable(f"nothing came for {self._silent_for:.0f} s") from None
             raise
         try:
-            response = GetElementResponse.FromString(head)
+            return GetElementResponse.FromString(head), payload
         except DecodeError:
             raise DataLoss("a worker's message cannot be parsed") from None
-        if response.file_follows:
+
+    def receive(self) -> Reply:
+        if self._inherited:
+            self._return_inherited()
+        response, payload = self._receive_message()
+        while response.file_follows:
             self._files[response.task_id] = SlotMappings(self._link.receive_descriptor())
+            response, payload = self._receive_message()
         if response.task_ended and response.task_id in self._files:
             self._files.pop(response.task_id).close()
         if response.slot_bytes and response.read_only and response.HasField("part"):

@@ -127,6 +127,24 @@ def picked(frame: Frame, part: GetElementResponse.Part, allocate: Callable[[int]
     return frame.select(part.first_split, list(elements), frame.notes, allocate)
 
 
+class Selection(NamedTuple):
+    """Some elements of a frame, which are to be sent as a frame of that split."""
+
+    split: int
+    elements: list[int]
+    with_notes: bool
+
+
+def selected(
+    frame: Frame, response: GetElementResponse, selection: Selection | None, allocate: Callable[[int], Any]
+) -> Frame:
+    """What a reader is sent of a frame: the selection, or else what the response's part picks, or else all."""
+    if selection is not None:
+        notes = frame.notes if selection.with_notes else b""
+        return frame.select(selection.split, selection.elements, notes, allocate)
+    return picked(frame, response.part, allocate) if response.HasField("part") else frame
+
+
 def records_message(records: Iterable[Record]) -> types_pb2.Records:
     message = types_pb2.Records()
     for address, reader, passes, first_split, start, sizes, skips, ended, failed in records:

@@ -10,8 +10,8 @@ import time
 from dataservice import last_error, linux, serving
 from dataservice.errors import DataServiceError
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
+from dataservice.worker.core.shared_session import CACHE_BYTES
 from dataservice.worker.server import WorkerServer
-from dataservice.worker.shared import CACHE_BYTES
 
 
 def _names_resolver(text: str) -> bool:

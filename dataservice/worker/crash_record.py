@@ -39,7 +39,7 @@ class CrashRecord:
         os.write(self.descriptor, _CELL.pack(executor_hook.STARTING))
 
     @property
-    def breadcrumb(self) -> int:
+    def current_sample(self) -> int:
         return int(_CELL.unpack(os.pread(self.descriptor, _CELL.size, 0))[0])
 
     def rewind(self) -> None:

@@ -18,6 +18,7 @@ from dataservice.dataset.plan.fingerprint import QuickWalk, is_installed
 from dataservice.dataset.plan.named_files import NamedFiles
 from dataservice.dataset.plan.stage import Stage
 from dataservice.dataset.primitives.file_reads import FileReads, Stamp, counted_paths, descriptors, stamp_of
+from dataservice.worker.core.verdict import ReadsVerdict
 
 _MAX_FILES = 20_000
 _MAX_WALKED_VALUES = 5000
@@ -143,11 +144,9 @@ def _any_changed(files: Iterable[types_pb2.Reads.File]) -> bool:
     return any(_text_of(stamp_of(os.fsdecode(path))) != stamp for path, stamp in distinct)
 
 
-def is_unchanged(reads: types_pb2.Reads) -> bool:
-    """Whether the work is known to be valid."""
-    return not reads.incomplete and not _any_changed(reads.files)
-
-
-def has_read_changed_file(reads: types_pb2.Reads) -> bool:
-    """Whether user code is known to have seen old contents."""
-    return _any_changed(file for file in reads.files if not file.is_only_named)
+def check(reads: types_pb2.Reads) -> ReadsVerdict:
+    """In the worker, once the epoch has begun."""
+    if not reads.incomplete and not _any_changed(reads.files):
+        return ReadsVerdict.UNCHANGED
+    has_read_changed_file = _any_changed(file for file in reads.files if not file.is_only_named)
+    return ReadsVerdict.CHANGED if has_read_changed_file else ReadsVerdict.UNCERTAIN

@@ -11,14 +11,14 @@ from dataservice.devices.background import BackgroundAllocator
 from dataservice.devices.gpu import Gpu
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError
-from dataservice.worker.pool import Pool
 
 
 class Gpus:
     """Only `allowed` and `close` wait. Calls take effect in their order."""
 
-    def __init__(self, listing: str | None, answer: Callable[[Pool, Assignment | DataServiceError], None]) -> None:
-        self._listing, self._answer, self._thread = listing, answer, ThreadPoolExecutor(1, "gpus")
+    def __init__(self, listing: str | None) -> None:
+        self._listing = listing
+        self._thread = ThreadPoolExecutor(1, "gpus")
         self._allocator: BackgroundAllocator | None = None
         self._allowed: tuple[Gpu, ...] = ()
         self._closed = False
@@ -43,12 +43,12 @@ class Gpus:
             for gpu in self._allowed
         ]
 
-    def assign(self, pool: Pool) -> None:
+    def assign(self, owner: str, count: int, answered: Callable[[Assignment | DataServiceError], None]) -> None:
         def ask() -> None:
             try:
-                self._found().assign(pool.name, pool.gpus, functools.partial(self._answer, pool))
+                self._found().assign(owner, count, answered)
             except DataServiceError as error:
-                self._answer(pool, error)
+                answered(error)
 
         self._submit(ask)
 

@@ -1,4 +1,4 @@
-"""A thread that does, in order, the sends that must not hold up the supervisor."""
+"""A thread that does, in order, the sends that must not hold up their caller."""
 
 import queue
 import threading
@@ -6,19 +6,21 @@ from collections.abc import Callable
 
 
 class Outbox:
+    """One thread at a time may call `put`."""
+
     def __init__(self, name: str) -> None:
         self._sends: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._queued = self._done = 0
+        self._queued = 0
+        self._done = 0
         self._thread = threading.Thread(target=self._drain, name=name, daemon=True)
         self._thread.start()
 
     @property
-    def idle(self) -> bool:
+    def is_idle(self) -> bool:
         """While it is, the caller may send by itself and spare a thread's waking."""
         return self._queued == self._done
 
     def put(self, send: Callable[[], object]) -> None:
-        """Callers take turns, under the supervisor's lock."""
         self._queued += 1
         self._sends.put(send)
 
@@ -28,7 +30,13 @@ class Outbox:
             del send
             self._done += 1
 
-    def close(self) -> None:
-        """Waits for the sends that are queued. The caller must not hold a lock that they take."""
+    def stop(self) -> None:
+        """The thread ends after the sends that are queued."""
         self._sends.put(None)
+
+    def join(self) -> None:
         self._thread.join()
+
+    def close(self) -> None:
+        self.stop()
+        self.join()

@@ -1,39 +1,37 @@
-"""Puts a worker together: the supervisor, its executors, and the three ways to connect to it."""
+"""Puts a worker together: the core, its shell, and the three ways to connect to it."""
 
 import secrets
 import socket
 import threading
-import time
 import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 
-from dataservice import last_error, linux
+from dataservice import last_error, linux, random_ids
 from dataservice._native.link import Link
-from dataservice._protos.dispatcher_pb2 import GetSplitRequest, WorkerInfo
-from dataservice._protos.types_pb2 import Count, Endpoints
+from dataservice._protos.dispatcher_pb2 import WorkerInfo
+from dataservice._protos.types_pb2 import Endpoints
 from dataservice._protos.worker_pb2 import GetStatusRequest, WorkerStatus
 from dataservice.devices import service as devices
-from dataservice.devices.grants import Assignment
-from dataservice.errors import DataServiceError, FailedPrecondition, ResourceExhausted, Unauthenticated
+from dataservice.errors import FailedPrecondition, ResourceExhausted, Unauthenticated
 from dataservice.rpc import limits
 from dataservice.rpc.acceptor import Acceptor
 from dataservice.rpc.addresses import join_address
-from dataservice.rpc.channel import VERSION_KEY
+from dataservice.rpc.channel import VERSION_KEY, Channel
 from dataservice.rpc.grpc_link import ServerLink
 from dataservice.rpc.health import Health
 from dataservice.rpc.servers import threaded_server
 from dataservice.serving import Shell
 from dataservice.wire.messages import check_version
-from dataservice.worker.control import Control
+from dataservice.worker.core.commands import CallGetSplit, ReaderId
+from dataservice.worker.dispatcher_link import DispatcherLink
+from dataservice.worker.frame_sender import ServedLink
 from dataservice.worker.gpus import Gpus
-from dataservice.worker.pool import Executor, Pool
-from dataservice.worker.process import ExecutorProcess
-from dataservice.worker.readers import ReaderConnection, ServedLink
-from dataservice.worker.session import Session
-from dataservice.worker.supervisor import Supervisor
+from dataservice.worker.reader_connection import ReaderConnection
+from dataservice.worker.shell import CoreShell
+from dataservice.worker.thread_group import ThreadGroup
 
 _MAX_GRPC_CALLS = limits.MAX_READERS + 1024  # so that a full worker can still say so
 _STOP_SECONDS = 0.2
@@ -42,13 +40,12 @@ _GOODBYE_SECONDS = 0.5
 
 class WorkerServer:
     def __init__(self, shell: Shell, data_port: int, executors: int, cache_bytes: int, listing: str | None) -> None:
-        self._gpus = gpus = Gpus(listing, self._granted)
+        self._gpus = gpus = Gpus(listing)
         if listing is not None:
             gpus.allowed()  # a wrong list is refused before anything starts
-        self._lock = threading.Lock()
-        self._reader_left = threading.Condition(self._lock)
-        self._readers: set[ReaderConnection] = set()
-        self._processes: set[ExecutorProcess] = set()
+        self._readers: dict[ReaderId, ReaderConnection] = {}
+        self._readers_changed = threading.Condition()
+        self._reader_threads = ThreadGroup()
         self._auth, self._leaving = shell.auth, False
         self._grpc = threaded_server(self._auth, Health(["Worker"], lambda: self._leaving), _MAX_GRPC_CALLS)
         self._grpc.add_generic_rpc_handlers([self._handlers(), *devices.handlers(gpus.allowed)])
@@ -66,86 +63,66 @@ class WorkerServer:
             endpoints.shm = name
         self._acceptor = Acceptor(self._auth, listeners, self._admit)
         self._info = WorkerInfo(
-            worker_id=secrets.randbits(53) + 1,
+            worker_id=random_ids.new_id(),
             address=self.address,
             endpoints=endpoints,
             executors=executors,
             machine=linux.machine(),
         )
-        with self._lock:
-            self._supervisor = Supervisor(self._info, time.monotonic, self._spawn, self._get_split, cache_bytes, gpus)
+        self._shell = CoreShell(self._info, cache_bytes, self._auth.token, gpus, self._get_split, self._note_work)
 
     def look_for_gpus(self) -> None:
         """So that the dispatcher can show them before any job asks for one."""
         self._gpus.look()
 
-    def _get_split(self, session: Session, request: GetSplitRequest) -> None:
-        self._control.get_split(session, request)
+    def _get_split(self, command: CallGetSplit) -> None:
+        self._dispatcher.get_split(command)
 
-    def _granted(self, pool: Pool, answer: Assignment | DataServiceError) -> None:
-        with self._lock:
-            self._supervisor.granted(pool, answer)
+    def _note_work(self) -> None:
+        self._dispatcher.note_work()
 
     def start(self, dispatcher: str, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called after the first attempt to register, whatever came of it."""
-        self._control = Control(dispatcher, self._auth.upstream, self._info, self._lock, self._task_deleted)
-        self._control.start(self._supervisor, on_ready)
+        channel = Channel("Dispatcher", dispatcher, renews=True, client_auth=self._auth.upstream)
+        self._dispatcher = DispatcherLink(channel, self._info, self._shell, self._gpus)
+        self._dispatcher.start(on_ready)
         self._grpc.start()
         self._acceptor.start()
 
     @property
     def refusal(self) -> Unauthenticated | None:
         """Why this worker can never work for its dispatcher."""
-        return self._control.refusal
+        return self._dispatcher.refusal
 
     @property
     def told_to_leave(self) -> bool:
-        return self._control.told_to_leave
+        return self._dispatcher.told_to_leave
 
     def drain(self) -> bool:
         """Call it until it returns True, and then `stop`."""
         self._leaving = True
-        with self._lock:
-            return self._supervisor.drain()
+        with self._shell.core as supervisor:
+            return supervisor.drain()
 
     def stop(self) -> None:
         self._leaving = True
         # First, or the readers' leaving would close their sessions for the other workers too.
-        with self._lock:
-            self._control.fall_silent()
-            leaving = self._supervisor.retire()
+        with self._shell.core as supervisor:
+            self._dispatcher.fall_silent()
+            told = supervisor.say_goodbye()
+        with self._readers_changed:
             # A socket that is closed with unread requests in it takes its last frames with it.
-            self._reader_left.wait_for(lambda: leaving.isdisjoint(self._readers), _GOODBYE_SECONDS)
-        self._control.stop()
+            self._readers_changed.wait_for(lambda: self._readers.keys().isdisjoint(told), _GOODBYE_SECONDS)
+        self._dispatcher.stop()
         self._acceptor.stop()
-        with self._lock:
-            for reader in self._readers:
-                reader.close()
-            self._supervisor.stop()
-            processes = list(self._processes)
+        for reader in self._readers.copy().values():
+            reader.close()
+        with self._shell.core as supervisor:
+            supervisor.stop()
         self._grpc.stop(_STOP_SECONDS).wait()
-        for process in processes:
-            process.join()
+        self._reader_threads.join()
+        self._shell.join_executors()
         self._gpus.close()
-
-    def _spawn(self, executor: Executor) -> ExecutorProcess:
-        def ran(count: Count) -> None:
-            with self._lock:
-                self._supervisor.ran(executor, count)
-                self._control.stir()
-
-        def ended(cause: str) -> None:
-            with self._lock:
-                self._processes.discard(process)
-                self._supervisor.executor_ended(executor, cause)
-
-        process = ExecutorProcess(ran, ended, self._auth.token, executor.pool.devices)
-        self._processes.add(process)
-        return process
-
-    def _task_deleted(self, task_id: int) -> None:
-        for reader in self._readers:
-            reader.task_ended(task_id)
 
     def _admit(self, connection: socket.socket) -> None:
         same_host = local = connection.family == socket.AF_UNIX
@@ -160,19 +137,21 @@ class WorkerServer:
         self._serve(Link(connection), local, same_host)
 
     def _serve(self, link: ServedLink, shares_memory: bool, same_host: bool) -> None:
-        reader = ReaderConnection(link, shares_memory, same_host, self._lock)
+        reader = ReaderConnection(link, shares_memory, same_host, self._shell, self._dispatcher.await_task)
+        refusal = None
+        with self._readers_changed:
+            if len(self._readers) >= limits.MAX_READERS:
+                limit = f"its limit of {limits.MAX_READERS:,} readers"
+                refusal = ResourceExhausted(f"the worker at {self.address} has {limit}")
+            self._readers[reader.number] = reader
 
         def serve() -> None:
-            reader.serve(self._supervisor, self._control.await_task, refusal if full else None)
-            with self._lock:
-                self._readers.remove(reader)
-                self._reader_left.notify_all()
+            reader.serve(refusal)
+            with self._readers_changed:
+                del self._readers[reader.number]
+                self._readers_changed.notify_all()
 
-        with self._lock:
-            full = len(self._readers) >= limits.MAX_READERS
-            refusal = ResourceExhausted(f"the worker at {self.address} has its limit of {limits.MAX_READERS:,} readers")
-            self._readers.add(reader)
-        threading.Thread(target=serve, name="reader-requests", daemon=True).start()
+        self._reader_threads.start("reader-requests", serve)
 
     def _handlers(self) -> Any:
         def get_element(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -188,8 +167,8 @@ class WorkerServer:
                 check_version(dict(context.invocation_metadata()).get(VERSION_KEY))
             except FailedPrecondition as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-            with last_error.failing_on_errors(), self._lock:
-                return self._supervisor.status()
+            with last_error.failing_on_errors():
+                return self._shell.status()
 
         methods: dict[str, Any] = {
             "GetElement": grpc.stream_stream_rpc_method_handler(get_element),

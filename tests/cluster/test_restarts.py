@@ -42,7 +42,7 @@ def test_progress_of_the_loop_forgives_kills_but_not_crashes():
 # The worker fails at the first lease that it is given, in a thread of gRPC.
 BUG_IN_WORKER = """
     if module in ("dataservice.embedded_main", "dataservice.worker"):
-        from dataservice.worker.supervisor import Supervisor
+        from dataservice.worker.core.supervisor import Supervisor
 
         Supervisor.leased = lambda *_: {}["a bug in the worker"]
     elif module == "dataservice.cluster.node":

@@ -1,5 +1,6 @@
 """No slot is freed or used again while a reader may still read it, and its memory is given back in the end."""
 
+import collections
 import contextlib
 import itertools
 import signal
@@ -12,14 +13,13 @@ import pytest
 from support.processes import shared_bytes, statuses, wait_until, write_script
 
 import dataservice as ds
-from dataservice import Dataset, pickling
-from dataservice._native.encode import FrameWriter
+from dataservice import Dataset
 from dataservice._protos.worker_pb2 import GetElementResponse
-from dataservice.dataset.primitives.addresses import Address
 from dataservice.errors import Cancelled
 from dataservice.rpc import connection
-from dataservice.worker.readers import ReaderConnection
-from dataservice.worker.slots import SlotFile
+from dataservice.worker.core.commands import SendFrame
+from dataservice.worker.core.readers import Reader
+from dataservice.worker.core.slots import SlotTable
 
 MEGABYTE = 1 << 20
 NUMBERED = Dataset.range(10**6).map(lambda i: np.full(MEGABYTE // 8, i + 1)).with_options(split_size=2)
@@ -115,37 +115,25 @@ def test_the_batches_of_a_killed_reader_are_freed_while_its_job_goes_on(service,
         assert statuses(service)[0].tasks
 
 
-class RecordingLink:
-    unsent = 0
-
-    def __init__(self):
-        self.sent = []
-
-    def send(self, head, payload=None):
-        self.sent.append((GetElementResponse.FromString(head), payload and bytes(payload)))
-
-    def send_descriptor(self, descriptor):
-        """The test never maps the file."""
-
-
 def test_a_slot_that_another_reader_has_borrowed_is_handed_over_as_a_copy():
     """Its owner could write to it, or free it."""
-    file, lock = SlotFile(lambda: 0.0), threading.Lock()
-    slot = file.take(0, 0)
-    writer = FrameWriter(file.arena(slot), Address(), 0, pickling.dumps)
-    writer.add(np.ones(9999), 0)
-    writer.end_split()
-    file.filled(slot, writer.finish())
-    links = [RecordingLink(), RecordingLink()]
-    borrower, owner = (ReaderConnection(link, True, True, lock) for link in links)
-    with lock:
-        borrower.share(GetElementResponse(task_id=1, part={"picked": 1}), slot, noted=False)
-        owner.hand_over(GetElementResponse(task_id=1), slot)
-    wait_until(lambda: links[0].sent and links[1].sent)
-    assert links[0].sent[0][0].read_only
-    response, payload = links[1].sent[0]
-    assert not response.slot_bytes
-    assert payload == bytes(file.frame(slot).data)
+    queue = collections.deque()
+    table = SlotTable(0, sys.maxsize, lambda: 0.0, queue)
+    slot = table.take(0, 0)
+    table.filled(slot, 9999)
+    borrower, owner = (Reader(number, True, "", queue) for number in range(2))
+    for reader in borrower, owner:
+        reader.offer_file(1, table)
+        reader.file_shared(queue.pop(), succeeded=True)
+    borrower.show(GetElementResponse(task_id=1), slot, None)
+    assert queue.pop().response.read_only
+    owner.hand_over(GetElementResponse(task_id=1), slot)
+    assert isinstance(queue.pop(), SendFrame)
+    borrower.take_back(1, slot.address.number)
+    slot.unpin_for_reader()
+    owner.hand_over(GetElementResponse(task_id=1), slot)
+    lent = queue.pop().response
+    assert (lent.slot_bytes, lent.read_only) == (9999, False)
 
 
 def test_a_forked_child_keeps_the_batches_that_its_parent_lets_go_of(cluster, tmp_path):

@@ -1,0 +1,58 @@
+"""One job on this worker."""
+
+from collections.abc import Callable
+
+from dataservice._protos import dispatcher_pb2, types_pb2
+from dataservice.dataset.plan.plan import Plan
+from dataservice.wire.pace import Pace
+from dataservice.worker.core.slots import SlotTable
+
+
+class TaskDescription:
+    """What the shell has fetched from the dispatcher. Building the plan may be slow, so the shell does that too."""
+
+    def __init__(
+        self,
+        definition: dispatcher_pb2.TaskDef,
+        dataset: types_pb2.DatasetDef,
+        secrets: types_pb2.Secrets,
+        timeout_seconds: float,
+    ) -> None:
+        self.definition = definition
+        self.dataset = dataset
+        self.secrets = secrets
+        self.timeout_seconds = timeout_seconds
+        """After this silence, an executor gives up on a worker that holds its inputs."""
+        self.plan = Plan.from_outline(dataset.outline)
+
+
+class LocalTask:
+    """What the sessions of one job share."""
+
+    def __init__(
+        self, description: TaskDescription, slots: SlotTable, executors: int, clock: Callable[[], float]
+    ) -> None:
+        self.id = description.definition.task_id
+        self.description = description
+        self.definition = description.definition
+        self.plan = description.plan
+        self.slots = slots
+        self.executors = executors
+        self.clock = clock
+        self.wasted_sessions: set[int] = set()
+        """The sessions whose early work was thrown away, in whole or in part."""
+        self.stale_sessions: list[int] = []
+        """The sessions that were closed for that reason. No client may subscribe to one again."""
+        self.paces: dict[int, Pace] = {}
+        """By stage."""
+        self.long_lease = 0
+        """The size of a lease while no other worker shares the job."""
+        self.seconds_used = 0.0
+        """Its share of the executors' time. The task that has used the least runs next."""
+        self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
+        self.has_unreported_progress = False
+        self.gpus = dispatcher_pb2.GpuGrants()
+        self.worker_seconds_before = 0.0
+        """How long the worker's executors had been busy when the task began."""
+        self.is_draining = False
+        self.has_ended = False

@@ -1,0 +1,74 @@
+"""A worker's tasks with their sessions and pools, and what follows any change in them."""
+
+import itertools
+
+from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.errors import DataServiceError
+from dataservice.worker.core import commands
+from dataservice.worker.core.commands import Commands
+from dataservice.worker.core.pool import Pool
+from dataservice.worker.core.pools import Pools
+from dataservice.worker.core.session import LocalSession
+from dataservice.worker.core.task import LocalTask
+from dataservice.worker.core.verdict import ReadsVerdict
+
+
+class Tasks:
+    def __init__(self, pools: Pools, queue: Commands) -> None:
+        self.pools = pools
+        self._queue = queue
+        self.by_id: dict[int, LocalTask] = {}
+        self.sessions: dict[int, dict[int, LocalSession]] = {}
+        """By task id and session number."""
+        self.calls: dict[int, tuple[LocalSession, pb.GetSplitRequest]] = {}
+        """The GetSplit calls that have no answer yet."""
+        self._call_numbers = itertools.count()
+
+    def add(self, task: LocalTask) -> None:
+        self.by_id[task.id] = task
+        self.sessions[task.id] = {}
+        self.pools.add(task, self.sessions[task.id])
+
+    def remove(self, task: LocalTask, error: DataServiceError) -> None:
+        for session in list(self.sessions[task.id].values()):
+            self.close_session(session, error)
+        del self.by_id[task.id]
+        del self.sessions[task.id]
+        self.pools.remove(task)
+        task.has_ended = True
+        task.slots.close()
+
+    def all_sessions(self) -> list[LocalSession]:
+        return [session for sessions in self.sessions.values() for session in sessions.values()]
+
+    def close_session(self, session: LocalSession, error: DataServiceError | None = None) -> None:
+        if not session.is_closed:
+            session.close(error)
+            del session.siblings[session.number]
+            self.pools.of(session.task)[0].close_shards(session, list(session.streams.values()))
+
+    def advance(self, *pools: Pool) -> None:
+        """Starts the runs that may start in these pools, and makes the calls that their sessions need."""
+        for pool in pools:
+            pool.start_runs()
+        for sessions in pools[0].tasks.values():
+            for session in sessions.values():
+                request = session.next_call()
+                if request is not None:
+                    call = next(self._call_numbers)
+                    self.calls[call] = session, request
+                    self._queue.append(commands.CallGetSplit(call, request))
+
+    def abandon_overtaken_runs(self, session: LocalSession) -> None:
+        for pool in self.pools.of(session.task):
+            pool.abandon_overtaken_runs(session)
+
+    def note_wasted_early_work(self, session: LocalSession, verdict: ReadsVerdict) -> None:
+        """User code may have cached a changed file, so the executors then load the dataset again.
+
+        That runs `setup` again, which is too costly for work that merely could not be checked.
+        """
+        session.task.wasted_sessions.add(session.number)
+        if verdict is ReadsVerdict.CHANGED:
+            for pool in self.pools.of(session.task):
+                pool.unload(session.task)

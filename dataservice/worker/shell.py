@@ -1,0 +1,216 @@
+"""Carries out the core's commands on files, processes and connections, and reports back what came of them."""
+
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from dataservice import linux
+from dataservice._protos.dispatcher_pb2 import WorkerInfo
+from dataservice._protos.types_pb2 import Count
+from dataservice._protos.worker_pb2 import WorkerStatus
+from dataservice.devices.grants import Assignment
+from dataservice.errors import DataServiceError
+from dataservice.rpc.tokens import Token
+from dataservice.worker import early_reads
+from dataservice.worker.core import commands
+from dataservice.worker.core.commands import Command, ExecutorId, FileId, ReaderId
+from dataservice.worker.core.supervisor import Supervisor
+from dataservice.worker.core_lock import CoreLock
+from dataservice.worker.executor_process import ExecutorProcess
+from dataservice.worker.frame_sender import FrameSender
+from dataservice.worker.gpus import Gpus
+from dataservice.worker.task_files import TaskFiles
+from dataservice.worker.thread_group import ThreadGroup
+
+logger = logging.getLogger("dataservice.worker")
+
+
+class CoreShell:
+    """No command waits for a peer. Whatever might is queued for the thread of that connection or executor.
+
+    `get_split` makes a call to the dispatcher. `on_run_ended` is told of each run, since there is then work to report.
+    """
+
+    def __init__(
+        self,
+        info: WorkerInfo,
+        cache_bytes: int,
+        token: Token,
+        gpus: Gpus,
+        get_split: Callable[[commands.CallGetSplit], None],
+        on_run_ended: Callable[[], None],
+    ) -> None:
+        self._token = token
+        self._gpus = gpus
+        self._on_run_ended = on_run_ended
+        self._numbers = itertools.count()
+        self._files: dict[FileId, TaskFiles] = {}
+        self._senders: dict[ReaderId, FrameSender] = {}
+        self._processes: dict[ExecutorId, ExecutorProcess] = {}
+        self._process_threads = ThreadGroup()
+        self._handlers: dict[type, Callable[[Any], object]] = {
+            commands.AddSlot: self._add_slot,
+            commands.FreeSlotMemory: self._free_slot_memory,
+            commands.WriteSlot: self._write_slot,
+            commands.CheckBorrowers: self._check_borrowers,
+            commands.CloseFile: self._close_file,
+            commands.Send: self._send,
+            commands.SendFrame: self._send_frame,
+            commands.ShareFile: self._share_file,
+            commands.ForgetReader: self._forget_reader,
+            commands.StartExecutor: self._start_executor,
+            commands.StopExecutor: self._stop_executor,
+            commands.LoadTask: self._load_task,
+            commands.StartRun: self._start_run,
+            commands.TellExecutor: self._tell_executor,
+            commands.RequestStack: self._request_stack,
+            commands.ReadStack: self._read_stack,
+            commands.AssignGpus: self._assign_gpus,
+            commands.MarkGpusStopping: lambda command: gpus.mark_stopping(command.owner),
+            commands.ReleaseGpus: lambda command: gpus.release(command.owner),
+            commands.CallGetSplit: get_split,
+            commands.Log: lambda command: logger.log(command.level, "%s", command.text),
+        }
+        supervisor = Supervisor(info, time.monotonic, cache_bytes, linux.file_size_limit())
+        self.core = CoreLock(supervisor, self._carry_out)
+        self.core.carry_out_commands()
+
+    def _carry_out(self, command: Command) -> None:
+        self._handlers[type(command)](command)
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def status(self) -> WorkerStatus:
+        with self.core as supervisor:
+            status = supervisor.status()
+            processes = [self._processes.get(number) for number in supervisor.current_executors()]
+        status.executor_pids.extend(process.pid for process in processes if process is not None and process.pid)
+        return status
+
+    def join_executors(self) -> None:
+        """After the supervisor has stopped."""
+        self._process_threads.join()
+
+    # Memory files
+
+    def add_files(self, files: TaskFiles) -> FileId:
+        number = self.new_number()
+        self._files[number] = files
+        return number
+
+    def close_files(self, number: FileId) -> None:
+        self._files.pop(number).close()
+
+    def _add_slot(self, command: commands.AddSlot) -> None:
+        self._files[command.slot.file].add_slot(command.slot.number, command.has_own_file)
+
+    def _free_slot_memory(self, command: commands.FreeSlotMemory) -> None:
+        self._files[command.slot.file].free(command.slot.number, command.start)
+
+    def _write_slot(self, command: commands.WriteSlot) -> None:
+        self._files[command.slot.file].write(command.slot.number, command.data)
+
+    def _check_borrowers(self, command: commands.CheckBorrowers) -> None:
+        gone = list(filter(self._files[command.file].has_let_go, command.borrowers))
+        with self.core as supervisor:
+            supervisor.borrowers_checked(command.file, gone)
+
+    def _close_file(self, command: commands.CloseFile) -> None:
+        self.close_files(command.file)
+
+    # Readers
+
+    def add_sender(self, reader: ReaderId, sender: FrameSender) -> None:
+        self._senders[reader] = sender
+
+    def _send(self, command: commands.Send) -> None:
+        self._senders[command.reader].send(command.response)
+
+    def _send_frame(self, command: commands.SendFrame) -> None:
+        def done() -> None:
+            with self.core as supervisor:
+                supervisor.frame_sent(command.slot)
+
+        frame = self._files[command.slot.file].frame(command.slot.number, command.size)
+        self._senders[command.reader].send_frame(command, frame, done)
+
+    def _share_file(self, command: commands.ShareFile) -> None:
+        try:
+            descriptor = self._files[command.file].open_for_borrower(command.borrower)
+        except OSError:  # too many files are open, or /proc is not mounted
+            succeeded = False
+        else:
+            succeeded = True
+            self._senders[command.reader].send_file(command.task_id, descriptor)
+        with self.core as supervisor:
+            supervisor.file_shared(command, succeeded)
+
+    def _forget_reader(self, command: commands.ForgetReader) -> None:
+        self._senders.pop(command.reader).stop()
+
+    # Executors. One that has just died has no process here, and its commands are dropped.
+
+    def current_samples(self) -> dict[ExecutorId, int]:
+        return {number: process.current_sample() for number, process in self._processes.copy().items()}
+
+    def _start_executor(self, command: commands.StartExecutor) -> None:
+        process = self._processes[command.executor] = ExecutorProcess(self._token, command.gpus)
+        self._process_threads.start("executor-results", functools.partial(self._supervise, command.executor, process))
+
+    def _supervise(self, number: ExecutorId, process: ExecutorProcess) -> None:
+        death = process.run(functools.partial(self._run_ended, number))
+        del self._processes[number]
+        with self.core as supervisor:
+            supervisor.executor_ended(number, death)
+
+    def _run_ended(self, number: ExecutorId, count: Count) -> None:
+        with self.core as supervisor:
+            must_check_reads = supervisor.must_check_reads(number, count)
+            if not must_check_reads:
+                supervisor.run_ended(number, count)
+        if must_check_reads:
+            verdict = early_reads.check(count.reads)
+            with self.core as supervisor:
+                supervisor.run_ended(number, count, verdict)
+        self._on_run_ended()
+
+    def _stop_executor(self, command: commands.StopExecutor) -> None:
+        if process := self._processes.get(command.executor):
+            process.stop()
+
+    def _load_task(self, command: commands.LoadTask) -> None:
+        files = self._files[command.file]
+        if process := self._processes.get(command.executor):
+            process.send(command.message, [files.main_file, *files.blobs])
+
+    def _start_run(self, command: commands.StartRun) -> None:
+        own_file = self._files[command.slot.file].own_files.get(command.slot.number)
+        if process := self._processes.get(command.executor):
+            process.send(command.message, () if own_file is None else [own_file])
+
+    def _tell_executor(self, command: commands.TellExecutor) -> None:
+        if process := self._processes.get(command.executor):
+            process.send(command.message)
+
+    def _request_stack(self, command: commands.RequestStack) -> None:
+        if process := self._processes.get(command.executor):
+            process.request_stack()
+
+    def _read_stack(self, command: commands.ReadStack) -> None:
+        if process := self._processes.get(command.executor):
+            stack = process.stack()
+            with self.core as supervisor:
+                supervisor.stack_read(command.executor, stack)
+
+    # GPUs
+
+    def _assign_gpus(self, command: commands.AssignGpus) -> None:
+        def answered(answer: Assignment | DataServiceError) -> None:
+            with self.core as supervisor:
+                supervisor.gpus_assigned(command.pool, answer)
+
+        self._gpus.assign(command.owner, command.gpus, answered)
