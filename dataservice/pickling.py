@@ -4,6 +4,7 @@ cloudpickle alone would overwrite the original's methods with copies on the way 
 token, and a process that knows the token never loads the copy.
 """
 
+import contextvars
 import functools
 import io
 import pickle
@@ -126,6 +127,16 @@ def dumps(value: Any) -> bytes:
 
 
 loads = pickle.loads
+
+
+is_forbidden = contextvars.ContextVar("whether unpickling is forbidden", default=False)
+"""Set while a thread works ahead of a loop. It would wait for ever for a module whose import is running that loop."""
+
+
+def loads_unless_forbidden(pickled: bytes) -> Any:
+    if is_forbidden.get():
+        raise pickle.UnpicklingError("unpickling runs user code, so it is left to the loop")
+    return pickle.loads(pickled)
 
 
 def loads_stored(pickled: bytes) -> Any:

@@ -12,9 +12,10 @@ from typing import Any
 from dataservice import arguments, linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
-from dataservice.client.chunks import ReadOptions
 from dataservice.client.job import Job
 from dataservice.client.ranks import RankWatch, Share
+from dataservice.client.read.meter import Meter
+from dataservice.client.read.options import ReadOptions
 from dataservice.client.services import (
     Service,
     address_of_service,
@@ -29,8 +30,6 @@ from dataservice.dataset.run.rank_slice import with_rank_slice
 from dataservice.dataset.steps.sampled import Sampled
 from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.integrations.world import World, current_world
-from dataservice.reader.links import Links
-from dataservice.reader.meter import Meter
 from dataservice.rpc import forks
 from dataservice.rpc.modes import is_claimed
 from dataservice.wire.definition import PackedDataset, pack
@@ -192,7 +191,7 @@ class Connector:
         return options
 
     def close_unread_jobs(self) -> None:
-        for job in [job for job in self._former if not job.links.bells]:  # no open epoch reads from it
+        for job in [job for job in self._former if not job.links.wakeups]:  # no open epoch reads from it
             self._former.remove(job)
             job.close()
 
@@ -209,8 +208,16 @@ class Connector:
         )
         request = pb.GetOrCreateJobRequest()
         request.CopyFrom(creation)
-        links = Links(settings.transport, settings.compression)
-        job = Job(service_address, self._dataset, self._job_plan, request, links, ranks, self.meter)
+        job = Job(
+            service_address,
+            self._dataset,
+            self._job_plan,
+            request,
+            settings.transport,
+            settings.compression,
+            ranks,
+            self.meter,
+        )
         job.start(options.timeout)
         return job
 

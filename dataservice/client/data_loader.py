@@ -16,10 +16,10 @@ except ImportError as error:
     raise ImportError("ds.DataLoader needs PyTorch: pip install torch") from error
 
 from dataservice import arguments, linux
-from dataservice.client.chunks import ReadOptions
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import Epoch
 from dataservice.client.loader import Loader
+from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import is_sharded, warn_of_same_data
 from dataservice.client.sampled_epoch import SampledEpoch
 from dataservice.client.sampler import Sampling

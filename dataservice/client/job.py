@@ -12,6 +12,10 @@ from dataservice import linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
+from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.links import Links
+from dataservice.client.read.meter import Meter
+from dataservice.client.read.undelivered import UndeliveredClaims
 from dataservice.client.services import ServiceAddress
 from dataservice.dataset.plan.plan import Plan
 from dataservice.errors import (
@@ -24,10 +28,6 @@ from dataservice.errors import (
     NotFound,
     Unavailable,
 )
-from dataservice.reader.errands import JobClient, Member
-from dataservice.reader.holding import Holding
-from dataservice.reader.links import Links
-from dataservice.reader.meter import Meter
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.modes import COPY_BITS, is_claimed
 from dataservice.rpc.registration import fetch_secrets, register
@@ -35,8 +35,6 @@ from dataservice.wait_reports import WaitReports
 from dataservice.wire.definition import PackedDataset
 
 logger = logging.getLogger("dataservice")
-
-"""When a wait is first reported, and how often after that."""
 
 _FIRST_TRY_SECONDS = 2.0
 _POLL_SECONDS = 1.0
@@ -57,26 +55,29 @@ class Job:
         dataset: str | PackedDataset,
         plan: Plan | None,
         creation: pb.GetOrCreateJobRequest,
-        links: Links,
+        transport: str,
+        compression: str | None,
         ranks: RankWatch | None,
         meter: Meter,
     ) -> None:
-        self._channel, self._dataset, self._creation = (
-            Channel("Dispatcher", service_address.address, renews=True),
-            dataset,
-            creation,
-        )
-        self.client, self.ranks = JobClient(self._channel), ranks
-        self.meter, self.process, self._machine = meter, os.getpid(), linux.machine()
+        self.links = Links(Channel("Dispatcher", service_address.address, renews=True), transport, compression)
+        self.client = JobClient()
+        self.plan = plan
+        self.ranks = ranks
+        self.meter = meter
+        self.process = os.getpid()
+        self._dataset = dataset
+        self._creation = creation
+        self._tend = service_address.tend
+        self._machine = linux.machine()
         self._work_before = self._work = pb.JobOverview()
         self._lost_at: float | None = None
         """Since when a dispatcher that once had the job has not known it."""
-        self.plan, self.links, self._tend = plan, links, service_address.tend
         self._secrets = dataset.secrets if isinstance(dataset, PackedDataset) else None
         """Kept for a dispatcher that restarts. Those of a registered dataset are None until they are fetched."""
         self._secrets_sent_to = 0
         """The incarnation of the dispatcher that is known to have them."""
-        self.holdings: set[Holding] = set()
+        self.undelivered: set[UndeliveredClaims] = set()
         """Those of the open epochs, where the client claims splits."""
         self._version = 0
         self._progress: tuple[int, float] | None = None
@@ -87,6 +88,10 @@ class Job:
         self._closing, self._failures = False, 0
         self._is_cancelled = False
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
+
+    @property
+    def _channel(self) -> Channel:
+        return self.links.dispatcher
 
     def start(self, timeout: float | None) -> None:
         """Creates the job now if the dispatcher is up, so that a wrong request fails here. Else it keeps trying."""
@@ -168,7 +173,7 @@ class Job:
         try:
             while not self._closing:
                 self._step()
-                self.links.tend()
+                self.links.close_silent_connections()
                 trouble, now = self.trouble, time.monotonic()
                 if trouble is not None and self._tend is not None and not self._closing:
                     self._move_to(self._tend())
@@ -187,7 +192,7 @@ class Job:
     def _move_to(self, address: object) -> None:
         if isinstance(address, str) and address != self._channel.address:
             self._channel.close()
-            self._channel = self.client.channel = Channel("Dispatcher", address, renews=True)
+            self.links.dispatcher = Channel("Dispatcher", address, renews=True)
             self.client.id = 0
 
     def _step(self) -> None:
@@ -243,7 +248,7 @@ class Job:
                 self.client.member.confirm(request.check_in)
             self._hear(answer)
 
-    def hand_back(self, holding: Holding) -> None:
+    def hand_back(self, claims: UndeliveredClaims) -> None:
         """Gives the other clients what this one has claimed and not delivered. Safe in a finalizer.
 
         It returns once the dispatcher knows. While that is out of reach, the job's thread keeps trying.
@@ -251,8 +256,8 @@ class Job:
         member = self.client.member
         if member is None or os.getpid() != self.process:
             return
-        member.hand_back(holding.release())
-        self.holdings.discard(holding)
+        member.hand_back(claims.release())
+        self.undelivered.discard(claims)
         can_wait = not self._closing and self._unreachable is None and threading.current_thread() is not self._thread
         if member.handed_back and can_wait:
             self._events.put(sent := threading.Event())
@@ -269,8 +274,8 @@ class Job:
                 member.confirm(request.check_in)
 
     def _hand_back_all(self, member: Member) -> None:
-        for holding in list(self.holdings):
-            member.hand_back(holding.release())
+        for claims in list(self.undelivered):
+            member.hand_back(claims.release())
         if member.handed_back and not self.client.id and not self._is_cancelled:
             with contextlib.suppress(DataServiceError):  # the dispatcher has restarted, and may be back by now
                 self._create(_CLOSE_SECONDS)
@@ -288,7 +293,7 @@ class Job:
             self._is_cancelled = True
             raise Cancelled(f"the job was cancelled on the dispatcher at {self._channel.address}")
         self.links.timeout, self.client.may_merge = answer.timeout_seconds, answer.may_merge
-        self.links.incarnation = answer.incarnation
+        self.links.note_incarnation(answer.incarnation)
         if self.client.member is not None:
             self.client.member.learn(answer.claim_table)
         if self.ranks is not None:
@@ -321,9 +326,11 @@ class Job:
         self._events.put(None)
 
     def join(self) -> None:
-        if self._thread.is_alive() and not threading.current_thread().name.startswith("dataservice-"):
+        """A finalizer may run in one of the job's own threads, which must not wait for themselves."""
+        caller = threading.current_thread()
+        if self._thread.is_alive() and caller is not self._thread and not self.links.is_receiving_thread(caller):
             member = self.client.member
-            hands_back = self.holdings or (member is not None and member.handed_back)
+            hands_back = self.undelivered or (member is not None and member.handed_back)
             self._thread.join(2 * _CLOSE_SECONDS + (_HAND_BACK_SECONDS if hands_back else 0))
             if self._thread.is_alive():  # in a call to a dispatcher that does not answer
                 self._channel.close()

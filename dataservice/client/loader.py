@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import logging
-import operator
 import time
 import warnings
 import weakref
@@ -12,13 +11,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dataservice import arguments
-from dataservice.client.ahead import DevicePrefetch
-from dataservice.client.anticipation import Anticipation
-from dataservice.client.chunks import ReadOptions
 from dataservice.client.connector import Connector
-from dataservice.client.epoch import MAX_UNCONSUMED, Epoch, Make, Stretch, Take
+from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
 from dataservice.client.job import Job
-from dataservice.client.next_epoch import NextEpoch
+from dataservice.client.prefetch.prefetcher import Prefetcher
+from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import SameDataCheck, is_sharded
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
@@ -50,8 +47,8 @@ def _close_iterators() -> None:
             iterator.close()
 
 
-def _close(upcoming: NextEpoch, connector: Connector) -> None:
-    upcoming.close()
+def _close(prefetcher: Prefetcher, connector: Connector) -> None:
+    prefetcher.close()
     connector.close()
 
 
@@ -63,8 +60,6 @@ class Loader:
         self._epoch: int | None = None
         self._epoch_was_set = False
         self._restored: Place | None = None
-        self._ahead: Epoch | None = None
-        """The restored epoch, if it had to be begun to see whether anything is left of it."""
         self._run: Epoch | None = None
         """The one that the loop is in."""
         self._filler: Loader | None = None
@@ -73,8 +68,8 @@ class Loader:
         self._may_overlap = not connector.settings.chose_share
         """Whether other ranks may get the same data without the program's having asked for that."""
         self._same_data: SameDataCheck | None = None
-        self._upcoming = NextEpoch()
-        self._finalizer = weakref.finalize(self, _close, self._upcoming, connector)
+        self._prefetcher = Prefetcher(connector.settings.converter, connector.meter)
+        self._finalizer = weakref.finalize(self, _close, self._prefetcher, connector)
 
     @property
     def _job(self) -> Job | None:
@@ -122,7 +117,7 @@ class Loader:
 
     def _pass_finished_epoch(self, restored: Place) -> None:
         """A state does not say whether its batch was the last, where only the next one would show that."""
-        run = self._ahead = self._ahead or self._new_epoch(restored, self._connect())
+        run = self._prefetcher.restored_epoch(lambda: self._new_epoch(restored, self._connect()))
         plan = self._plan()
         if not plan.indexed and plan.length != ENDLESS:
             run.count_round()
@@ -130,9 +125,8 @@ class Loader:
             self._restore(Place(restored.epoch + 1, after_end=True))
 
     def _restore(self, place: Place | None) -> None:
-        if self._ahead is not None:
-            self._ahead.close()
-        self._restored, self._ahead = place, None
+        self._prefetcher.forget_restored_epoch()
+        self._restored = place
         if place is not None:
             self._epoch, self._epoch_was_set, self._run = place.epoch, False, None
 
@@ -255,23 +249,28 @@ class Loader:
         plan.variant(place.changes).check_fresh()
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        with self._begin(place, options) as run, self._meter.following(run), self._taking(run, options) as (take, make):
-            holding = run.waiter.holding if run.waiter else None
-            while (stretch := take()) is not None:
-                content, indices, made = stretch
+        with (
+            self._begin(place, options) as run,
+            self._meter.following(run),
+            self._prefetcher.reading(run, partial(self._may_open_next, run)) as (take, make),
+        ):
+            claims = run.undelivered
+            while (ready := take()) is not None:
+                content, indices, made = ready
                 for index in indices:
                     # In a list, so that this generator does not keep it alive while it is suspended.
                     made = made or [make(content, index)]
                     run.position += stride
-                    if holding is not None and holding.is_released:
-                        holding.check_delivery()
+                    if claims is not None and claims.is_released:
+                        claims.check_delivery()
                     yield made.pop()
                     self._run = run
                     if self._closed:
                         self._check_usable()
-                del stretch, content  # or the frame's memory would stay lent during the wait for the next
+                del ready, content  # or the frame's memory would stay lent during the wait for the next
             run.finished = True
-            self._look_ahead(run, options)
+            if self._may_open_next(run):
+                self._prefetcher.open_next(run)
             # Lightning names an epoch once it has begun it. That is no move for the state to record.
             self._epoch_was_set &= self._epoch != run.number
         if came_late and not run.rounds:
@@ -279,49 +278,9 @@ class Loader:
         else:
             self._report(plan, run, options)
 
-    def _wait(self, run: Epoch, options: ReadOptions, ahead: Anticipation | None, block: bool) -> Stretch | None:
-        if ahead is not None:
-            stretch = ahead.wait(block)
-        elif block:
-            stretch = run.next_stretch()
-        else:
-            stretch = run.ready_stretch()
-        if run.nears_end:
-            self._look_ahead(run, options)
-            if ahead is not None and self._upcoming.is_opening:
-                ahead.wait_next_time()
-        return stretch
-
-    def _look_ahead(self, run: Epoch, options: ReadOptions) -> None:
-        job, fixed = self._job, self._foresees_epochs and not (options.claiming or options.parallel)
-        if job is not None and fixed and run is self._run and run.is_for(job, options):
-            self._upcoming.prepare(lambda place: Epoch(self._plan(), place, job, options), run.finished)
-
-    @contextlib.contextmanager
-    def _taking(self, run: Epoch, options: ReadOptions) -> Iterator[tuple[Take, Make]]:
-        converter = self._connector.settings.converter
-        converter.begin()
-        # Inline, user code draws from the loop's global generators, so nothing may run beside the loop.
-        to_device = converter.ahead and run.waiter is not None
-        make = operator.getitem if to_device else converter.maker()
-        in_client = options.ends_in_client(run.plan)
-        on_demand = options.claiming or options.parallel or (in_client and options.prefetch_bytes)
-        with contextlib.ExitStack() as stack:
-            ahead = None
-            if run.waiter is not None and not on_demand:
-                in_any_thread = to_device or converter.suits_any_thread
-                ahead = Anticipation(run, run.waiter, make if in_any_thread else None, in_client)
-                stack.callback(ahead.close)
-            take: Take = partial(self._meter.waiting_for, partial(self._wait, run, options, ahead, True))
-            poll: Take = partial(self._wait, run, options, ahead, False)
-            if ahead is not None:
-                take = partial(ahead.take, take)
-                poll = partial(ahead.take, poll)
-            if to_device:
-                prefetch = DevicePrefetch(take, poll, converter, self._meter)
-                stack.callback(prefetch.close)
-                take = prefetch.take
-            yield take, make
+    def _may_open_next(self, run: Epoch) -> bool:
+        is_foreseeable = self._foresees_epochs and not (run.options.claiming or run.options.parallel)
+        return is_foreseeable and self._job is not None and run is self._run and run.is_for(self._job, run.options)
 
     def _check_ranks(self, plan: Plan, epoch: int) -> None:
         """Among ranks, a loader that was not told what each is to get must not give them all the same."""
@@ -336,10 +295,7 @@ class Loader:
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
         former, ranks = self._run, self._job.ranks if self._job else None
-        run = self._upcoming.claim(place, self._job, options)
-        if run is None and self._ahead and self._ahead.origin is place and self._ahead.is_for(self._job, options):
-            run, self._ahead = self._ahead, None
-        run = run or self._new_epoch(place, options)
+        run = self._prefetcher.claim(place, self._job, options) or self._new_epoch(place, options)
         self._connector.close_unread_jobs()
         if former is not None and (former.finished or former.is_over):
             run.before, former.before = former, None

@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from dataservice.client.chunks import ReadOptions
 from dataservice.client.epoch import Epoch
 from dataservice.client.job import Job
 from dataservice.client.ranks import Share
+from dataservice.client.read.options import ReadOptions
 from dataservice.client.sampler import Order, checksum
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.plan.sampler_order import with_order
@@ -41,7 +41,7 @@ class SampledEpoch(Epoch):
         return self._order.length
 
     def _open(self, split_log: SplitLog, position: int, options: ReadOptions, skips: SkipLog) -> Chunks:
-        if options is self._options:
+        if options is self.options:
             return self._parts(position, skips)
         return self._part(position, self._first[position : position + 1], options, skips)
 
@@ -65,22 +65,22 @@ class SampledEpoch(Epoch):
 
     def _is_time_for_next_part(self, left: int) -> bool:
         """The sampler is the user's code, so only the loop may ask it."""
-        if self._job is None or self.waiter is None or self.waiter.followers.receipts is not None:
+        if self.readers is None or self.readers.is_running_ahead:
             return False
-        executors = sum(link.task.executors for link in self._job.links.by_task.values())
+        executors = sum(task.executors for task in self.readers.links.tasks())
         return left <= RUNS_PER_EXECUTOR * executors * self._share.consumers
 
     @property
     def may_pull_ahead(self) -> bool:
         """The end of a part leads to the sampler."""
-        running = self.waiter.followers.running if self.waiter else ()
-        return self.open and len(running) == 1 and not self.nears_end
+        has_one_reader = self.readers is not None and len(self.readers.drivers) == 1
+        return self.open and has_one_reader and not self.nears_end
 
     def _next_part(self, start: int, skips: SkipLog) -> tuple[Chunks, int]:
         size = len(self._first[0]) if self._first and isinstance(self._first[0], list) else 1
         rounds = min(max(_PART_INDICES // max(size, 1), _PART_BATCHES[0]), _PART_BATCHES[1])
         batches = self._order.between(start, start + rounds * self._share.consumers)
-        return self._part(start, batches, self._options, skips), start + len(batches)
+        return self._part(start, batches, self.options, skips), start + len(batches)
 
     def _part(self, start: int, batches: list[object], options: ReadOptions, skips: SkipLog) -> Chunks:
         rank_slice = RankSlice(start, options.share.consumers, options.share.index, 1)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from dataservice import linux
+from dataservice.client.read.meter import Meter
 from dataservice.cluster import restarts
 from dataservice.cluster.embedded import embedded_cluster, node_cluster
 from dataservice.cluster.local import LocalCluster, check_open, check_running
 from dataservice.cluster.resolver import ClusterResolver
 from dataservice.errors import DataServiceError
 from dataservice.integrations.world import World
-from dataservice.reader.meter import Meter
 from dataservice.rpc.addresses import split_address
 
 Service: TypeAlias = str | LocalCluster | ClusterResolver

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from dataservice import arguments
-from dataservice.client.chunks import ReadOptions
 from dataservice.client.ranks import REMAINDERS, Share
+from dataservice.client.read.options import ReadOptions
 from dataservice.errors import InvalidArgument
 from dataservice.integrations.frameworks import converter_for
 from dataservice.integrations.world import current_world

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dataservice.client.job import Job
+from dataservice.client.read.driver import EpochReaders
 from dataservice.errors import DeadlineExceeded
-from dataservice.reader.follow import Followers
-from dataservice.reader.holding import Holding
-from dataservice.reader.links import Bell
 from dataservice.wait_reports import REPEAT_SECONDS
 
 logger = logging.getLogger("dataservice")
@@ -22,33 +20,38 @@ Value = TypeVar("Value")
 
 
 class Waiter:
+    """For one epoch, whose readers it owns."""
+
     def __init__(self, job: Job, timeout: float | None) -> None:
-        self._job, self._timeout = job, timeout
-        self.bell, self.followers = Bell(), Followers()
-        self.stuck_seconds = min(_STUCK_SECONDS, (timeout or _STUCK_SECONDS * 4) / 4)
-        self.stuck: dict[str, bool] = {}
-        """Filled by the readers: where executors are, and whether that is in setup()."""
-        self.holding: Holding | None = None
-        """Where the client claims splits."""
+        self._job = job
+        self._timeout = timeout
+        self.readers = EpochReaders(job.links, job.meter, time.monotonic)
+        self.stuck_seconds = _STUCK_SECONDS if timeout is None else min(_STUCK_SECONDS, timeout / 4)
         self._latest_stuck: list[str] = []
         self._since: float | None = None
-        self._report_at = self._stuck_report_at = 0.0
-        job.links.bells.add(self.bell)
+        self._report_at = 0.0
+        self._stuck_report_at = 0.0
+        job.links.wakeups.add(self.readers.wakeup)
 
     def close(self) -> None:
-        self._job.links.bells.discard(self.bell)
+        self._job.links.wakeups.discard(self.readers.wakeup)
 
     def reset(self) -> None:
+        """Elements have come."""
         self._since = None
 
     def wait(self, block: bool = True) -> None:
-        failure, now = self._job.links.failure, time.monotonic()
+        """Waits a moment. Without `block`, it only checks the time and the job."""
+        failure = self._job.links.failure
         if failure is not None:
             raise type(failure)(*failure.args)
+        now = time.monotonic()
         if self._since is None:
-            self._since, self._report_at, self._stuck_report_at = now, now + REPEAT_SECONDS, now
+            self._since = now
+            self._report_at = now + REPEAT_SECONDS
+            self._stuck_report_at = now
             self._latest_stuck = []
-        if self.stuck:
+        if self.readers.stuck:
             self._hear_of_stuck(now)
         left = _RECHECK_SECONDS if self._timeout is None else self._since + self._timeout - now
         if left <= 0:
@@ -57,15 +60,18 @@ class Waiter:
             logger.warning("no element has come for %.0f s: %s", now - self._since, self._cause())
             self._report_at = now + REPEAT_SECONDS
         if block:
-            self.followers.flush()
-            self.bell.wait(min(left, _RECHECK_SECONDS))
+            self.readers.flush_acks()
+            self.readers.wakeup.wait(min(left, _RECHECK_SECONDS))
 
     def _hear_of_stuck(self, now: float) -> None:
-        self._latest_stuck = list(self.stuck)[:_LISTED_STUCK]
-        if now >= self._stuck_report_at and not all(self.stuck.values()):
+        stuck = self.readers.stuck
+        self._latest_stuck = list(stuck)[:_LISTED_STUCK]
+        all_are_in_setup = all(stuck.values())
+        if now >= self._stuck_report_at and not all_are_in_setup:
             logger.warning("a sample is stuck or slow: %s", "\n".join(self._latest_stuck))
-            self._stuck_report_at, self._report_at = now + REPEAT_SECONDS, now + 2 * REPEAT_SECONDS
-        self.stuck.clear()
+            self._stuck_report_at = now + REPEAT_SECONDS
+            self._report_at = now + 2 * REPEAT_SECONDS
+        stuck.clear()
 
     def _cause(self) -> str:
         if self._latest_stuck:
@@ -74,7 +80,7 @@ class Waiter:
         if trouble is not None:
             return trouble[1]
         on_gpus = self._job.plan is not None and any(stage.gpus for stage in self._job.plan.stages)
-        lack = "none has the GPUs that a step needs, or " * on_gpus
+        lack = "none has the GPUs that a step needs, or " if on_gpus else ""
         return f"the workers are connected, so {lack}a step is slow, stuck, or drops every element"
 
     def until(self, known: Callable[[], Value | None]) -> Value:

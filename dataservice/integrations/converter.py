@@ -8,7 +8,7 @@ from dataservice import nest
 
 
 class Converter:
-    ahead = False
+    sends_ahead = False
     """Whether `send` is worth running ahead of the loop, in a thread."""
 
     def __init__(self, convert: Callable[[Any], Any] | None = None) -> None:

@@ -33,7 +33,7 @@ def _pinned(value: Any) -> Any:
 
 
 class _Pin(Converter):
-    ahead = True
+    sends_ahead = True
 
     def begin(self) -> None:
         self._index = torch.cuda.current_device()
@@ -44,7 +44,7 @@ class _Pin(Converter):
 
 
 class _Move(Converter):
-    ahead = True
+    sends_ahead = True
 
     def __init__(self, convert: Convert | None, device: torch.device) -> None:
         super().__init__(convert)

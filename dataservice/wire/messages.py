@@ -84,6 +84,21 @@ class Part(NamedTuple):
         return Part(first, self.sizes[low:high], self.first_element + passed, self.ends_frame and stop == self.stop)
 
 
+class Shifted:
+    """A frame's elements under other indices. With a `stride`, the frame has only every such element."""
+
+    def __init__(self, elements: FrameReader, offset: int, stride: int = 1) -> None:
+        self._elements = elements
+        self._offset = offset
+        self._stride = stride
+
+    def __getitem__(self, index: int) -> Any:
+        return self._elements[(index + self._offset) // self._stride]
+
+    def origin(self, index: int) -> int:
+        return self._elements.origin((index + self._offset) // self._stride)
+
+
 def chunk_of(part: Part, content: Any, notes: types_pb2.Notes | None, load: Callable[[bytes], Any]) -> Chunk:
     """`load` opens a pickled failure. The dispatcher leaves it closed."""
     chunk = Chunk(sum(counts_of(part.sizes)), content, sizes=part.sizes)

@@ -28,13 +28,13 @@ from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.run.stopwatch import Stopwatch
 from dataservice.dataset.steps.boundary import Boundary
 from dataservice.errors import DataServiceError, Unavailable
-from dataservice.reader.fetch import Fetcher
 from dataservice.wire import definition, environment, lost_variables
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import run_seconds
 from dataservice.worker import crash_record, early_reads
+from dataservice.worker.input_fetcher import Fetcher
 
 _MAPPED_SLOTS = 256
 _YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again

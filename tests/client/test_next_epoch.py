@@ -16,7 +16,7 @@ from support.processes import Gate, Tally, statuses, wait_until
 
 import dataservice as ds
 from dataservice import Dataset
-from dataservice.client import next_epoch
+from dataservice.client.prefetch import prefetcher
 
 SHAPES = {
     "indexed": lambda data: data.batch(8),
@@ -64,7 +64,7 @@ def test_it_is_begun_while_the_loop_is_still_in_the_last_batches(cluster, tmp_pa
 
 
 def test_ranks_begin_it_together_and_compute_it_once(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(next_epoch, "_ANSWER_SECONDS", 30)
+    monkeypatch.setattr(prefetcher, "_ANSWER_SECONDS", 30)
     tally = Tally(tmp_path)
     data = tallied(tally, 640).batch(8)
     options = {"job_name": tmp_path.name, "num_consumers": 2}
@@ -304,7 +304,7 @@ def test_an_answer_from_a_server_is_never_fetched_early_and_used(tmp_path):
 
 
 def test_ranks_read_a_rewritten_file_anew_and_use_early_work_on_one_that_is_unchanged(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(next_epoch, "_ANSWER_SECONDS", 30)
+    monkeypatch.setattr(prefetcher, "_ANSWER_SECONDS", 30)
     path, tally = tmp_path / "data", Tally(tmp_path)
     data = Dataset.range(64).map(lambda x: tally.add(f"{ds.context().epoch} {path.read_text()}").split()[1])
     options = {"job_name": tmp_path.name, "num_consumers": 2, "timeout": 60}

@@ -9,8 +9,7 @@ from support.equality import assert_same
 from support.processes import Tally, run_python, statuses, wait_until, write_script
 
 import dataservice as ds
-from dataservice import Dataset, tensors
-from dataservice.reader.links import RECEIVING_THREAD
+from dataservice import Dataset
 
 SHAPES = {
     "indexed": lambda data: data.batch(8),
@@ -26,21 +25,13 @@ def rows(count=600):
     return Dataset.range(count).shuffle().map(lambda index: np.full(1 << 14, index))
 
 
-@pytest.fixture
-def makers(monkeypatch):
-    """The threads that convert leaves, with framework="numpy"."""
-    names = []
-    monkeypatch.setattr(tensors, "leaf_to_numpy", lambda leaf: names.append(threading.current_thread().name) or leaf)
-    return names
-
-
 def step(service):
     """Takes a few milliseconds without the GIL, as a step on an accelerator does."""
     statuses(service)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_busy_loop_gets_the_inline_batches_and_states(clusters, makers, shape):
+def test_a_busy_loop_gets_the_inline_batches_and_states(clusters, shape):
     data, cluster = SHAPES[shape](rows()), clusters(2)
     with data.distribute(executors=0) as inline, data.distribute(cluster, framework="numpy") as loader:
         for _ in range(2):
@@ -48,10 +39,9 @@ def test_a_busy_loop_gets_the_inline_batches_and_states(clusters, makers, shape)
                 step(cluster)
                 assert_same(batch, expected)
                 assert loader.state_dict() == inline.state_dict()
-    assert RECEIVING_THREAD in makers or shape == "skipping"
 
 
-def test_ranks_find_their_turns_ready(cluster, makers, transport, tmp_path):
+def test_busy_ranks_get_their_shares(cluster, transport, tmp_path):
     data = rows(200).batch(4)
     options = {"job_name": tmp_path.name, "num_consumers": 2, "transport": transport, "framework": "numpy"}
     with (
@@ -60,7 +50,6 @@ def test_ranks_find_their_turns_ready(cluster, makers, transport, tmp_path):
     ):
         batches = [batch for pair in zip(first, second, strict=True) for batch in step(cluster) or pair]
     assert_same(batches, list(data))
-    assert RECEIVING_THREAD in makers
 
 
 @pytest.mark.parametrize("shape", ["indexed", "in the client"])
@@ -124,13 +113,13 @@ def test_a_batch_taken_in_inference_mode_leaves_the_later_ones_fit_for_training(
         assert not any(batch.is_inference() for batch in batches)
 
 
-def test_a_worker_may_die_while_batches_are_ready(servers, makers):
+def test_a_worker_may_die_while_batches_are_ready(servers):
     dispatcher = servers.dispatcher()
     workers = [servers.worker(dispatcher) for _ in range(2)]
     data = rows(2000).batch(8)
     with data.distribute(dispatcher.address, framework="numpy") as loader:
         batches, expected = iter(loader), iter(data)
-        while RECEIVING_THREAD not in makers:
+        for _ in range(20):
             assert_same(next(batches), next(expected))
             step(dispatcher)
         workers[0].kill()

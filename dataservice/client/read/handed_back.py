@@ -4,48 +4,63 @@ import contextlib
 from collections.abc import Generator
 
 from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.client.read.core.commands import Call, Command
+from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.core.pending_call import PendingCall
+from dataservice.client.read.core.reader import ReaderSettings
+from dataservice.client.read.core.sequence_policies import SolePolicy
+from dataservice.client.read.driver import EpochReaders
+from dataservice.client.read.undelivered import UndeliveredClaims
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.primitives.addresses import Address
 from dataservice.dataset.primitives.inputs import Chunk
 from dataservice.dataset.run.feeder import Chunks
 from dataservice.dataset.state.split_log import SplitLog
 from dataservice.dataset.state.trace import ROW, counts_of
-from dataservice.reader.delivery import Shifted
-from dataservice.reader.errands import Errand, JobClient, Member
-from dataservice.reader.follow import Follower, Reading
-from dataservice.reader.holding import Holding
-from dataservice.wire.messages import cursor_of
+from dataservice.wire.messages import Shifted, cursor_of
 
 
-def take_one(
-    reading: Reading, client: JobClient, member: Member, holding: Holding, turn: int
+def claim(
+    readers: EpochReaders, client: JobClient, member: Member, claims: UndeliveredClaims, epoch_key: int
 ) -> Generator[None, None, pb.Unread | None]:
-    """Claims one range that was handed back in the epoch of `turn`. Yields while it waits for the answer."""
-    member.move_to(turn)
-    request = pb.ClaimSplitsRequest(takes_handed_back=True)
+    """Claims one range that was handed back in any copy of that epoch. Yields while it waits for the answer."""
+    member.move_to(epoch_key)
     sequence = member.sequence
-    holding.asked(turn, sequence, "")
-    errand = Errand(client, "ClaimSplits", pb.ClaimSplitsResponse, reading.bell, reading.links.timeout)
+    claims.asked(epoch_key, sequence, "")
+    call = PendingCall(client, "ClaimSplits", pb.ClaimSplitsResponse)
 
-    def current_request() -> pb.ClaimSplitsRequest:
-        request.job_client_id = client.id
-        request.check_in.CopyFrom(member.check_in())
-        request.check_in.sequence = sequence
-        request.check_in.epoch = turn
-        return request
+    def request() -> pb.ClaimSplitsRequest:
+        check_in = member.check_in()
+        check_in.sequence = sequence
+        check_in.epoch = epoch_key
+        return pb.ClaimSplitsRequest(job_client_id=client.id, check_in=check_in, takes_handed_back=True)
 
-    while (answer := errand.poll(current_request)) is None or not answer.splits:
-        if answer is not None:
-            errand.pause()
+    while True:
+        commands: list[Command] = []
+        answer = call.poll(readers.clock(), request, commands)
+        for command in commands:
+            assert isinstance(command, Call)
+            readers.links.call(command, readers.wakeup)
+        if answer is not None and answer.splits:
+            break
+        if answer is not None:  # the members are still coming back after a restart
+            call.pause(readers.clock())
         yield None
     member.learn(answer.claim_table)
     unread = answer.handed_back if answer.HasField("handed_back") else None
-    holding.answered(unread)
+    claims.answered(unread)
     return unread
 
 
-def chunks_of(reading: Reading, plan: Plan, address: Address, unread: pb.Unread, holding: Holding) -> Chunks:
-    """From a reading of its own, since the shared one has passed these splits."""
+def read(
+    readers: EpochReaders,
+    settings: ReaderSettings,
+    plan: Plan,
+    address: Address,
+    unread: pb.Unread,
+    claims: UndeliveredClaims,
+) -> Chunks:
+    """In a session of its own, since the shared one has passed these splits."""
     stage = plan.last
     cursor = cursor_of(unread.cursor)
     if not stage.boundaries:  # any split can be read by itself
@@ -54,7 +69,7 @@ def chunks_of(reading: Reading, plan: Plan, address: Address, unread: pb.Unread,
     recorder = split_log.recorder(address)
     split = recorder.start.split
     to_skip = unread.skipped
-    with contextlib.closing(Follower(reading, split_log, recorder, settles=True).chunks()) as chunks:
+    with contextlib.closing(readers.read(SolePolicy(split_log, recorder, settles=True), settings)) as chunks:
         for chunk in chunks:
             if chunk is None:
                 yield None
@@ -64,7 +79,7 @@ def chunks_of(reading: Reading, plan: Plan, address: Address, unread: pb.Unread,
             split = held.stop
             own = _part(chunk, held, wanted, to_skip)
             if own.count or own.failure is not None:
-                holding.gave(unread, wanted, to_skip, own.count, own.failure is not None)
+                claims.gave(unread, wanted, to_skip, own.count, own.failure is not None)
             to_skip = max(0, to_skip - sum(counts_of(own.sizes)))
             yield own
             if split >= unread.stop_split or chunk.failure is not None:

@@ -1,16 +1,12 @@
-"""Moves batches to their device in a thread, a few ahead of the loop.
-
-The thread only transfers batches that are already decoded. The loop's own thread reads the epoch, because that runs
-user code: a sampler borrows the process's global generators, and unpickling may import the module that the loop is in.
-"""
+"""Moves decoded batches to their device in a thread, a few ahead of the loop. The loop's thread reads the epoch."""
 
 import queue
 import threading
 from typing import Any
 
-from dataservice.client.epoch import Stretch, Take
+from dataservice.client.epoch import ReadyRange, Take
+from dataservice.client.read.meter import Meter
 from dataservice.integrations.converter import Converter
-from dataservice.reader.meter import Meter
 
 _DEPTH = 2
 
@@ -22,25 +18,25 @@ class _Failed:
         self.error = error
 
 
-class DevicePrefetch:
-    """Only the loop's thread calls it. `wait` and `poll` give the epoch's next stretch, and `poll` never waits."""
+class DeviceTransfer:
+    """Only the loop's thread calls it. `wait` and `poll` give the epoch's next range, and `poll` never waits."""
 
     def __init__(self, wait: Take, poll: Take, converter: Converter, meter: Meter) -> None:
         self._wait = wait
         self._poll = poll
         self._converter = converter
         self._meter = meter
-        self._stretch: Stretch | None = None
+        self._range: ReadyRange | None = None
         """What is left of the latest one."""
         self._under_way = 0
         self._has_failed = False
         # Each item is a list of one batch. Whoever takes the batch empties the list, so nobody else keeps it alive.
         self._decoded: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
         self._sent: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._transfer, name="dataservice-ahead", daemon=True)
+        self._thread = threading.Thread(target=self._transfer, name="dataservice-transfer", daemon=True)
         self._thread.start()
 
-    def take(self) -> Stretch | None:
+    def take(self) -> ReadyRange | None:
         """One batch on its device, or None at the end of the epoch."""
         if not self._under_way and not self._submit(self._wait):
             return None
@@ -50,19 +46,19 @@ class DevicePrefetch:
         self._under_way -= 1
         if isinstance(sent, _Failed):
             raise sent.error
-        return Stretch(None, range(1), [self._converter.receive(sent)])
+        return ReadyRange(None, range(1), [self._converter.receive(sent)])
 
     def _submit(self, take: Take) -> bool:
         """Decodes the next batch and passes it to the thread. False if there is none."""
         if self._has_failed:
             return False
         try:
-            self._stretch = self._stretch or take()
-            if self._stretch is None:
+            self._range = self._range or take()
+            if self._range is None:
                 return False
-            content, indices, made = self._stretch
+            content, indices, made = self._range
             batch = made.pop() if made else content[indices[0]]
-            self._stretch = Stretch(content, indices[1:], made) if len(indices) > 1 else None
+            self._range = ReadyRange(content, indices[1:], made) if len(indices) > 1 else None
         except Exception as error:
             self._has_failed = True
             batch = _Failed(error)
@@ -80,7 +76,7 @@ class DevicePrefetch:
             self._sent.put(item)
 
     def close(self) -> None:
-        self._stretch = None
+        self._range = None
         self._decoded.put(None)
         if self._thread is not threading.current_thread():  # the collector may close an epoch in any thread
             self._thread.join()

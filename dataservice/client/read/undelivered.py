@@ -24,7 +24,7 @@ class _Given(NamedTuple):
     failed: bool
 
 
-class Holding:
+class UndeliveredClaims:
     """For one epoch of one client. `delivered` gives the number of elements that the loop has received.
 
     The reader tells it of each claim and each chunk, in the order of reading. Any thread may call `release`.
@@ -42,12 +42,12 @@ class Holding:
         """How many elements had been delivered then."""
         self._lock = threading.Lock()
 
-    def asked(self, turn: int, sequence: int, cursor: str) -> None:
+    def asked(self, epoch_key: int, sequence: int, cursor: str) -> None:
         """A request is under way. The dispatcher may grant it although its answer never comes."""
         with self._lock:
             if self.is_released:
                 raise Cancelled("the loader was closed")
-            self._request = pb.Unread(epoch=turn, of_request=sequence, cursor=cursor)
+            self._request = pb.Unread(epoch=epoch_key, of_request=sequence, cursor=cursor)
 
     def check_delivery(self) -> None:
         """Once `is_released`, for an element that the loop has just counted. Raises if it was handed back."""
@@ -61,8 +61,8 @@ class Holding:
             if claim is not None:
                 self._claims.append(claim)
 
-    def ends_at(self, turn: int, split_count: int) -> None:
-        self._split_counts[turn] = split_count
+    def ends_at(self, epoch_key: int, split_count: int) -> None:
+        self._split_counts[epoch_key] = split_count
 
     def gave(self, claim: pb.Unread, splits: range, skipped: int, count: int, failed: bool) -> None:
         with self._lock:

@@ -1,1 +1,0 @@
-"""Reads a stage from the workers that compute it: in order for a client, by position for an executor."""
