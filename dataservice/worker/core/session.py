@@ -312,7 +312,7 @@ class LocalSession:
             return
         has_failed = bool(count.notes.failure)
         if count.shard_ended or (has_failed and stream.is_shard):
-            stream.finish()
+            stream.end_at(work.first + count.splits)
         stream.enqueue(work.part(work.first + count.splits, work.stop))
         if self._sends_counts:
             self._counts.append(count)

@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.wire.messages import address_message
 from dataservice.wire.pace import Pace
 from dataservice.worker.core.slots import Slot
@@ -63,8 +63,9 @@ class LeasedStream:
         self.held_bytes = 0
         self.held_splits = 0
         self.needed_from = 0
+        self._needed_below = ENDLESS
         self.is_finished = False
-        """Whether no further split of it is of use."""
+        """Whether no split of it is of use any more."""
 
     @property
     def queued_splits(self) -> int:
@@ -79,9 +80,10 @@ class LeasedStream:
         return not (self.queue or self.running or self.held)
 
     def enqueue(self, work: Work) -> None:
-        first = min(max(work.first, self.needed_from), work.stop)
-        if first < work.stop and not self.is_finished:
-            bisect.insort(self.queue, work.part(first, work.stop), key=lambda work: work.first)
+        first = max(work.first, self.needed_from)
+        stop = min(work.stop, self._needed_below)
+        if first < stop and not self.is_finished:
+            bisect.insort(self.queue, work.part(first, stop), key=lambda work: work.first)
 
     def start(self, splits: int) -> Work:
         """Takes at most this many splits from the head of the queue."""
@@ -122,6 +124,14 @@ class LeasedStream:
         for work in passed:
             self.enqueue(work)
         return any(not work.is_backup for work in passed)
+
+    def end_at(self, split: int) -> None:
+        """A shard has ended or failed before this split. A lease of earlier splits may still be on its way."""
+        self._needed_below = min(self._needed_below, split)
+        queued = self.queue
+        self.queue = []
+        for work in queued:
+            self.enqueue(work)
 
     def finish(self) -> None:
         self.is_finished = True
