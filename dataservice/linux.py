@@ -187,7 +187,8 @@ def usable_cores() -> int:
 
 def cpu_quota(root: Path = Path("/")) -> float:
     """In cores: the lowest of this process's control groups and those above them, of version 1 or 2."""
-    quotas, lines = [math.inf], []
+    quotas = [math.inf]
+    lines = []
     with contextlib.suppress(OSError, ValueError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     for _, controllers, group in (line.split(":", 2) for line in lines):

@@ -32,7 +32,8 @@ def token_of(kind: type) -> str:
 
 
 def remember(token: str, kind: type) -> None:
-    _tokens[kind], _classes[token] = token, kind
+    _tokens[kind] = token
+    _classes[token] = kind
 
 
 def _resolve(token: str, copy: bytes) -> type:

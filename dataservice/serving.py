@@ -170,7 +170,9 @@ class Shell:
     """Calls `stop` on SIGTERM, on SIGINT, and when the program that holds the parent pipe is gone."""
 
     def __init__(self, role: str, options: argparse.Namespace, stop: Callable[[], object]) -> None:
-        self._role, self._port, self._stop = role, options.port, stop
+        self._role = role
+        self._port = options.port
+        self._stop = stop
         self._parent_pipe = None if options.parent_pipe is None else socket.socket(fileno=options.parent_pipe)
         if self._parent_pipe is not None:
             self._parent_pipe.setblocking(True)  # either process may have called socket.setdefaulttimeout()
@@ -180,15 +182,17 @@ class Shell:
         self.terminated = False
         """Whether it was SIGTERM, which leaves time for an orderly end."""
         self.has_signals = threading.current_thread() is threading.main_thread()
-        for number in (signal.SIGTERM, signal.SIGINT) if self.has_signals else ():
-            signal.signal(number, self._on_signal)
+        if self.has_signals:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, self._on_signal)
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         try:
             family, _, _, _, where = min(socket.getaddrinfo(options.host, 0, type=socket.SOCK_STREAM))
         except (OSError, UnicodeError) as error:
             sys.exit(f"dataservice {role}: cannot listen on --host {options.host}: {error}")
-        self.family, self.host = family, str(where[0])
+        self.family = family
+        self.host = str(where[0])
         listening = ipaddress.ip_address(self.host)
         self.advertised: str = options.advertise or (socket.gethostname() if listening.is_unspecified else self.host)
         try:

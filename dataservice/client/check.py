@@ -36,7 +36,8 @@ def check(dataset: Dataset, *, timeout: float | None = 600) -> None:
 
     It takes at most `timeout` seconds, and neither reads nor writes snapshots.
     """
-    limit, given = arguments.seconds("timeout", timeout), plan_of(dataset)
+    limit = arguments.seconds("timeout", timeout)
+    given = plan_of(dataset)
     deadline = time.monotonic() + (limit or math.inf)
     plan = Plan.of(without_snapshots(given.steps[-1]), given.options)
     packed = definition.pack(plan, with_variables=True)

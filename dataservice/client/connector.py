@@ -51,7 +51,8 @@ class Connector:
     """With `executors=0` there is never a job."""
 
     def __init__(self, settings: Settings, service: Service | None, executors: int | None) -> None:
-        self.settings, self._service = settings, service
+        self.settings = settings
+        self._service = service
         self.executors = arguments.optional_integer("executors", executors, 0, 4096)
         if service is not None and executors is not None:
             raise InvalidArgument("executors is for workers that start on demand. A service's workers have their own")
@@ -131,7 +132,8 @@ class Connector:
         return self._arrange(current_world())[0]
 
     def _arrange(self, world: World) -> tuple[ReadOptions, pb.GetOrCreateJobRequest]:
-        settings, read = self.settings, self.settings.read_options()
+        settings = self.settings
+        read = self.settings.read_options()
         creation = pb.GetOrCreateJobRequest(processing_mode=types_pb2.ProcessingMode.ValueType(settings.mode.value))
         creation.only_machine = self._machine
         if self.inline or self._is_sampled:
@@ -141,7 +143,8 @@ class Connector:
             creation.job_key.CopyFrom(key)
         shared = key is not None or (settings.in_rounds and not self._by_machine)
         if settings.in_rounds and shared:
-            creation.num_consumers, creation.remainder = len(readers), read.share.remainder
+            creation.num_consumers = len(readers)
+            creation.remainder = read.share.remainder
         local_ranks = readers if len(readers) < read.share.consumers and self._job_plan is not self._plan else None
         return dataclasses.replace(
             read, shared=shared, claiming=is_claimed(creation), local_ranks=local_ranks
@@ -149,7 +152,8 @@ class Connector:
 
     def _key(self, read: ReadOptions, readers: range) -> pb.JobKey | None:
         """By which the clients that are to share a job find it."""
-        settings, on_machine = self.settings, int(self._machine or "0", 16)
+        settings = self.settings
+        on_machine = int(self._machine or "0", 16)
         if not settings.in_rounds and settings.job_name is not None:
             return pb.JobKey(name=settings.job_name)
         if not settings.in_rounds:
@@ -187,7 +191,8 @@ class Connector:
         if not self.inline and wanted != self._made_for:
             job = self._start(options, creation, world)
             self._former += [self.job] if self.job else []
-            self.job, self._made_for = job, wanted
+            self.job = job
+            self._made_for = wanted
         return options
 
     def close_unread_jobs(self) -> None:
@@ -196,7 +201,8 @@ class Connector:
             job.close()
 
     def _start(self, options: ReadOptions, creation: pb.GetOrCreateJobRequest, world: World) -> Job:
-        settings, ranks = self.settings, None
+        settings = self.settings
+        ranks = None
         if creation.num_consumers and creation.HasField("job_key"):
             readers = self._readers(options.share, world)
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)

@@ -52,7 +52,8 @@ class _OwnOrder:
     """`loader.sampler` where the order is ours, for programs that call its `set_epoch` or ask its length."""
 
     def __init__(self, loader: "DataLoader") -> None:
-        self._loader, self.data_source = weakref.proxy(loader), loader.dataset
+        self._loader = weakref.proxy(loader)
+        self.data_source = loader.dataset
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
@@ -93,16 +94,23 @@ class DataLoader(Loader):
         **options: Any,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name in _ARGUMENTS} | options
-        self.dataset, self.collate_fn, self.worker_init_fn = dataset, collate_fn, worker_init_fn
+        self.dataset = dataset
+        self.collate_fn = collate_fn
+        self.worker_init_fn = worker_init_fn
         self.batch_size = arguments.optional_integer("batch_size", batch_size, 1)
         self.num_workers = arguments.optional_integer("num_workers", num_workers, 0, 4096)
-        self.drop_last, self.pin_memory, self.generator = bool(drop_last), bool(pin_memory), generator
-        self.persistent_workers, self._shuffle = bool(persistent_workers), bool(shuffle)
+        self.drop_last = bool(drop_last)
+        self.pin_memory = bool(pin_memory)
+        self.generator = generator
+        self.persistent_workers = bool(persistent_workers)
+        self._shuffle = bool(shuffle)
         self._given_seed = self._seed = arguments.optional_integer("seed", seed, 0, 2**64 - 1)
         self._shards = arguments.optional_integer("shards", shards, 1, 1024)
         self.prefetch_factor = arguments.optional_integer("prefetch_factor", prefetch_factor, 1)
-        self.timeout, self.in_order = timeout, in_order
-        self.multiprocessing_context, self.pin_memory_device = multiprocessing_context, pin_memory_device
+        self.timeout = timeout
+        self.in_order = in_order
+        self.multiprocessing_context = multiprocessing_context
+        self.pin_memory_device = pin_memory_device
         if unknown := options.keys() - _OPTIONS:
             raise TypeError(f"DataLoader has no argument {min(unknown)!r}")
         if not (generator is None or isinstance(generator, torch.Generator)):
@@ -116,7 +124,8 @@ class DataLoader(Loader):
             self.batch_size = None
         elif sampler is not None and self.batch_size is not None:
             batch_sampler = BatchSampler(sampler, self.batch_size, self.drop_last)
-        self.sampler, self.batch_sampler = _OwnOrder(self) if sampler is None else sampler, batch_sampler
+        self.sampler = _OwnOrder(self) if sampler is None else sampler
+        self.batch_sampler = batch_sampler
         self._batched = self.batch_size is not None or batch_sampler is not None
         source = sampler if batch_sampler is None else batch_sampler
         self._sampling = None if source is None else Sampling(source, self._batched, generator)
@@ -134,7 +143,8 @@ class DataLoader(Loader):
         for name in ("collate_fn", "worker_init_fn"):
             if getattr(self, name) is not None:
                 arguments.function(name, getattr(self, name))
-        kind, ordering = type(self.dataset).__name__, self._shuffle or sampler is not None or batch_sampler is not None
+        kind = type(self.dataset).__name__
+        ordering = self._shuffle or sampler is not None or batch_sampler is not None
         if self._iterable and not hasattr(self.dataset, "__iter__"):
             raise TypeError(f"a dataset needs __getitem__ or __iter__, and {kind} has neither")
         if isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset):
@@ -155,7 +165,8 @@ class DataLoader(Loader):
     def _make_connector(
         self, service: Service | None, timeout: float | None, in_order: bool, options: dict[str, Any]
     ) -> Connector:
-        sampled, executors = self._sampling is not None, options.pop("executors", None)
+        sampled = self._sampling is not None
+        executors = options.pop("executors", None)
         deals_itself = getattr(self.dataset, "_distributed", None) is not None  # Hugging Face's
         if deals_itself or (self._sampling is not None and self._sampling.replicas is not None):
             options |= {"num_consumers": None, "consumer_index": None, "job_name": None}
@@ -209,10 +220,13 @@ class DataLoader(Loader):
         if self._sampling is None:
             indices = Dataset.range(len(self.dataset)).with_options(seed=self._choose_seed())
             plan = plan_of(self._grouped(indices, None))
-            source, options = plan.steps[-1], plan.options
+            source = plan.steps[-1]
+            options = plan.options
         else:
-            source, options = Sampled(), Options(seed=self._choose_seed(), split_size=1)
-        name, code = type(self.dataset).__name__, (reader, reader.set_up)
+            source = Sampled()
+            options = Options(seed=self._choose_seed(), split_size=1)
+        name = type(self.dataset).__name__
+        code = (reader, reader.set_up)
         return Plan.of(Fetch(inputs=(source,), code=code, name=name, threads=1, random=False, has_setup=True), options)
 
     def _grouped(self, dataset: Dataset, collate: Callable[[Any], Any] | None) -> Dataset:
@@ -226,7 +240,9 @@ class DataLoader(Loader):
         return dataset if self._batched else dataset.map(self.collate_fn or torch.utils.data.default_convert)
 
     def _stream(self) -> Dataset:
-        size, shards, world = self.batch_size or 1, self._shards or 1, current_world()
+        size = self.batch_size or 1
+        shards = self._shards or 1
+        world = current_world()
         rank = (0, 1) if self._connector.settings.in_rounds else (world.rank, world.size)
         reader = IterableReader(
             *(self.dataset, self._batched, self.collate_fn, self.worker_init_fn, size, self.drop_last, shards),
@@ -246,7 +262,8 @@ class DataLoader(Loader):
             return len(self._sampling.source)  # type: ignore[arg-type]
         if self._sent and self.persistent_workers and self._plan().indexed:
             return super()._length()
-        samples, size = len(self.dataset), self.batch_size or 1
+        samples = len(self.dataset)
+        size = self.batch_size or 1
         return samples // size if self.drop_last else divide_up(samples, size)
 
     def _connect(self) -> ReadOptions:
@@ -325,7 +342,8 @@ class DataLoader(Loader):
             _first_orders.append(order)
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
-        state, memo = super().state_dict(unconsumed), {}
+        state = super().state_dict(unconsumed)
+        memo = {}
         if self._sampling is not None:
             runs = (self._run, self._run and self._run.before) if not state["after_end"] else ()
             run = next((run for run in runs if isinstance(run, SampledEpoch) and run.number == state["epoch"]), None)
@@ -339,9 +357,11 @@ class DataLoader(Loader):
             self._sampling.begin(epoch, checked=False)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        memo, before = _memo_of(state), (self._seed, self._built)
+        memo = _memo_of(state)
+        before = (self._seed, self._built)
         if self._given_seed is None and memo.get("seed") is not None:
-            self._seed, self._built = memo["seed"], None
+            self._seed = memo["seed"]
+            self._built = None
         try:
             super().load_state_dict(state)
         except BaseException:

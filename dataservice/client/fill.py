@@ -36,7 +36,8 @@ def fill_snapshots(
     progress: Callable[[Progress], object] = lambda _: None,
 ) -> list[Progress]:
     """Computes what is missing or damaged, and no step after the snapshots. Returns each one's last progress."""
-    snapshots, results = snapshots_in(plan_of(dataset)), []
+    snapshots = snapshots_in(plan_of(dataset))
+    results = []
     if not snapshots:
         raise InvalidArgument("this dataset has no snapshot to fill. Add .snapshot(path) after its costly steps")
     for snapshot in snapshots:

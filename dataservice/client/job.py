@@ -85,7 +85,8 @@ class Job:
         self._unreachable: tuple[float, str] | None = None
         self._staffed_at = time.monotonic()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._closing, self._failures = False, 0
+        self._closing = False
+        self._failures = 0
         self._is_cancelled = False
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
 
@@ -204,7 +205,8 @@ class Job:
             if self.client.id and not self._closing and self._secrets_sent_to != self.links.incarnation:
                 self._send_secrets(_CALL_SECONDS)
                 self._secrets_sent_to = self.links.incarnation
-            self._unreachable, self._failures = None, 0
+            self._unreachable = None
+            self._failures = 0
         except DataServiceError as error:
             self._failures += not isinstance(error, (Unavailable, DeadlineExceeded))
             if self._failures >= TRIES or self._closing:
@@ -289,10 +291,12 @@ class Job:
 
     def _hear(self, answer: pb.GetTasksResponse) -> None:
         if answer.cancelled:
-            self._closing, self.client.id = True, 0
+            self._closing = True
+            self.client.id = 0
             self._is_cancelled = True
             raise Cancelled(f"the job was cancelled on the dispatcher at {self._channel.address}")
-        self.links.timeout, self.client.may_merge = answer.timeout_seconds, answer.may_merge
+        self.links.timeout = answer.timeout_seconds
+        self.client.may_merge = answer.may_merge
         self.links.note_incarnation(answer.incarnation)
         if self.client.member is not None:
             self.client.member.learn(answer.claim_table)
@@ -317,7 +321,8 @@ class Job:
                 request = pb.ReleaseJobClientRequest(job_client_id=self.client.id)
                 self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)
         self._channel.close()
-        self._dataset, self._tend = "", None
+        self._dataset = ""
+        self._tend = None
 
     def close(self) -> None:
         """Safe in a finalizer. The job's thread does the work."""

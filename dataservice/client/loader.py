@@ -56,7 +56,8 @@ class Loader:
     """Made by `Dataset.distribute` and `from_dataset_id`. Each iterator runs the next epoch."""
 
     def __init__(self, connector: Connector) -> None:
-        self._connector, self._meter = connector, connector.meter
+        self._connector = connector
+        self._meter = connector.meter
         self._epoch: int | None = None
         self._epoch_was_set = False
         self._restored: Place | None = None
@@ -128,19 +129,24 @@ class Loader:
         self._prefetcher.forget_restored_epoch()
         self._restored = place
         if place is not None:
-            self._epoch, self._epoch_was_set, self._run = place.epoch, False, None
+            self._epoch = place.epoch
+            self._epoch_was_set = False
+            self._run = None
 
     def set_epoch(self, n: int) -> None:
         """Makes the next iterator run epoch `n`. A position that was restored in that epoch stays."""
         highest = _MAX_CLAIMED_EPOCH if self._options.claiming else arguments.MAX_COUNT
-        self._epoch, self._epoch_was_set = arguments.integer("the epoch", n, 0, highest), True
+        self._epoch = arguments.integer("the epoch", n, 0, highest)
+        self._epoch_was_set = True
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
         """The position after the latest batch that the loop has received, or `unconsumed` batches before that."""
         self._check_ordered()
-        steps, run = arguments.integer("unconsumed", unconsumed, 0, MAX_UNCONSUMED), self._run
+        steps = arguments.integer("unconsumed", unconsumed, 0, MAX_UNCONSUMED)
+        run = self._run
         while run is not None and steps > run.rounds:
-            steps, run = steps - run.rounds, run.before
+            steps = steps - run.rounds
+            run = run.before
         if run is None and unconsumed:
             raise InvalidArgument(
                 f"unconsumed={unconsumed}, but only the last {unconsumed - steps} batches can be stepped back over"
@@ -183,10 +189,12 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Where the time has gone since the loader began, with a "verdict". docs/tuning.md lists the keys."""
-        job, meter = self._job, self._meter
+        job = self._job
+        meter = self._meter
         if job is not None and not self._closed and (idle := meter.between_epochs_for) is not None:
             time.sleep(max(0.0, _LAST_REPORT_SECONDS - idle))
-        usage, budgeted = meter.usage(), self._options.prefetch_bytes is not None
+        usage = meter.usage()
+        budgeted = self._options.prefetch_bytes is not None
         startup = usage.waited_seconds if meter.startup_seconds is None else meter.startup_seconds
         stats = Stats(self._connector.plan, usage, startup, job.work() if job else None, budgeted)
         return stats.as_dict() | {"skipped": self._run.skips.total if self._run else 0}
@@ -233,14 +241,17 @@ class Loader:
 
     def _next_place(self) -> Place:
         """A loop that sets the epoch in which its state was saved, after the last batch, must not get that again."""
-        restored, epoch = self._restored, self.epoch if self._epoch is None else self._epoch
+        restored = self._restored
+        epoch = self.epoch if self._epoch is None else self._epoch
         if restored is not None and epoch in (restored.epoch, restored.epoch - restored.after_end):
             return restored
         return Place(epoch)
 
     def _run_epoch(self) -> Generator[Any, None, None]:
         options = self._connect()
-        plan, epoch, stride = self._plan(), self.epoch, options.share.consumers
+        plan = self._plan()
+        epoch = self.epoch
+        stride = options.share.consumers
         if (place := self._next_place()).epoch != epoch:
             logger.info("epoch %d had been read to its end when the state was saved", epoch)
             self._restore(place)
@@ -294,12 +305,16 @@ class Loader:
 
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
-        former, ranks = self._run, self._job.ranks if self._job else None
+        former = self._run
+        ranks = self._job.ranks if self._job else None
         run = self._prefetcher.claim(place, self._job, options) or self._new_epoch(place, options)
         self._connector.close_unread_jobs()
         if former is not None and (former.finished or former.is_over):
-            run.before, former.before = former, None
-        self._epoch, self._epoch_was_set, self._run = place.epoch + 1, False, run
+            run.before = former
+            former.before = None
+        self._epoch = place.epoch + 1
+        self._epoch_was_set = False
+        self._run = run
         self._restore(None)
         former = former if former is not None and former.open else None
         if ranks is not None:

@@ -50,7 +50,9 @@ class RankWatch:
     """
 
     def __init__(self, job_name: str, share: Share, clock: Callable[[], float], readers: range | None = None) -> None:
-        self._job_name, self._share, self._clock = job_name, share, clock
+        self._job_name = job_name
+        self._share = share
+        self._clock = clock
         self._readers = readers or range(share.consumers)
         self._runs: collections.deque[list[float]] = collections.deque(maxlen=_KEPT_RUNS)
         """The epoch, the start and the end of each recent iterator."""
@@ -98,7 +100,8 @@ class RankWatch:
             if one.reading and (own := self._epochs_at(now - one.age_seconds, _SKEW_SECONDS)) and one.epoch not in own
         ]
         if apart:
-            gap, own_epoch = apart[0][1], self.consumer.epoch
+            gap = apart[0][1]
+            own_epoch = self.consumer.epoch
             troubles["apart"] = (
                 f"the ranks are in different epochs ({_named(index for index, own in apart if own == gap)} in epoch "
                 f"{own_epoch + gap}, rank {self._share.index} in epoch {own_epoch}), so their batches overlap. A peek "

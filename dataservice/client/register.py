@@ -19,7 +19,8 @@ _ATTEMPT_SECONDS = 5.0
 
 def register_dataset(service: Service, dataset: Dataset, *, timeout: float | None = None) -> str:
     """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
-    limit, began = arguments.seconds("timeout", timeout), time.monotonic()
+    limit = arguments.seconds("timeout", timeout)
+    began = time.monotonic()
     channel = Channel("Dispatcher", address_of_service(service, limit).address)
     reports = WaitReports(began=0.0)
     packed = pack_to_register(plan_of(dataset), with_variables=not is_remote(service))

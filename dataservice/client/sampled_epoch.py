@@ -27,7 +27,8 @@ class SampledEpoch(Epoch):
     def __init__(
         self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions, order: Order, memo: dict[str, Any]
     ) -> None:
-        self._order, self.memo = order, memo
+        self._order = order
+        self.memo = memo
         self._first = order.between(0, options.share.consumers)
         """For padding."""
         order.between(origin.position, origin.position + options.share.consumers)

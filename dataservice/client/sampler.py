@@ -94,7 +94,8 @@ class Order:
     """One pass over a sampler. It may be endless, so it is read a stretch at a time."""
 
     def __init__(self, source: Iterable[Any], batched: bool) -> None:
-        self._batches, self._batched = iter(source), batched
+        self._batches = iter(source)
+        self._batched = batched
         self._ready: list[Any] = []
         self._ready_from = 0
         self.length: int | None = None
@@ -137,7 +138,9 @@ class Sampling:
     """`source` yields each batch's indices. A *memo* is JSON from which an epoch's order can be made again."""
 
     def __init__(self, source: Iterable[Any], batched: bool, generator: torch.Generator | None) -> None:
-        self.source, self._batched, self._generator = source, batched, generator
+        self.source = source
+        self._batched = batched
+        self._generator = generator
         self._layers: list[Any] = [source]
         while len(self._layers) < _NESTING:
             inner = (getattr(self._layers[-1], name, None) for name in ("batch_sampler", "sampler"))
@@ -235,7 +238,8 @@ class Sampling:
         return {"batch size": getattr(self.source, "batch_size", None), "number of ranks": self.replicas}
 
     def _read(self, epoch: int, history: list[int] | None) -> Order:
-        before, order = _global_states(), Order(self.source, self._batched)
+        before = _global_states()
+        order = Order(self.source, self._batched)
         order.global_states = {name: state for name, state in _global_states().items() if state != before[name]}
         self.mark_epoch()
         self._history = None if history is None or order.length is None else [*history, epoch]

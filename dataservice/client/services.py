@@ -50,7 +50,8 @@ def _resolved(resolver: ClusterResolver, timeout: float | None) -> ServiceAddres
     """A scheduler may start the dispatcher again elsewhere."""
     from dataservice.cluster.resolve import await_dispatcher, dispatcher_address  # loads every resolver
 
-    address, asked_at = await_dispatcher(resolver, timeout), time.monotonic()
+    address = await_dispatcher(resolver, timeout)
+    asked_at = time.monotonic()
 
     def ask_again() -> str | None:
         nonlocal asked_at

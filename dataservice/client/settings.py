@@ -40,9 +40,12 @@ class Settings:
         arguments.one_of("transport", transport, TRANSPORTS)
         arguments.one_of("remainder", remainder, REMAINDERS)
         arguments.one_of("target_workers", target_workers, ("any", "local"))
-        self.transport, self.compression, self.local_only = transport, compression, target_workers == "local"
+        self.transport = transport
+        self.compression = compression
+        self.local_only = target_workers == "local"
         self.converter = converter_for(framework, device, pin)
-        self.mode, self.job_name = ProcessingMode.parse(processing_mode), _checked_name(job_name)
+        self.mode = ProcessingMode.parse(processing_mode)
+        self.job_name = _checked_name(job_name)
         self.finds_rank = isinstance(num_consumers, str)
         self.chose_share = num_consumers is not None or job_name is not None
         """Whether the program has said what each rank is to get."""

@@ -90,7 +90,8 @@ class Stats:
         return math.ceil(executors * self.work.workers / self.work.executors)
 
     def _judge(self) -> tuple[str | None, str]:
-        work, waited = self.work, f"the loop waited {self._wait_share:.0%} of the time"
+        work = self.work
+        waited = f"the loop waited {self._wait_share:.0%} of the time"
         if work is not None and not work.workers and self.usage.waited_seconds:
             return "workers", "There are too few workers: the job has none."
         if self._too_little:
@@ -113,11 +114,12 @@ class Stats:
     def _judge_gpus(self, waited: str) -> tuple[str, str] | None:
         """A worker has one executor for such a step, however many it has for the others."""
         own = self._running - self._waited
-        for step in self.plan.steps if self.plan and own > 0 else ():
-            seconds = self._accounts.get(step.number, 0)
-            if isinstance(step, GpuMap) and seconds > _DOMINANT * self._running:
-                remedy = f"{counted(math.ceil(_HEADROOM * seconds / own), 'worker')} with GPUs would suffice"
-                return step.label, f"The step {step.label} is the bottleneck: {waited}; {remedy}."
+        if self.plan and own > 0:
+            for step in self.plan.steps:
+                seconds = self._accounts.get(step.number, 0)
+                if isinstance(step, GpuMap) and seconds > _DOMINANT * self._running:
+                    remedy = f"{counted(math.ceil(_HEADROOM * seconds / own), 'worker')} with GPUs would suffice"
+                    return step.label, f"The step {step.label} is the bottleneck: {waited}; {remedy}."
         return None
 
     def _judge_busy_workers(self, work: pb.JobOverview, waited: str) -> tuple[str, str]:

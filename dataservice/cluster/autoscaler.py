@@ -27,8 +27,12 @@ class Autoscaler:
     """It judges whole windows in which no worker came or went, so each change shows before the next is made."""
 
     def __init__(self, fewest: int, most: int, window: float, clock: Callable[[], float]) -> None:
-        self._fewest, self._most, self._window, self._clock = fewest, most, window, clock
-        self._first, self._began = Reading({}, {}), clock()
+        self._fewest = fewest
+        self._most = most
+        self._window = window
+        self._clock = clock
+        self._first = Reading({}, {})
+        self._began = clock()
         self._calm_needs: list[int] = []
         """The workers that would have sufficed, in each of the latest windows without waiting."""
         self.wanted = fewest
@@ -41,10 +45,13 @@ class Autoscaler:
             self._judge(reading, now - self._began)
         else:
             return
-        self._first, self._began = reading, now
+        self._first = reading
+        self._began = now
 
     def _judge(self, last: Reading, seconds: float) -> None:
-        present, waiting, busy = len(last.workers) - last.foreign, 0.0, 0.0
+        present = len(last.workers) - last.foreign
+        waiting = 0.0
+        busy = 0.0
         for job, totals in last.jobs.items():
             before = self._first.jobs.get(job, (0.0, 0.0, 0.0))
             waited, ran, worked = (max(0.0, now - then) for now, then in zip(totals, before, strict=True))

@@ -23,7 +23,8 @@ _by_process: dict[int, _Embedded] = {}
 
 def embedded_cluster(executors: int | None) -> EmbeddedCluster:
     """A cluster that has been given up is replaced, so that a later loader gets a new try."""
-    state, count = _by_process.setdefault(os.getpid(), _Embedded()), executors or linux.usable_cores()
+    state = _by_process.setdefault(os.getpid(), _Embedded())
+    count = executors or linux.usable_cores()
     with state.lock, linux.unpinned():
         cluster = state.by_executors.get(count)
         if cluster is None or cluster.failure is not None:

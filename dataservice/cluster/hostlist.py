@@ -21,7 +21,8 @@ def expand_hosts(text: str) -> list[str]:
         if entry in ("[", "]"):
             raise InvalidArgument(f"the host list {text!r:.200} has a {entry!r} without its partner")
         pieces = re.split(r"[\[\]]", entry)
-        literals, brackets = pieces[::2], [_ranges(piece, text) for piece in pieces[1::2]]
+        literals = pieces[::2]
+        brackets = [_ranges(piece, text) for piece in pieces[1::2]]
         widths = [max(max(width, len(str(span[-1]))) for span, width in bracket) for bracket in brackets]
         if sum(map(len, literals)) + sum(widths) > MAX_NAME:
             raise InvalidArgument(f"the host list {text!r:.200} has a name of more than {MAX_NAME} characters")

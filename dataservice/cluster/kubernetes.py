@@ -44,7 +44,8 @@ class KubernetesClusterResolver(ClusterResolver):
                 raise errors.InvalidArgument(f"the selector of the job {job!r} is empty, and would match every pod")
         if namespace is not None and not re.fullmatch("[a-z0-9-]{1,63}", arguments.text("namespace", namespace)):
             raise errors.InvalidArgument(f"{namespace!r:.100} is not the name of a Kubernetes namespace")
-        self._jobs, self._namespace = dict(jobs), namespace
+        self._jobs = dict(jobs)
+        self._namespace = namespace
         self._port = arguments.integer("port", port, 1, 65535)
 
     def cluster_spec(self) -> ClusterSpec:
@@ -84,8 +85,10 @@ def _library(module: str) -> Any:
 
 def _connect() -> tuple[Any, str]:
     """A client with the current credentials, since tokens rotate, and the namespace that goes with them."""
-    client, config = _library("kubernetes.client"), _library("kubernetes.config")
-    settings, in_pod = client.Configuration(), "KUBERNETES_SERVICE_HOST" in os.environ
+    client = _library("kubernetes.client")
+    config = _library("kubernetes.config")
+    settings = client.Configuration()
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
     settings.retries = False
     try:
         if in_pod:
@@ -102,8 +105,10 @@ def _connect() -> tuple[Any, str]:
 
 
 def _pods(connection: Any, namespace: str, selector: str) -> Iterator[Any]:
-    client, urllib3 = _library("kubernetes.client"), _library("urllib3")
-    server, token = f"the Kubernetes API server at {connection.configuration.host}", None
+    client = _library("kubernetes.client")
+    urllib3 = _library("urllib3")
+    server = f"the Kubernetes API server at {connection.configuration.host}"
+    token = None
     while True:
         try:
             answer = client.CoreV1Api(connection).list_namespaced_pod(

@@ -47,7 +47,8 @@ class _Server:
     error_file: last_error.ErrorFile
 
     def __init__(self, role: str, *flags: str) -> None:
-        self.role, self.flags = role, flags
+        self.role = role
+        self.flags = flags
         self.parent_pipe, self.theirs = socket.socketpair()
         self.parent_pipe.setblocking(True)  # whatever socket.setdefaulttimeout() says
         self.restarts = restarts.Restarts(time.monotonic)
@@ -146,7 +147,8 @@ class LocalCluster:
         default = max(1, linux.usable_cores() // max(count, 1))
         self._executors = arguments.optional_integer("executors", executors, 1, 4096) or default
         self._servers: list[_Server] = []
-        self._lock, self._token = threading.Lock(), tokens.for_local_cluster()
+        self._lock = threading.Lock()
+        self._token = tokens.for_local_cluster()
         self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
         try:
             dispatcher = _Server("dispatcher", *_work_dir_flags(work_dir))

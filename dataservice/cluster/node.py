@@ -34,7 +34,8 @@ class NodeCluster:
 
     def __init__(self, run: str, executors: int | None) -> None:
         name = hashlib.sha256(repr((os.getuid(), sys.executable, run, executors)).encode()).hexdigest()[:32]
-        self._name, self._executors = linux.local_socket_address(f"dataservice-node-{name}") or "", executors
+        self._name = linux.local_socket_address(f"dataservice-node-{name}") or ""
+        self._executors = executors
         self._lock = threading.Lock()
         self._daemon: tuple[subprocess.Popen[bytes], last_error.ErrorFile] | None = None
         """The present daemon, if this rank has started it."""

@@ -77,7 +77,9 @@ class HeadActor:
     """Runs the dispatcher, and keeps as many workers as the autoscaler wants. It owns them, so they end with it."""
 
     def __init__(self, token: str, settings: Settings) -> None:
-        self._ray, self._token, self._settings = import_ray(), token, settings
+        self._ray = import_ray()
+        self._token = token
+        self._settings = settings
         self._worker_class = self._ray.remote(WorkerActor)
         self._members: list[_Member] = []
         self._autoscaler = Autoscaler(settings.fewest, settings.most, settings.window, time.monotonic)
@@ -186,19 +188,20 @@ class HeadActor:
     def _collect(self) -> None:
         """Notes the workers that have joined, and forgets those that have ended."""
         members = {member.outcome: member for member in self._members}
-        for outcome in self._ray.wait(list(members), num_returns=len(members), timeout=0)[0] if members else ():
-            member = members[outcome]
-            try:
-                result = self._ray.get(outcome)
-            except self._ray.exceptions.RayError as error:
-                # A worker that has joined fails this call only when its actor or its node is killed.
-                status = 1 if member.address is None else -signal.SIGKILL
-                self._replace(member, status, f"failed: {getattr(error, 'cause', None) or error}")
-                continue
-            if member.address is None:
-                member.address, member.outcome = result, member.actor.wait.remote()
-            else:
-                self._replace(member, *result)
+        if members:
+            for outcome in self._ray.wait(list(members), num_returns=len(members), timeout=0)[0]:
+                member = members[outcome]
+                try:
+                    result = self._ray.get(outcome)
+                except self._ray.exceptions.RayError as error:
+                    # A worker that has joined fails this call only when its actor or its node is killed.
+                    status = 1 if member.address is None else -signal.SIGKILL
+                    self._replace(member, status, f"failed: {getattr(error, 'cause', None) or error}")
+                    continue
+                if member.address is None:
+                    member.address, member.outcome = result, member.actor.wait.remote()
+                else:
+                    self._replace(member, *result)
 
     def _forget(self, member: _Member) -> None:
         self._members = [other for other in self._members if other is not member]
@@ -221,7 +224,8 @@ class HeadActor:
             logger.warning("the worker at %s is lost, and is replaced: it %s", member.address, description)
 
     def _resize(self, wanted: int) -> None:
-        now, executors = time.monotonic(), self._settings.executors
+        now = time.monotonic()
+        executors = self._settings.executors
         active = sorted((one for one in self._members if not one.draining), key=lambda one: one.address is None)
         for member in active[wanted:]:
             if member.address is None:

@@ -53,7 +53,8 @@ class RayCluster(RayClusterResolver):
         executors = arguments.optional_integer("executors", executors, 1, 4096)
         if not 3 <= arguments.real("window", window) <= 3600:  # trainers and workers report only once a second
             raise InvalidArgument(f"window must be from 3 to 3600 seconds, not {window}")
-        flags, options = _work_dir_flags(work_dir), _checked_options(worker_options)
+        flags = _work_dir_flags(work_dir)
+        options = _checked_options(worker_options)
         token = given.reveal() if (given := tokens.explicit()) else secrets.token_hex(32)
         self._ray = ray = import_ray()
         if not ray.is_initialized():

@@ -23,7 +23,8 @@ _MAX_PAUSE = 5.0
 
 def dispatcher_address(resolver: ClusterResolver) -> str:
     """Task 0 of the job `dispatcher`, as it is now."""
-    spec, source = spec_of(resolver), type(resolver).__name__
+    spec = spec_of(resolver)
+    source = type(resolver).__name__
     if DISPATCHER not in spec.jobs or 0 not in spec.task_indices(DISPATCHER):
         sizes = ", ".join(f"{spec.num_tasks(job)} in {job!r}" for job in spec.jobs) or "none"
         raise NotFound(f"{source} gives no task 0 of a job {DISPATCHER!r}. The tasks that it gives are: {sizes}")
@@ -42,7 +43,9 @@ def await_dispatcher(
     clock: Callable[[], float] = time.monotonic,
 ) -> str:
     """Waits, with warnings, for a dispatcher that a scheduler may yet start. `pause` may raise to end the wait."""
-    began, report_at, seconds = clock(), 0.0, 0.25
+    began = clock()
+    report_at = 0.0
+    seconds = 0.25
     while True:
         try:
             return dispatcher_address(resolver)

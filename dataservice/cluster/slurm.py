@@ -45,7 +45,8 @@ class SlurmClusterResolver(ClusterResolver):
         groups = _groups()
         host = _read("SLURM_JOB_NODELIST" + groups[0], _some_hosts)[0]
         port = self._port or _PORTS[_read("SLURM_JOB_ID" + groups[0], int) % len(_PORTS)]
-        cluster, tasks = {DISPATCHER: [join_address(host, port)]}, self._tasks(groups)
+        cluster = {DISPATCHER: [join_address(host, port)]}
+        tasks = self._tasks(groups)
         for name, size in self._jobs.items():
             cluster[name] = list(itertools.islice(tasks, size))
             if len(cluster[name]) < size:

@@ -34,7 +34,8 @@ def _output_aside() -> Iterator[None]:
 
 def _read(loader: Loader, seconds: float, step_seconds: float) -> dict[str, Any]:
     """Through as many epochs as fit, with the clock starting at the first element. Ctrl-C ends it early."""
-    began, later = None, 0
+    began = None
+    later = 0
     try:
         while began is None or time.monotonic() - began < seconds:
             for _ in loader:
@@ -48,7 +49,8 @@ def _read(loader: Loader, seconds: float, step_seconds: float) -> dict[str, Any]
     except KeyboardInterrupt:
         if began is None:
             raise
-    elapsed, stats = time.monotonic() - began, loader.stats()
+    elapsed = time.monotonic() - began
+    stats = loader.stats()
     deadline = time.monotonic() + _LAST_REPORT_SECONDS
     while not stats["step_seconds"] and time.monotonic() < deadline:  # the workers report once a second
         time.sleep(_POLL_SECONDS)
@@ -57,7 +59,8 @@ def _read(loader: Loader, seconds: float, step_seconds: float) -> dict[str, Any]
 
 
 def _lines(stats: dict[str, Any], simulated: bool) -> list[str]:
-    steps, busy = stats["step_seconds"], sum(stats["step_seconds"].values())
+    steps = stats["step_seconds"]
+    busy = sum(stats["step_seconds"].values())
     rows = [(percent(seconds / busy), f"{seconds:.2f}", name) for name, seconds in steps.items()]
     return [
         f"{rate(stats['elements_per_second'])} elements/s, {data_rate(stats['bytes_per_second'])}, on "

@@ -9,7 +9,8 @@ from dataservice.client.fill import Progress, fill_snapshots
 from dataservice.command import service, target
 from dataservice.command.terminal import is_terminal, rate, tame
 
-_BAR_SECONDS, _LINE_SECONDS = 0.1, 10.0
+_BAR_SECONDS = 0.1
+_LINE_SECONDS = 10.0
 _BAR_WIDTH = 24
 
 
@@ -17,7 +18,8 @@ class ProgressBar:
     """One line that is drawn again on a terminal, and elsewhere a plain line now and then."""
 
     def __init__(self, on_terminal: bool, clock: Callable[[], float] = time.monotonic) -> None:
-        self._on_terminal, self._clock = on_terminal, clock
+        self._on_terminal = on_terminal
+        self._clock = clock
         self._latest: Progress | None = None
         self._began = self._shown_at = 0.0
 
@@ -39,7 +41,8 @@ class ProgressBar:
         self._latest = None
 
     def _show(self, progress: Progress, now: float) -> None:
-        self._shown_at, (_, stored, total) = now, progress
+        self._shown_at = now
+        (_, stored, total) = progress
         speed = stored / (now - self._began) if now > self._began else 0
         text = f"{stored:,} of {total:,} elements ({100 * stored // total}%)" if total else f"{stored:,} elements"
         text += f", {rate(speed)}/s"
@@ -58,7 +61,8 @@ def main() -> None:
         "Computes what is missing of each .snapshot(path) in a dataset, on workers, and runs no step after them. "
         "If it is interrupted, what is stored stays, and the next run goes on from there.",
     )
-    options, bar = service.parse(parser), ProgressBar(is_terminal())
+    options = service.parse(parser)
+    bar = ProgressBar(is_terminal())
     dataset = target.load(options.dataset)
     try:
         filled = fill_snapshots(

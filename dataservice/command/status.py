@@ -14,7 +14,9 @@ from dataservice.errors import DeadlineExceeded, Unavailable
 _WATCH_SECONDS = 1.0
 _JOB_HEADS = "JOB", "NAME", ">EPOCH", ">POSITION", ">ELEMENTS/S", ">DATA", ">WAITING", ">CLIENTS", "PIPELINE"
 # The cursor goes home, and long lines are cut instead of wrapped.
-_BEGIN_SCREEN, _END_LINE, _END_SCREEN = "\x1b[H\x1b[?7l", "\x1b[K\n", "\x1b[J\x1b[?7h"
+_BEGIN_SCREEN = "\x1b[H\x1b[?7l"
+_END_LINE = "\x1b[K\n"
+_END_SCREEN = "\x1b[J\x1b[?7h"
 
 
 def _job_row(job: dict[str, Any]) -> list[object]:
@@ -28,7 +30,8 @@ def _worker_table(workers: list[dict[str, Any]], watching: bool) -> list[str]:
 
     def row(worker: dict[str, Any]) -> list[object]:
         gpus = f"{sum(gpu['granted'] for gpu in worker['gpus'])} of {len(worker['gpus'])} granted"
-        state, busy = "draining" if worker["draining"] else "serving", [percent(worker["busy_share"])] * watching
+        state = "draining" if worker["draining"] else "serving"
+        busy = [percent(worker["busy_share"])] * watching
         return [worker["address"], state, worker["executors"], *busy, worker["tasks"], gpus if worker["gpus"] else "-"]
 
     return table(["WORKER", "STATE", ">EXECUTORS", *[">BUSY"] * watching, ">JOBS", "GPUS"], map(row, workers))
@@ -84,7 +87,8 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, one line each time")
     parser.add_argument("--watch", action="store_true", help="show it again every second, until Ctrl-C")
-    options, activity = service.parse(parser), Activity()
+    options = service.parse(parser)
+    activity = Activity()
     with service.Service(options) as dispatcher:
         activity.observe(dispatcher.overview(), time.monotonic())
         if options.watch:

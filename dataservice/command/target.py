@@ -86,7 +86,8 @@ def load(target: str) -> Dataset:
             inspect.signature(found).bind()
         except TypeError as error:
             raise InvalidArgument(f"{target} cannot be called without arguments: {error}") from None
-        found, verb = found(), "returns"
+        found = found()
+        verb = "returns"
     if not isinstance(found, Dataset):
         advice = ". Name the dataset before distribute()" * (type(found).__name__ == "Loader")
         raise InvalidArgument(f"{target} {verb} a value of type {type(found).__name__}, not a Dataset{advice}")

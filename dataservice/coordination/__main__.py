@@ -26,10 +26,12 @@ def _parse() -> argparse.Namespace:
 
 
 async def _serve(options: argparse.Namespace) -> None:
-    loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stopped = asyncio.Event()
     shell = serving.Shell("coordination", options, lambda: loop.call_soon_threadsafe(stopped.set))
     loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in
-    service, server = CoordinationService(), async_server(shell.auth, Health(["Coordination"], stopped.is_set))
+    service = CoordinationService()
+    server = async_server(shell.auth, Health(["Coordination"], stopped.is_set))
     server.add_generic_rpc_handlers(service.handlers)
     address = shell.bind(server)
     await server.start()

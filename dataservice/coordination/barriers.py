@@ -34,7 +34,8 @@ class _Use:
 
 class Barriers:
     def __init__(self, group: str, size: int) -> None:
-        self._group, self._everyone = group, frozenset(range(size))
+        self._group = group
+        self._everyone = frozenset(range(size))
         self._uses: dict[str, list[_Use]] = {}
         """Oldest first, and only those that some task has yet to reach, so that passed barriers cost nothing."""
 

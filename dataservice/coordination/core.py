@@ -150,8 +150,10 @@ class Coordinator:
         call.answer(DONE)
 
     def _heartbeat(self, member: Member, knows_error: bool, call: Call) -> None:
-        group, earlier = member.group, member.heartbeat
-        member.heard_at, member.heartbeat = self._clock(), call
+        group = member.group
+        earlier = member.heartbeat
+        member.heard_at = self._clock()
+        member.heartbeat = call
         call.on_hang_up = lambda: self._drop(member, "closed its connection without a shutdown. See its own output")
         if earlier is not None:
             earlier.answer(DONE)
@@ -184,7 +186,8 @@ class Coordinator:
             failed, _ = self._latecomers.pop(group, (None, 0))
             if group.error is not None and len(group.seen) < group.size and len(self._failed_early) < limits.MAX_GROUPS:
                 remains = Group(group.name, group.size)  # without its keys
-                remains.seen, remains.error = group.seen | (failed.seen if failed else set()), group.error
+                remains.seen = group.seen | (failed.seen if failed else set())
+                remains.error = group.error
                 self._failed_early[group.name] = remains, self._clock()
         self._retry_claims(group)
 

@@ -28,14 +28,16 @@ class Member:
 
 class Group:
     def __init__(self, name: str, size: int) -> None:
-        self.name, self.size = name, size
+        self.name = name
+        self.size = size
         self.members: dict[int, Member] = {}
         self.seen: set[int] = set()
         """The tasks that have ever joined, or have been told the error on arrival."""
         self.claims: dict[Call, pb.RegisterTaskRequest] = {}
         """Registrations that wait to learn whether the members in their way are alive."""
         self.error: GroupError | None = None
-        self.store, self.barriers = Store(name), Barriers(name, size)
+        self.store = Store(name)
+        self.barriers = Barriers(name, size)
         self._devices: dict[int, pb.GroupTaskDevices] = {}
         self._meeting: dict[Call, None] = {}
         self._ending: set[int] = set()

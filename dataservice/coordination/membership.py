@@ -169,7 +169,8 @@ class Membership:
         return Cancelled(f"{self._title} has left it. Make a new Agent to join again")
 
     def _beat(self) -> None:
-        deadline, sent_at = self._heartbeat_timeout + MARGIN, time.monotonic()
+        deadline = self._heartbeat_timeout + MARGIN
+        sent_at = time.monotonic()
 
         def done(result: Outcome) -> None:
             # A deadline that is noticed late means that this process was frozen. The next heartbeat learns the rest.
@@ -194,7 +195,8 @@ class Membership:
         while True:
             with self._changed:
                 self._changed.wait_for(has_news, self._heartbeat_timeout / _BEATS_PER_TIMEOUT)
-                error, over = self._error, self._closed or self._lost
+                error = self._error
+                over = self._closed or self._lost
             if over:
                 self._channel.close()
             else:

@@ -33,7 +33,9 @@ class Store:
                 f"the service has no room for the key {key!r}: all its groups together may hold "
                 f"{limits.MAX_SERVICE_BYTES} bytes. Delete the keys that are no longer needed"
             )
-        self._replies[key], self._sizes[key], self.size = pb.CoordinationReply(value=value), size, total
+        self._replies[key] = pb.CoordinationReply(value=value)
+        self._sizes[key] = size
+        self.size = total
         for call in [call for call, wanted in self._waiting.items() if wanted == key]:
             call.answer(self._replies[key])
 

@@ -143,7 +143,8 @@ class Dataset(FileSources):
         names = [str(name) for name in named]
         whole = rules.integer_weights([f"dataset {name}" for name in names], shares)
         inputs, options = _joined(list(itertools.compress(named.values(), whole)))
-        names, whole = list(itertools.compress(names, whole)), list(filter(None, whole))
+        names = list(itertools.compress(names, whole))
+        whole = list(filter(None, whole))
         by_name = isinstance(datasets, Mapping) and len(set(names)) == len(names)
         return Dataset(Mix(inputs=inputs, names=names, weights=whole, until_last=stop == "all", named=by_name), options)
 
@@ -464,7 +465,8 @@ class Dataset(FileSources):
         return self._last.length != 0
 
     def __getitem__(self, index: int) -> Any:
-        position, length = (arguments.integer("a dataset's index", index, -ENDLESS, ENDLESS - 1), self._step.length)
+        position = arguments.integer("a dataset's index", index, -ENDLESS, ENDLESS - 1)
+        length = self._step.length
         if not self._step.indexed or length is None:
             raise TypeError(f"elements have no index by the time of {self._step.label}. Use skip(n), or iterate")
         if position < 0:

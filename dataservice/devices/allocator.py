@@ -28,7 +28,8 @@ class GpuAllocator:
     def __init__(
         self, gpus: Listing | None = None, *, name: str | None = None, ledger: str | os.PathLike[str] | None = None
     ) -> None:
-        self._ledger, self._inventory = Ledger(ledger, name), discover(gpus)
+        self._ledger = Ledger(ledger, name)
+        self._inventory = discover(gpus)
         self._lock = threading.RLock()
         self._record: Record = {}
         self._closed = False
@@ -37,7 +38,8 @@ class GpuAllocator:
         self, owner: str, count: int, *, timeout: float = MAX_WAIT_SECONDS, cancel: threading.Event | None = None
     ) -> Assignment:
         """Waits only if the GPUs of owners that are shutting down would make up the number."""
-        request, cancel = Request(self, owner, count, timeout), cancel or threading.Event()
+        request = Request(self, owner, count, timeout)
+        cancel = cancel or threading.Event()
         while not cancel.is_set():
             if (assignment := request.attempt()) is not None:
                 return assignment
@@ -85,7 +87,8 @@ class GpuAllocator:
     def close(self) -> None:
         """Releases every grant, and cancels the requests that wait."""
         with self._lock:
-            self._closed, self._record = True, {}
+            self._closed = True
+            self._record = {}
             self._ledger.close()
 
     def __enter__(self) -> "GpuAllocator":
@@ -147,8 +150,11 @@ class Request:
             raise InvalidArgument(f"owner must have 1 to {MAX_OWNER_LENGTH} characters, not {len(owner)}")
         if not 0 <= arguments.real("timeout", timeout) <= MAX_WAIT_SECONDS:
             raise InvalidArgument(f"timeout must be from 0 to {MAX_WAIT_SECONDS:g} seconds, not {timeout}")
-        self.owner, self._count = owner, arguments.integer("count", count)
-        self._allocator, self._timeout, self._deadline = allocator, float(timeout), time.monotonic() + timeout
+        self.owner = owner
+        self._count = arguments.integer("count", count)
+        self._allocator = allocator
+        self._timeout = float(timeout)
+        self._deadline = time.monotonic() + timeout
 
     def attempt(self) -> Assignment | None:
         """None means: ask again."""

@@ -22,7 +22,8 @@ class BackgroundAllocator:
     def __init__(self, allocator: GpuAllocator) -> None:
         self._allocator = allocator
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         # The thread's own.
         self._waiting: dict[Request, Done] = {}
         self._unstored: dict[str, Callable[[str], None]] = {}

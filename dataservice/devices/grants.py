@@ -74,7 +74,8 @@ class Grants:
         """The free GPUs, if they are enough. None if they will be once the owners that are shutting down have gone."""
         # Most drivers show a process only one MIG instance.
         usable = [gpu for gpu in self.inventory.allowed if count == 1 or gpu.instance is None]
-        taken, kept = self._taken(), self._taken(for_good=True)
+        taken = self._taken()
+        kept = self._taken(for_good=True)
         free = [gpu for gpu in usable if gpu.uuid not in taken]
         if len(free) >= count:
             return free
@@ -98,7 +99,8 @@ class Grants:
         return {name: grant for name, grant in self.own.items() if name != owner}
 
     def recovering(self, record: Record, owners: Collection[str]) -> Record:
-        allowed, taken = {gpu.uuid for gpu in self.inventory.allowed}, self._taken()
+        allowed = {gpu.uuid for gpu in self.inventory.allowed}
+        taken = self._taken()
         for owner, grant in record.items():
             if owner not in owners:
                 raise FailedPrecondition(f"no grant was recovered: the owner {owner!r} is not known")

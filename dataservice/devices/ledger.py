@@ -63,7 +63,8 @@ class Ledger:
         if name is not None and not re.fullmatch(r"[\w.-]{1,100}", arguments.text("name", name), re.ASCII):
             raise InvalidArgument(f"name must be 1 to 100 letters, digits, dots, dashes or underscores, not {name!r}")
         stem = f"{os.getpid()}-{secrets.token_hex(8)}" if name is None else f"{_NAMED}{os.geteuid()}-{name}"
-        self._name, self._file = name, stem + _RECORD
+        self._name = name
+        self._file = stem + _RECORD
         self._folder = -1
         self._held: int | None = None
 
@@ -156,7 +157,8 @@ class Ledger:
             os.unlink(file, dir_fd=self._folder)
 
     def _hold(self, descriptor: int | None) -> None:
-        former, self._held = self._held, descriptor
+        former = self._held
+        self._held = descriptor
         if former is not None:
             os.close(former)
 

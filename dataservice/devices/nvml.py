@@ -86,7 +86,8 @@ class _Driver:
                 yield instance, name, part
 
     def gpus(self) -> list[Gpu]:
-        nvml, found = self._nvml, []
+        nvml = self._nvml
+        found = []
         for index, whole_uuid, handle in self._whole_gpus():
             pci = self._ask(nvml.nvmlDeviceGetPciInfo, handle)
             whole = Gpu(

@@ -52,7 +52,8 @@ class DeviceResolver:
         if tasks is not None and not isinstance(tasks, Mapping):
             raise TypeError(f"tasks must map task names to addresses, not be a {type(tasks).__name__}")
         self._tasks = {} if tasks is None else tasks
-        self._own_task, self._timeout = arguments.text("own_task", own_task), arguments.seconds("timeout", timeout)
+        self._own_task = arguments.text("own_task", own_task)
+        self._timeout = arguments.seconds("timeout", timeout)
         self._local = _localities(status_of(discover(gpus).allowed))
         self._lock = threading.Lock()
         self._remote: dict[str, Future[list[Locality]]] = {}
@@ -123,5 +124,6 @@ def _localities(status: DevicesStatus) -> list[Locality]:
 
 
 def _some(names: list[str]) -> str:
-    shown, more = ", ".join(map(repr, names[:_NAMES_IN_ERRORS])) or "none", len(names) - _NAMES_IN_ERRORS
+    shown = ", ".join(map(repr, names[:_NAMES_IN_ERRORS])) or "none"
+    more = len(names) - _NAMES_IN_ERRORS
     return f"{shown} and {more} more" if more > 0 else shown

@@ -21,7 +21,8 @@ from dataservice.wire.messages import valid_text
 
 logger = logging.getLogger("dataservice.dispatcher")
 
-_PORT, _PAGE_PORT = 5050, 5080
+_PORT = 5050
+_PAGE_PORT = 5080
 _LAST_CALLS_SECONDS = 0.2
 
 
@@ -99,7 +100,8 @@ async def _show_page(shell: serving.Shell, listener: socket.socket, server: Disp
 
 
 async def _serve(options: argparse.Namespace) -> None:
-    loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stopped = asyncio.Event()
     shell = serving.Shell("dispatcher", options, lambda: loop.call_soon_threadsafe(stopped.set))
     if shell.has_signals:
         loop.add_signal_handler(signal.SIGTERM, stopped.set)  # wakes the loop, whichever thread the signal lands in

@@ -42,7 +42,8 @@ class _Window:
     """The recent values of some counts that only grow."""
 
     def __init__(self, seconds: float, gap: float) -> None:
-        self._seconds, self._gap = seconds, gap
+        self._seconds = seconds
+        self._gap = gap
         self._samples: collections.deque[tuple[float, Counts]] = collections.deque(maxlen=_MAX_SAMPLES)
 
     def add(self, now: float, counts: Counts) -> Counts:
@@ -55,7 +56,8 @@ class _Window:
 
     def recent(self) -> tuple[float, Counts]:
         """Its length in seconds, and the growth in that time. From report to report, or a steady rate would swing."""
-        first, last = self._samples[0], self._samples[-1]
+        first = self._samples[0]
+        last = self._samples[-1]
         reports = [later for earlier, later in itertools.pairwise(self._samples) if later[1] != earlier[1]]
         if len(reports) < 2 and last[0] - first[0] < self._gap:  # too soon to tell, even that nothing happens
             first = last
@@ -78,7 +80,8 @@ class Activity:
         self._windows: dict[tuple[str, int], _Window] = {}
 
     def observe(self, overview: pb.Overview, now: float) -> None:
-        former, self._windows = self._windows, {}
+        former = self._windows
+        self._windows = {}
 
         def follow(key: tuple[str, int], counts: Counts) -> tuple[float, Counts]:
             window = self._windows[key] = former.get(key) or _Window(*_TIMING[key[0]])
@@ -86,14 +89,17 @@ class Activity:
                 self.totals[name] += step
             return window.recent()
 
-        self.jobs, self.workers = [], []
+        self.jobs = []
+        self.workers = []
         waited = running = 0.0
         for job in overview.jobs:
             counts = {name: _finite(getattr(job.usage, name)) for name in _USAGE}
             seconds, grown = follow(("job", job.job_id), counts)
             if not seconds or grown == counts:  # its whole life, which may have begun before a restart
-                seconds, grown = counts["running_seconds"] / max(1, job.clients), counts
-            waited, running = waited + grown["waited_seconds"], running + grown["running_seconds"]
+                seconds = counts["running_seconds"] / max(1, job.clients)
+                grown = counts
+            waited = waited + grown["waited_seconds"]
+            running = running + grown["running_seconds"]
             self.jobs.append(_job(job) | counts | _rates(seconds, grown))
         for worker in overview.workers:
             counts = {"busy_seconds": _finite(worker.load.busy_seconds)}

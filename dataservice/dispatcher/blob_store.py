@@ -24,10 +24,13 @@ class BlobStore:
     def __init__(
         self, clock: Callable[[], float], folder: BlobFolder | None = None, max_bytes: int = MAX_BYTES
     ) -> None:
-        self._clock, self._folder, self._max_bytes = clock, folder, max_bytes
+        self._clock = clock
+        self._folder = folder
+        self._max_bytes = max_bytes
         self._files: dict[str, BlobFile] = {}
         if folder is not None:
-            self._files, folder.loaded = folder.loaded, {}
+            self._files = folder.loaded
+            folder.loaded = {}
         self._sizes = {digest: os.fstat(file.descriptor).st_size for digest, file in self._files.items()}
         self._arriving: list[int] = []
         self._unclaimed: dict[str, float] = {}

@@ -26,8 +26,10 @@ class Claims:
     ) -> None:
         self.claim_table = pb.ClaimTable()
         self.claim_table.CopyFrom(claim_table)
-        self._store, self._clock = store, clock
-        self._opens_at, self._patience = opens_at, patience
+        self._store = store
+        self._clock = clock
+        self._opens_at = opens_at
+        self._patience = patience
         self._absent = {
             token: clock() + patience for token, member in claim_table.members.items() if not member.job_client_id
         }
@@ -100,7 +102,8 @@ class Claims:
                 claim_table.handed_back[number].CopyFrom(unread)
         if theirs.version <= self._adopted:
             return
-        self._adopted, claim_table.version = theirs.version, max(claim_table.version, theirs.version)
+        self._adopted = theirs.version
+        claim_table.version = max(claim_table.version, theirs.version)
         for token in self._absent.keys() - theirs.members.keys():
             del self._absent[token], claim_table.members[token]
         for token, member in theirs.members.items():
@@ -108,8 +111,10 @@ class Claims:
                 self._absent[token] = self._clock() + self._patience
             own = claim_table.members[token]
             if member.sequence >= own.sequence:
-                own.epoch, own.sequence = member.epoch, member.sequence
-                own.first_split, own.splits = member.first_split, member.splits
+                own.epoch = member.epoch
+                own.sequence = member.sequence
+                own.first_split = member.first_split
+                own.splits = member.splits
 
     @property
     def is_open(self) -> bool:
@@ -118,7 +123,8 @@ class Claims:
 
     def claim_handed_back(self, request: pb.ClaimSplitsRequest) -> pb.Unread | None:
         """Once the claim table is open. A repeated request gets the same range."""
-        token, sequence = request.check_in.token, request.check_in.sequence
+        token = request.check_in.token
+        sequence = request.check_in.sequence
         taken = self._taken_by(token, sequence)
         if taken is not None or sequence <= self.claim_table.members[token].sequence:
             return taken
@@ -137,7 +143,8 @@ class Claims:
     def claim(self, request: pb.ClaimSplitsRequest) -> tuple[int, int] | None:
         """The first split and the count. None while an earlier process's claims may be unknown."""
         self.check_in(request.job_client_id, request.check_in)
-        token, epoch = request.check_in.token, request.check_in.epoch
+        token = request.check_in.token
+        epoch = request.check_in.epoch
         member = self.claim_table.members[token]
         if not self.is_open:
             return None
@@ -145,7 +152,8 @@ class Claims:
             if request.begins:
                 self._forget_epochs(token if request.again else None)
             over = epoch < self.claim_table.forgotten_below
-            member.sequence, member.splits = request.check_in.sequence, max(1, min(request.splits, _MAX_CLAIM))
+            member.sequence = request.check_in.sequence
+            member.splits = max(1, min(request.splits, _MAX_CLAIM))
             member.first_split = ENDLESS if over else self.claim_table.next_splits[epoch]
             if not over:
                 self.claim_table.next_splits[epoch] = min(member.first_split + member.splits, ENDLESS)

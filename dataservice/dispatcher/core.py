@@ -48,8 +48,11 @@ class Dispatcher:
         state: State | None = None,
         dataset_secrets: dict[str, types_pb2.Secrets] | None = None,
     ) -> None:
-        self._clock, self._worker_timeout, self._client_timeout = clock, worker_timeout, client_timeout
-        self.state, self._incarnation = state or State(), random_ids.new_id()
+        self._clock = clock
+        self._worker_timeout = worker_timeout
+        self._client_timeout = client_timeout
+        self.state = state or State()
+        self._incarnation = random_ids.new_id()
         self._claims_open_at = clock() + GATHER_SECONDS * (state is None)
         self._secrets = dataset_secrets or {}
         """By dataset id. They are not part of `state`, so they never reach the journal."""
@@ -65,7 +68,8 @@ class Dispatcher:
 
     def _rebuild_soft_state(self) -> None:
         """Everyone gets a whole timeout in which to come back."""
-        state, now = self.state, self._clock()
+        state = self.state
+        now = self._clock()
         for job_id in state.jobs:
             self._run(job_id)
         self._worker_at.update({worker.info.address: worker_id for worker_id, worker in state.workers.items()})
@@ -150,7 +154,8 @@ class Dispatcher:
         return client_id
 
     def _add_task(self, job_id: int, worker_id: int) -> None:
-        task_id, job = random_ids.new_id(), self.state.jobs[job_id]
+        task_id = random_ids.new_id()
+        job = self.state.jobs[job_id]
         if job.request.only_machine not in ("", self.state.workers[worker_id].info.machine):
             return
         # A worker that replaces another takes over its copy.
@@ -203,7 +208,8 @@ class Dispatcher:
 
     def get_tasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
         job_id = self.job_of(request.job_client_id)
-        job, running = self.state.jobs[job_id], self._running[job_id]
+        job = self.state.jobs[job_id]
+        running = self._running[job_id]
         self._deadlines["client"][request.job_client_id] = self._clock() + self._client_timeout
         parallel = job.request.processing_mode == types_pb2.PARALLEL_EPOCHS
         copies = {task.copy for task in job.tasks.values()} if parallel and job.tasks else {0}
@@ -218,21 +224,20 @@ class Dispatcher:
             claim_table=job.claim_table if request.HasField("check_in") else None,
             may_merge=running.sharing.may_merge(request.job_client_id),
         )
-        for task_id, task in job.tasks.items() if job.version != request.known_version else ():
-            worker, progress = (
-                self.state.workers[task.worker_id].info,
-                running.accounts.progress.get(task_id, pb.TaskProgress()),
-            )
-            response.tasks.add(
-                task_id=task_id,
-                job_id=job_id,
-                worker_address=worker.address,
-                endpoints=worker.endpoints,
-                copy=task.copy,
-                executors=worker.executors,
-                splits_computed=progress.splits_computed,
-                elements_computed=progress.elements_computed,
-            )
+        if job.version != request.known_version:
+            for task_id, task in job.tasks.items():
+                worker = self.state.workers[task.worker_id].info
+                progress = running.accounts.progress.get(task_id, pb.TaskProgress())
+                response.tasks.add(
+                    task_id=task_id,
+                    job_id=job_id,
+                    worker_address=worker.address,
+                    endpoints=worker.endpoints,
+                    copy=task.copy,
+                    executors=worker.executors,
+                    splits_computed=progress.splits_computed,
+                    elements_computed=progress.elements_computed,
+                )
         return response
 
     def client_hung_up(self, client_id: int) -> None:
@@ -242,13 +247,15 @@ class Dispatcher:
     # Reading
 
     def join_session(self, request: pb.JoinSessionRequest) -> pb.JoinSessionResponse:
-        request.start.incarnation, request.start.shared = self._incarnation, True
+        request.start.incarnation = self._incarnation
+        request.start.shared = True
         job_id = self.job_of(request.job_client_id)
         self.changed.add(job_id)
         return self._running[job_id].join(request)
 
     def claim_splits(self, request: pb.ClaimSplitsRequest) -> pb.ClaimSplitsResponse:
-        running, epoch = self._running[self.job_of(request.job_client_id)], request.check_in.epoch
+        running = self._running[self.job_of(request.job_client_id)]
+        epoch = request.check_in.epoch
         if request.takes_handed_back:
             running.claims.check_in(request.job_client_id, request.check_in)
             unread = running.claims.claim_handed_back(request) if running.claims.is_open else None
@@ -260,9 +267,10 @@ class Dispatcher:
             first_split=first_split, splits=splits, claim_table=running.claims.claim_table
         )
         lowest = running.claims.lowest_wanted(epoch)
-        for session in running.sharing.of_stream(address_of(request.address)).values() if splits else ():
-            session.raise_floor(lowest)
-            response.cursor = session.cursor if session.cursor_split <= lowest else response.cursor
+        if splits:
+            for session in running.sharing.of_stream(address_of(request.address)).values():
+                session.raise_floor(lowest)
+                response.cursor = session.cursor if session.cursor_split <= lowest else response.cursor
         return response
 
     def open(self, request: pb.GetSplitRequest) -> SessionKey:
@@ -374,7 +382,8 @@ class Dispatcher:
 
     def collect(self) -> list[str]:
         """Drops the workers, job clients and unused datasets whose time is up. Returns those workers' addresses."""
-        now, silent = self._clock(), []
+        now = self._clock()
+        silent = []
         drops: dict[str, Callable[..., None]] = {
             "worker": self.drop_worker,
             "client": self.release_job_client,
@@ -393,7 +402,8 @@ class Dispatcher:
 
 def _check_same(live: pb.GetOrCreateJobRequest, plan: Plan, asked: pb.GetOrCreateJobRequest, outline: str) -> None:
     """Each process pickles a pipeline in its own way, so their ids say nothing."""
-    job, advice = f"the job {live.job_key.name!r}", "Use another job_name, or wait until its clients have left"
+    job = f"the job {live.job_key.name!r}"
+    advice = "Use another job_name, or wait until its clients have left"
     if live.dataset_id != asked.dataset_id:
         differs = difference(signature_of(plan), Plan.from_outline(outline), strict=True)
         if differs is not None:

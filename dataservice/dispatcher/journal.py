@@ -21,11 +21,13 @@ class Journal:
     """
 
     def __init__(self, state: State, file: JournalFile | None) -> None:
-        self._state, self._file = state, file
+        self._state = state
+        self._file = file
         self._pending: list[bytes] = []
         self._committed = 0
         self._fault: str | None = None
-        self._due, self._tried = asyncio.Event(), asyncio.Event()
+        self._due = asyncio.Event()
+        self._tried = asyncio.Event()
         self._closed = False
         if file is not None:
             state.on_update = self._record

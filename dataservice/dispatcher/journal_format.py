@@ -49,7 +49,9 @@ def encode_record(updates: Iterable[bytes], offset: int) -> bytes:
 def replay(data: bytes, name: str) -> Replay:
     """`name` is the file's, for errors."""
     version = _checked_version(data, name)
-    state, offset, snapshot_end = State(), _SNAPSHOT_OFFSET, 0
+    state = State()
+    offset = _SNAPSHOT_OFFSET
+    snapshot_end = 0
     while (payload := _payload_at(data, offset)) is not None:
         _apply(state, payload, name, offset)
         offset += _PAYLOAD_OFFSET + len(payload)

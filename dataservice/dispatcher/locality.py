@@ -18,7 +18,8 @@ class Preference:
         """In windows. It doubles whenever the near workers prove too few."""
 
     def observe(self, sums: pb.JobOverview, clients: int, near_executors: int) -> None:
-        before, ran = self._before, sums.usage.running_seconds - self._before.usage.running_seconds
+        before = self._before
+        ran = sums.usage.running_seconds - self._before.usage.running_seconds
         if not near_executors or not clients:
             self.near_only = False
         elif ran >= _WINDOW_SECONDS * clients:

@@ -46,7 +46,9 @@ class Monitor:
     def __init__(
         self, auth: ServerAuth, overview: Callable[[], pb.Overview], listener: socket.socket, secure: bool
     ) -> None:
-        self._auth, self._overview, self._listener = auth, overview, listener
+        self._auth = auth
+        self._overview = overview
+        self._listener = listener
         self._context = web.tls_context() if secure else None
         self._activity = Activity()
         # A browser sends a host's cookies to all its ports. So this is not the token, and opens only this page.
@@ -94,7 +96,8 @@ class Monitor:
         return Response(HTTPStatus.SEE_OTHER, headers=(("Location", "./"), ("Set-Cookie", cookie)))
 
     def _live(self) -> bytes:
-        activity, now = self._activity, self._activity.history[-1].time
+        activity = self._activity
+        now = self._activity.history[-1].time
         recent = (point for point in activity.history if now - point.time <= HISTORY_SECONDS)
         live = {
             "address": self._auth.advertised,

@@ -25,7 +25,8 @@ class Quota:
         """Of each dataset's definition, since measuring one takes as long as copying it."""
 
     def check_dataset(self, definition: types_pb2.DatasetDef) -> None:
-        datasets, advice = self._state.datasets, "Close loaders, or start a dispatcher with a new work directory"
+        datasets = self._state.datasets
+        advice = "Close loaders, or start a dispatcher with a new work directory"
         self._sizes = {name: self._sizes.get(name) or kept.definition.ByteSize() for name, kept in datasets.items()}
         size = definition.ByteSize()
         if not any(known == size and datasets[name].definition == definition for name, known in self._sizes.items()):

@@ -45,7 +45,10 @@ class Running:
     def __init__(
         self, job_id: int, job: Job, statistics: TaskStatistics, claims: Claims, changed: Callable[[Hashable], None]
     ) -> None:
-        self._job, self.statistics, self.claims, self._changed = job, statistics, claims, changed
+        self._job = job
+        self.statistics = statistics
+        self.claims = claims
+        self._changed = changed
         self.sharing = Sharing(statistics, job.request.num_consumers > 1, lambda *key: self.close(key))
         self.sessions: dict[SessionKey, Session] = {}
         self._closed: dict[SessionKey, None] = dict.fromkeys((job_id, address) for address in job.begun)
@@ -61,12 +64,15 @@ class Running:
     def reports(self, asker: pb.Consumer) -> Iterator[pb.Consumer]:
         """A few ranks are enough to watch the others."""
         watches = asker.reading and not asker.index % (len(self.consumers) // _WATCHING_RANKS + 1)
-        for consumer, at in self.consumers.values() if watches else ():
-            consumer.age_seconds = self.statistics.clock() - at
-            yield consumer
+        if watches:
+            for consumer, at in self.consumers.values():
+                consumer.age_seconds = self.statistics.clock() - at
+                yield consumer
 
     def overview(self, job_id: int, by_step: bool) -> pb.JobOverview:
-        request, plan, workers = self._job.request, self.statistics.plan, self.statistics.workers
+        request = self._job.request
+        plan = self.statistics.plan
+        workers = self.statistics.workers
         overview = self.accounts.sums(by_step)
         overview.MergeFrom(
             pb.JobOverview(
@@ -171,7 +177,8 @@ class Running:
         self._weigh_locality()
 
     def _weigh_locality(self) -> None:
-        statistics, machines = self.statistics, set(self.machines.values())
+        statistics = self.statistics
+        machines = set(self.machines.values())
         statistics.far = {task_id for task_id, worker in statistics.workers.items() if worker.machine not in machines}
         near = statistics.workers.keys() - statistics.far - statistics.draining
         divisible = self._job.request.processing_mode == types_pb2.DISTRIBUTED_EPOCH and len(machines) == 1

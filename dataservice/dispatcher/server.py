@@ -60,7 +60,8 @@ class DispatcherServer:
         self._beginning: set[Hashable] = set()
         """The sessions whose beginning may not be on disk yet."""
         self._stopped = asyncio.Event()
-        self._asked_to_end, self._wound_down = asyncio.Event(), asyncio.Event()
+        self._asked_to_end = asyncio.Event()
+        self._wound_down = asyncio.Event()
         self._untold: set[int] = set()
         """The job clients that have yet to hear of a shutdown. They would wait for a restart."""
         self.grpc = async_server(auth, Health(["Dispatcher", "Coordination"], self._stopped.is_set))
@@ -260,7 +261,8 @@ class DispatcherServer:
         known = request.worker.worker_id in self._core.state.workers
         if not known:
             self._quota.check_worker(request.worker)
-        worker_id, current = self._core.register_worker(request.worker), set(request.current_tasks)
+        worker_id = self._core.register_worker(request.worker)
+        current = set(request.current_tasks)
         self._core.loads[worker_id] = request.load
         if not known:
             logger.info("worker %s joined", request.worker.address)
@@ -347,7 +349,8 @@ class DispatcherServer:
                 raise
             except Exception as error:
                 logger.exception("%s failed", name)
-                code, message = grpc.StatusCode.INTERNAL, f"the dispatcher failed in {name}: {error!r}"
+                code = grpc.StatusCode.INTERNAL
+                message = f"the dispatcher failed in {name}: {error!r}"
             await context.abort(code, valid_text(message), METADATA)
 
         return handle

@@ -63,7 +63,10 @@ class Session:
         together: bool,
         start: types_pb2.Start | None = None,
     ) -> None:
-        self._statistics, self._budget, self._together, self.clock = statistics, budget, together, statistics.clock
+        self._statistics = statistics
+        self._budget = budget
+        self._together = together
+        self.clock = statistics.clock
         self.plan = statistics.plan.variant(start.changes if start else "")
         self.starts = starts_of(self.plan, address, cursor_of(start.cursor if start else ""))
         self.has_subscriber = start is not None
@@ -92,7 +95,8 @@ class Session:
             self._records.append(record)
 
     def hear(self, request: pb.GetSplitRequest) -> None:
-        task_id, statistics = request.task_id, self._statistics
+        task_id = request.task_id
+        statistics = self._statistics
         self._leased_to.setdefault(task_id, 0)
         if request.split_seconds:
             statistics.split_seconds[self.root.address.stage][task_id] = request.split_seconds
@@ -120,7 +124,8 @@ class Session:
             raise error_of(count.unfetched)  # else its inputs were released once another task had computed it
         if not count.splits:
             return
-        self._surveyed, stage = False, stream.address.stage
+        self._surveyed = False
+        stage = stream.address.stage
         self._statistics.paces[stage].observe(count.splits, count.seconds, count.bytes)
         self._statistics.observe(stage, task_id, count.seconds / count.splits)
         if count.shard_ended:
@@ -153,7 +158,8 @@ class Session:
         self._skips.append(note)
 
     def offer(self, request: pb.GetSplitRequest) -> pb.GetSplitResponse:
-        task_id, root = request.task_id, self.root
+        task_id = request.task_id
+        root = self.root
         if self.error is not None:
             return pb.GetSplitResponse(error=error_message(self.error))
         among = self._statistics.workers if self._together else [task_id]
@@ -174,7 +180,8 @@ class Session:
             own = [address for address, stream in self.streams.items() if stream.owner == task_id]
             self._lease_earlier(task_id, response, [one for one in own if self.plan.stages[one.stage].reads_shards])
         if root.split_count is not None and root.next_split >= root.split_count and not request.knows_end:
-            response.end_of_splits, response.split_count = True, root.split_count
+            response.end_of_splits = True
+            response.split_count = root.split_count
             response.records = records_message(self._records).SerializeToString()
         if response.end_of_splits or response.leases:
             # Every task passes on the end, and the client may stop at the first, so that has them all.
@@ -195,7 +202,8 @@ class Session:
             )
 
     def _back_up(self, awaited: types_pb2.Awaited, task_id: int, response: pb.GetSplitResponse) -> None:
-        root, split = self.root, awaited.split
+        root = self.root
+        split = awaited.split
         gone = split < root.counted or split < root.backed_up_to or root.lease_of(split) is None
         if gone and split < self.lost_below and awaited.seconds > _GIVE_UP_SECONDS:
             raise Unavailable(f"split {split} has left with its worker")
@@ -207,8 +215,10 @@ class Session:
             ready, end = stream.ready(stop)
             if ready >= stop:
                 message = self._add_lease(stream, first, stop - first, end, response)
-                message.backup, message.records = True, lease.records
-                stream.backed_up_to, stream.owner = stop, task_id
+                message.backup = True
+                message.records = lease.records
+                stream.backed_up_to = stop
+                stream.owner = task_id
                 stream.outstanding[task_id] += 0
                 if stream is root:
                     self._leased_to[task_id] = max(self._leased_to[task_id], stop)
@@ -230,7 +240,8 @@ class Session:
         for _ in range(_MAX_ROUNDS):
             if self._surveyed:
                 return
-            self._surveyed, self._limits = True, {}
+            self._surveyed = True
+            self._limits = {}
             self._visit(self.root, None)
 
     def _visit(self, stream: PlannedStream, limit: int | None) -> None:
@@ -270,7 +281,8 @@ class Session:
         return min(count if self._budget else max(count, self._executors), _MAX_SHARDS_AHEAD)
 
     def _lease_root(self, max_splits: int, task_id: int, response: pb.GetSplitResponse) -> None:
-        root, count = self.root, self.root.stage.split_count
+        root = self.root
+        count = self.root.stage.split_count
         if count is not None and not response.alone:
             # Leases shrink towards the end, so that all workers finish together.
             max_splits = min(max_splits, max(1, divide_up(count - root.next_split, len(self._statistics.workers))))
@@ -281,7 +293,8 @@ class Session:
     def _lease_earlier(self, task_id: int, response: pb.GetSplitResponse, among: Iterable[Address]) -> None:
         executors = self._statistics.workers[task_id].executors
         streams = [self.streams[address] for address in among if address in self.streams and address in self._limits]
-        load, gpu_load = _Load(), _Load()
+        load = _Load()
+        gpu_load = _Load()
         for stream in streams:
             if stream.stage.gpus:
                 self._charge(gpu_load, stream, stream.outstanding.get(task_id, 0))
@@ -339,7 +352,8 @@ class Session:
             return 0
         lease = self._add_lease(stream, stream.next_split, splits, end, response)
         if stream is self.root:
-            lease.records, self._records = records_message(self._records).SerializeToString(), []
+            lease.records = records_message(self._records).SerializeToString()
+            self._records = []
             self._leased_to[task_id] = stream.next_split + splits
         stream.lease(task_id, splits, lease.records)
         return splits

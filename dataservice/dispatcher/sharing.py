@@ -40,7 +40,9 @@ class SharedSession(Session):
         delivered: _Delivered,
         in_rounds: bool,
     ) -> None:
-        self.start, self._delivered, self.private = request.start, delivered, request.alone
+        self.start = request.start
+        self._delivered = delivered
+        self.private = request.alone
         self.members: set[int] = set()
         self.ever_members: set[int] = set()
         """The job clients that have ever been members."""
@@ -54,7 +56,8 @@ class SharedSession(Session):
             self._split_log = SplitLog(
                 self.plan, address, self.root.stage.start_of(first_split), cursor_of(self.start.cursor)
             )
-        self.cursor, self.cursor_split = self.start.cursor, first_split
+        self.cursor = self.start.cursor
+        self.cursor_split = first_split
 
     def record(self, record: Record) -> None:
         super().record(record)
@@ -85,7 +88,8 @@ class SharedSession(Session):
         split = min(self.floor, self.root.counted)
         if self._split_log is not None and split > self.cursor_split and now - self._settled_at > _SETTLE_SECONDS:
             self.cursor = cursor_text(self._split_log.settle_at_split(split))
-            self.cursor_split, self._settled_at = split, now
+            self.cursor_split = split
+            self._settled_at = now
 
     def lose(self, task_id: int) -> bool:
         needed = super().lose(task_id)
@@ -130,7 +134,8 @@ class Sharing:
         if number is None and request.current:
             return pb.JoinSessionResponse(session=request.current)
         number = number or self._make(request)
-        address, joined = address_of(request.address), self._joined.setdefault(request.job_client_id, {})
+        address = address_of(request.address)
+        joined = self._joined.setdefault(request.job_client_id, {})
         for other in [other for other in joined if other == address or not _are_neighbours(other, address)]:
             former = joined.pop(other)
             self._leave(request.job_client_id, former, for_good=former in {request.current, *request.avoid})
@@ -145,7 +150,8 @@ class Sharing:
 
     def _find(self, request: pb.JoinSessionRequest, claiming: bool) -> int | None:
         """The one that is furthest. A client leaves its own only for one that has as many members, or is ahead."""
-        own, found = self.sessions.get(request.current), []
+        own = self.sessions.get(request.current)
+        found = []
         for number, other in self.of_stream(address_of(request.address), request.start.changes).items():
             near = claiming or request.split <= other.root.next_split + _AHEAD_SPLITS * len(other.members)
             if other is own or number in request.avoid or request.split < other.floor or not near or other.error:
@@ -156,7 +162,8 @@ class Sharing:
         return max(found)[1] if found else None
 
     def _make(self, request: pb.JoinSessionRequest) -> int:
-        address, number = address_of(request.address), random_ids.new_id()
+        address = address_of(request.address)
+        number = random_ids.new_id()
         key = address, request.start.changes
         self._delivered[key] = self._delivered.pop(key, _Delivered())
         if len(self._delivered) > _COMPARED_STREAMS:

@@ -38,7 +38,8 @@ def late_leases(
     else:
         missing = [(stream, stream.counted) for stream in earlier if stream.starved and stream.under_way]
     for stream, split in missing:
-        lease, stage = stream.lease_of(split), stream.address.stage
+        lease = stream.lease_of(split)
+        stage = stream.address.stage
         if (
             lease is None
             or split < stream.backed_up_to

@@ -59,7 +59,8 @@ class StreamOwner(Protocol):
 class PlannedInputs(Inputs):
     def __init__(self, session: StreamOwner, address: Address, start: Start) -> None:
         super().__init__(start)
-        self._session, self._address = session, address
+        self._session = session
+        self._address = address
 
     def open(self, address: Address, passes: Passes) -> Stream:
         return PlannedStream(
@@ -95,7 +96,9 @@ class PlannedStream(Stream):
         self, session: StreamOwner, address: Address, start: Start, reader: Address | None = None, passes: Passes = ()
     ) -> None:
         super().__init__(address, start)
-        self._session, self.reader, self.passes = session, reader, passes
+        self._session = session
+        self.reader = reader
+        self.passes = passes
         self.stage = session.plan.stages[address.stage]
         self.inputs = PlannedInputs(session, address, start)
         self.scope = Scope(address, self.inputs)
@@ -107,7 +110,8 @@ class PlannedStream(Stream):
         self.leases: collections.deque[Leased] = collections.deque()
         self.owner: int | None = None
         """The task that has the shard open."""
-        self.backed_up_to, self.leased_at = 0, session.clock()
+        self.backed_up_to = 0
+        self.leased_at = session.clock()
         self.advanced_at = self.delay = 0.0
         """When `counted` last rose, and for how long the shard has kept its reader waiting."""
         self._early: dict[tuple[int, int], types_pb2.Count] = {}
@@ -115,9 +119,11 @@ class PlannedStream(Stream):
         session.streams[address] = self
 
     def lease(self, task_id: int, splits: int, records: bytes) -> None:
-        stop, self.leased_at = self.next_split + splits, self._session.clock()
+        stop = self.next_split + splits
+        self.leased_at = self._session.clock()
         self.leases.append(Leased(task_id, self.next_split, stop, self.leased_at, records, splits))
-        self.next_split, self.owner = stop, task_id
+        self.next_split = stop
+        self.owner = task_id
         self.outstanding[task_id] += splits
         is_counted = self.reader is not None or self.stage.boundaries or self._session.placed
         if len(self.leases) > _REMEMBERED_LEASES and not is_counted:
@@ -145,7 +151,8 @@ class PlannedStream(Stream):
         self.outstanding[lease.task_id] -= splits
 
     def _accept(self, task_id: int, count: types_pb2.Count) -> list[SkipNote]:
-        stop, placement = count.first_split + count.splits, pb.Placement(first_split=count.first_split)
+        stop = count.first_split + count.splits
+        placement = pb.Placement(first_split=count.first_split)
         if self.reader is None and self._session.placed:
             self._session.placements[task_id].append(placement)
         if stop <= self.counted or self.complete:
@@ -154,7 +161,8 @@ class PlannedStream(Stream):
             return []
         sizes = count.sizes or struct.pack("<II", count.elements, 0).ljust(count.splits * ROW, b"\0")
         part = Part(count.first_split, sizes).within(self.counted, stop)
-        placement.from_split, placement.start = self.counted, self._recorder.position
+        placement.from_split = self.counted
+        placement.start = self._recorder.position
         chunk = chunk_of(part, Location(task_id, count.first_split, stop, part.first_element), count.notes, bytes)
         contested, self.counted, self.advanced_at = self.counted < self.backed_up_to, stop, self._session.clock()
         self._recorder.chunk(chunk)
@@ -164,8 +172,9 @@ class PlannedStream(Stream):
         if count.shard_ended:
             self.split_count = stop
         self._note_end()
-        for other in self.outstanding if contested else ():
-            self._release(other)
+        if contested:
+            for other in self.outstanding:
+                self._release(other)
         return notes
 
     def _note_end(self) -> None:

@@ -47,7 +47,8 @@ class TaskStatistics:
 
     def rest(self, task_id: int) -> None:
         """For a task that was overtaken. Each further time doubles its rest."""
-        now, (until, length) = self.clock(), self._rests.get(task_id, (0.0, 0.0))
+        now = self.clock()
+        (until, length) = self._rests.get(task_id, (0.0, 0.0))
         if now >= until:
             length = min(2 * length if now < until + _FORGIVEN_SECONDS else 0, _REST_SECONDS[1]) or _REST_SECONDS[0]
             self._rests[task_id] = now + length, length
@@ -75,11 +76,12 @@ class TaskStatistics:
         if not among or self.clock() < self._gpus_lost_at + _GPU_RETURN_SECONDS:
             return None
         some = self.grants.get(next(iter(among)))
-        for gpus, reason in some.refused.items() if some else ():
-            if all(task_id in self.grants and gpus in self.grants[task_id].refused for task_id in among):
-                label = next((step.label for step in self.plan.steps if getattr(step, "gpus", 0) == gpus), "a step")
-                others = f" The other {len(among) - 1} have too few as well." * (len(among) > 1)
-                return f"no worker can run {label}. For {reason}.{others}"
+        if some:
+            for gpus, reason in some.refused.items():
+                if all(task_id in self.grants and gpus in self.grants[task_id].refused for task_id in among):
+                    label = next((step.label for step in self.plan.steps if getattr(step, "gpus", 0) == gpus), "a step")
+                    others = f" The other {len(among) - 1} have too few as well." * (len(among) > 1)
+                    return f"no worker can run {label}. For {reason}.{others}"
         return None
 
     def remove(self, task_id: int) -> None:

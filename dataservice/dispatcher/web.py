@@ -98,15 +98,19 @@ async def serve(
 async def _converse(
     connection: socket.socket, context: ssl.SSLContext | None, answer: Callable[[Request], Response]
 ) -> None:
-    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_READ_BYTES)
-    protocol, http = asyncio.StreamReaderProtocol(reader), h11.Connection(h11.SERVER, MAX_METADATA_BYTES)
+    loop = asyncio.get_running_loop()
+    reader = asyncio.StreamReader(_READ_BYTES)
+    protocol = asyncio.StreamReaderProtocol(reader)
+    http = h11.Connection(h11.SERVER, MAX_METADATA_BYTES)
     with contextlib.suppress(OSError):
         transport, _ = await loop.connect_accepted_socket(lambda: protocol, connection, ssl=context)
-        writer, wants_body = asyncio.StreamWriter(transport, protocol, reader, loop), True
+        writer = asyncio.StreamWriter(transport, protocol, reader, loop)
+        wants_body = True
         try:
             try:
                 request = await _read(http, reader)
-                response, wants_body = answer(request), request.method != "HEAD"
+                response = answer(request)
+                wants_body = request.method != "HEAD"
             except h11.RemoteProtocolError as error:  # its text may quote the token
                 response = Response(error.error_status_hint)
             except OSError:
@@ -130,7 +134,8 @@ async def _read(http: h11.Connection, reader: asyncio.StreamReader) -> Request:
 
     if not isinstance(head := await next_event(), h11.Request):
         raise ConnectionResetError
-    headers, body = {name.decode(): value.decode("latin-1") for name, value in head.headers}, b""
+    headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+    body = b""
     if "transfer-encoding" in headers:
         raise h11.RemoteProtocolError("the body's size is not given", HTTPStatus.LENGTH_REQUIRED)
     if int(headers.get("content-length", "0")[:20]) > MAX_BODY_BYTES:

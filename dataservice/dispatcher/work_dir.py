@@ -24,7 +24,8 @@ class WorkDir:
     """Everything is read and checked before anything is changed. The lock lasts until the process ends."""
 
     def __init__(self, path: Path) -> None:
-        self.journal, self.blobs = JournalFile(path / "journal"), BlobFolder(path / "blobs")
+        self.journal = JournalFile(path / "journal")
+        self.blobs = BlobFolder(path / "blobs")
         self.secrets: dict[str, Secrets] = {}
         """By dataset id: what a journal of version 1 held, and the disk no longer does."""
         try:

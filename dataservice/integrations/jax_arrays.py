@@ -18,7 +18,8 @@ class ToJax(Converter):
         if not (device is None or isinstance(device, (str, jax.Device, jax.sharding.Sharding))):
             raise TypeError(f'for JAX, device must be a Device, a Sharding or a name like "gpu:0", not {device!r}')
         super().__init__(self._put)
-        self._given, self.ahead = device, device is not None
+        self._given = device
+        self.ahead = device is not None
 
     @functools.cached_property
     def _device(self) -> Any:

@@ -30,8 +30,10 @@ def _epoch(trainer: Any) -> int:
 
 
 def _progress(trainer: Any) -> dict[str, Any]:
-    fit, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress.current
-    fetcher, held = fit._data_fetcher, batches.ready - batches.processed
+    fit = trainer.fit_loop
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    fetcher = fit._data_fetcher
+    held = batches.ready - batches.processed
     if hasattr(fetcher, "batches"):  # an interrupt while it reads ahead loses the batch in hand, which it has counted
         held = max(held + len(fetcher.batches), fetcher.fetched - batches.processed)
     return {
@@ -69,12 +71,15 @@ class ResumeLoaders(Callback):  # type: ignore[misc]
             checkpoint[_KEY] = progress
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        self._loaded, self._at_end = checkpoint.get(_KEY), None
+        self._loaded = checkpoint.get(_KEY)
+        self._at_end = None
         if self._loaded is not None and self._loaded["version"] > _VERSION:
             raise dataservice.errors.FailedPrecondition("the checkpoint is from a later release. Upgrade dataservice")
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        fit, loaders, saved = trainer.fit_loop, _loaders(trainer), self._loaded
+        fit = trainer.fit_loop
+        loaders = _loaders(trainer)
+        saved = self._loaded
         self._loaded = self._at_end = None
         if saved is not None and fit.is_resuming:
             if len(saved["loaders"]) != len(loaders):

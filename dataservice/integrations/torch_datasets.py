@@ -87,7 +87,9 @@ class MapReader(Reader):
             return Failure(error, f"in the collation of {label}, at {_named(listed)}")
 
     def _one_by_one(self, indices: list[Any], label: str) -> Any:
-        samples, dataset, cell = [], self.dataset, executor_hook.installed().current_sample
+        samples = []
+        dataset = self.dataset
+        cell = executor_hook.installed().current_sample
         try:
             for index in indices:
                 if type(index) is int and 0 <= index < ENDLESS:
@@ -135,7 +137,8 @@ class IterableReader(Reader):
     follows_epoch: bool
 
     def __call__(self, shard: int) -> Iterator[Any]:
-        dataset, context = _own_copy(self.dataset), seeding.context()
+        dataset = _own_copy(self.dataset)
+        context = seeding.context()
         place = (shard, self.shards) if executor_hook.installed().is_executor or self.shards > 1 else None
         as_worker = _AsWorker(dataset, place, hash((context.seed, context.epoch)))
         with as_worker, _as_rank(self.rank):
@@ -184,7 +187,8 @@ def _as_rank(rank: tuple[int, int] | None) -> Iterator[None]:
         yield
         return
     members: Any = torch.distributed.GroupMember
-    group, variables = members.WORLD, {name: os.environ.get(name) for name in ("RANK", "WORLD_SIZE")}
+    group = members.WORLD
+    variables = {name: os.environ.get(name) for name in ("RANK", "WORLD_SIZE")}
     if group is None or (group.rank(), group.size()) != rank:
         members.WORLD = torch.distributed.ProcessGroup(*rank)
     os.environ.update(RANK=str(rank[0]), WORLD_SIZE=str(rank[1]))

@@ -18,7 +18,8 @@ class World(NamedTuple):
     @property
     def neighbours(self) -> range:
         """The ranks on this machine, as far as the launcher says."""
-        local, count = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
+        local = _number("LOCAL_RANK")
+        count = _number("LOCAL_WORLD_SIZE")
         if (
             self.run
             and local is not None
@@ -51,7 +52,8 @@ def current_world() -> World:
     jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if jax is not None and jax.client is not None:
         return World(sys.modules["jax"].process_index(), jax.num_processes, jax.coordinator_address or "")
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    rank = _number("RANK")
+    size = _number("WORLD_SIZE")
     if rank is None or size is None:
         return World()
     if rank >= size:

@@ -21,7 +21,8 @@ _PAUSE_SECONDS = 0.1
 
 def send_handshake(connection: socket.socket, address: str, advertised: str) -> None:
     """The client's side, within the socket's timeout. The worker hangs up if it dislikes the proof."""
-    nonce, challenge = new_nonce(), b""
+    nonce = new_nonce()
+    challenge = b""
     connection.sendall(MAGIC + nonce.encode())
     while len(challenge) < CHALLENGE_SIZE:
         if not (data := connection.recv(CHALLENGE_SIZE - len(challenge))):
@@ -44,7 +45,9 @@ class Acceptor:
     def __init__(
         self, auth: ServerAuth, listeners: list[socket.socket], admit: Callable[[socket.socket], None]
     ) -> None:
-        self._auth, self._listeners, self._admit = auth, listeners, admit
+        self._auth = auth
+        self._listeners = listeners
+        self._admit = admit
         self._pending: dict[socket.socket, _PendingConnection] = {}
         """The oldest first."""
         self._selector = selectors.DefaultSelector()
@@ -100,7 +103,8 @@ class Acceptor:
         self._selector.register(connection, selectors.EVENT_READ, connection)
 
     def _hear(self, connection: socket.socket) -> None:
-        pending, verdict = self._pending[connection], False
+        pending = self._pending[connection]
+        verdict = False
         with contextlib.suppress(OSError):
             if (outcome := self._advance(connection, pending)) is None:
                 return
@@ -121,7 +125,8 @@ class Acceptor:
         if len(pending.heard) < goal:
             return None
         text = pending.heard.decode("latin-1")
-        nonce, proof = text[len(MAGIC) : _GREETING_SIZE], text[_GREETING_SIZE:]
+        nonce = text[len(MAGIC) : _GREETING_SIZE]
+        proof = text[_GREETING_SIZE:]
         if not proof:
             connection.sendall(self._auth.challenge(_SERVICE, nonce, pending.nonce).encode())
             return None

@@ -131,24 +131,26 @@ class Channel:
         advertised: str | None = None,
     ) -> None:
         arguments.one_of("protocol", protocol, PROTOCOLS)
-        place, secure = split_address(address), protocol == "grpc+tls" or uses_tls(address)
-        self.address, self._target = join_address(*place, secure), join_address(*place)
+        place = split_address(address)
+        secure = protocol == "grpc+tls" or uses_tls(address)
+        self.address = join_address(*place, secure)
+        self._target = join_address(*place)
         self._tls_credentials = tls.client_credentials() if secure else None
-        self._service, self._lock = service, threading.RLock()
+        self._service = service
+        self._lock = threading.RLock()
         self._noun = noun or service.lower()
         self._diagnosis = Diagnosis(self.address, f"the {self._noun} at {self.address}")
         self._channel: grpc.Channel | None = None
         self._methods: dict[str, Any] = {}
-        self._closed, self._renews = False, renews
+        self._closed = False
+        self._renews = renews
         self._suspect: grpc.Channel | None = None
         self._former: grpc.Channel | None = None
         """It stays open for the calls that are still under way."""
         self._former_until = 0.0
-        self._path, self._client_auth, self._advertised = (
-            f"/dataservice.v1.{service}",
-            client_auth or ClientAuth(),
-            advertised,
-        )
+        self._path = f"/dataservice.v1.{service}"
+        self._client_auth = client_auth or ClientAuth()
+        self._advertised = advertised
         self._credentials: Credentials | None = None
 
     def _method(self, shape: str, name: str, response: Any) -> Any:
@@ -165,7 +167,10 @@ class Channel:
                 self._former = None
             if renew:
                 self._former_until = time.monotonic() + _FORMER_SECONDS
-                self._former, self._channel, self._suspect, self._methods = self._channel, None, None, {}
+                self._former = self._channel
+                self._channel = None
+                self._suspect = None
+                self._methods = {}
             if self._channel is None:
                 self._channel = self._connect()
             if name not in self._methods:
@@ -214,7 +219,9 @@ class Channel:
         done: Callable[[Response | errors.DataServiceError], None],
     ) -> Any:
         """Starts a call, which the returned object can `cancel()`. `done` may run in any thread, this one too."""
-        pending, left, known = _Pending(), _countdown(timeout), self._credentials
+        pending = _Pending()
+        left = _countdown(timeout)
+        known = self._credentials
 
         def start(method: str, data: bytes, credentials: Credentials, then: Callable[[Any], Response | None]) -> None:
             with self.translating():
@@ -262,7 +269,9 @@ class Channel:
             return self._method(shape, name, response)(request, metadata=_metadata(credentials))
 
     def _greet(self, timeout: float | None, wait: bool = False) -> Credentials:
-        nonce, refusal, left = new_nonce(), None, _countdown(timeout)
+        nonce = new_nonce()
+        refusal = None
+        left = _countdown(timeout)
         if wait:  # gRPC would wait out a wrong TLS set-up too
             with contextlib.suppress(errors.Unavailable):
                 return self._greet(timeout)
@@ -320,7 +329,8 @@ class Channel:
             raise
 
     def _translate(self, error: Any) -> errors.DataServiceError:
-        code, peer = error.code(), f"the {self._noun} at {self.address}"
+        code = error.code()
+        peer = f"the {self._noun} at {self.address}"
         if self._closed:
             return self._cancelled()
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):

@@ -68,10 +68,13 @@ class Connection:
     """One thread receives, and calls `finish` at the end. Any thread may send or close, even from a finalizer."""
 
     def __init__(self, link: _Link, transport: str) -> None:
-        self.transport, self.closed = transport, False
+        self.transport = transport
+        self.closed = False
         self.retired = False
         """Whether the worker has left in good order."""
-        self._link, self._pool, self._process = link, BufferPool(), os.getpid()
+        self._link = link
+        self._pool = BufferPool()
+        self._process = os.getpid()
         self._files: dict[int, SlotMappings] = {}
         self._inherited: collections.deque[_Inherited] = collections.deque()
         self._look_at_children_at = 0.0
@@ -151,7 +154,9 @@ class Connection:
         return Frame(memory)
 
     def _borrow(self, response: GetElementResponse) -> Frame:
-        task_id, slot, owned = response.task_id, response.slot, not response.read_only
+        task_id = response.task_id
+        slot = response.slot
+        owned = not response.read_only
         file = self._files.get(task_id)
         if file is None:
             raise DataLoss("a worker offered a slot before its shared file")
@@ -208,7 +213,8 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None, adver
         raise FailedPrecondition(
             f'the worker at {endpoints.grpc} uses TLS, and has no raw TCP port. Use transport="auto"'
         )
-    faults, late = [], False
+    faults = []
+    late = False
     for name in TRANSPORTS[1:] if transport == "auto" else (transport,):
         try:
             return _greet(Connection(_open(name, endpoints, advertised), name), compression)

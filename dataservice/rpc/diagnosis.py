@@ -31,12 +31,16 @@ class Diagnosis:
     """For one server. `peer` is its name in errors."""
 
     def __init__(self, address: str, peer: str) -> None:
-        self._place, self._secure, self._peer = split_address(address), uses_tls(address), peer
-        self._probe_at, self._found = 0.0, _Handshake.UNANSWERED
+        self._place = split_address(address)
+        self._secure = uses_tls(address)
+        self._peer = peer
+        self._probe_at = 0.0
+        self._found = _Handshake.UNANSWERED
 
     def explain(self, details: str) -> DataServiceError:
         """Unauthenticated, if trying again cannot help. It may take a second."""
-        peer, reason = self._peer, _PREAMBLE.sub("", details)
+        peer = self._peer
+        reason = _PREAMBLE.sub("", details)
         if self._secure and (fault := self._certificate_fault(reason)):
             return Unauthenticated(f"the certificate of {peer} is not accepted: {fault}")
         hung_up = "failed to connect" in details and any(sign in reason for sign in _HANG_UPS)
@@ -70,7 +74,8 @@ class Diagnosis:
         """A server that dislikes us only hangs up, as one does that is going down. But that one does so only once."""
         if time.monotonic() >= self._probe_at:
             deadline = time.monotonic() + _PROBE_SECONDS
-            self._probe_at, self._found = deadline + _PROBE_EVERY_SECONDS, _Handshake.UNANSWERED
+            self._probe_at = deadline + _PROBE_EVERY_SECONDS
+            self._found = _Handshake.UNANSWERED
             found = self._shake_hands(deadline)
             if found is not _Handshake.BROKEN_OFF or self._shake_hands(deadline) is found:
                 self._found = found
@@ -79,7 +84,8 @@ class Diagnosis:
     def _shake_hands(self, deadline: float) -> _Handshake:
         """It sends nothing after the handshake, so it need not know who answers."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         context.set_alpn_protocols(["h2"])
         if self._secure:
             # From 1.3 on, a refusal comes after the handshake, and looks like a proxy whose server is down.

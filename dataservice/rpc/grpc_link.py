@@ -94,7 +94,8 @@ class ClientLink:
             return first.response, None
         if first.payload_bytes > MAX_FRAME_BYTES:
             raise DataLoss("a message announces a frame that is larger than allowed")
-        payload, filled = memoryview(allocate(first.payload_bytes)), 0
+        payload = memoryview(allocate(first.payload_bytes))
+        filled = 0
         while filled < len(payload):
             data = data_of(self._next_chunk())
             if len(data) > len(payload) - filled:

@@ -24,9 +24,13 @@ from dataservice.rpc.tokens import Token
 from dataservice.wire.environment import TOKEN_VARIABLE
 
 INSECURE_VARIABLE = "DATASERVICE_INSECURE"
-NONCE_KEY, PROOF_KEY = "dataservice-nonce", "dataservice-proof"
-CHALLENGE_KEY, SIGNATURE_KEY = "dataservice-challenge", "dataservice-receipt"
-NONCE_SIZE, PROOF_SIZE, CHALLENGE_SIZE = 32, 64, 158
+NONCE_KEY = "dataservice-nonce"
+PROOF_KEY = "dataservice-proof"
+CHALLENGE_KEY = "dataservice-challenge"
+SIGNATURE_KEY = "dataservice-receipt"
+NONCE_SIZE = 32
+PROOF_SIZE = 64
+CHALLENGE_SIZE = 158
 
 # The words of the handshake never change, so that a peer of another release gets as far as the version check.
 _SIGNATURE_LABEL = "receipt"
@@ -74,7 +78,8 @@ class ClientAuth:
         self, challenge: str, service: str, nonce: str, noun: str, address: str, advertised: str | None = None
     ) -> Credentials:
         """With `advertised`, the server must be the one that goes by that address, and not a relay to another."""
-        peer, fields = f"the {noun} at {address}", challenge.split(",")
+        peer = f"the {noun} at {address}"
+        fields = challenge.split(",")
         if len(fields) != 6 or fields[-1] != _checksum(service, nonce, *fields[:-1]):
             raise DataLoss(f"the greeting of {peer} arrived damaged")
         server_nonce, cluster, name, is_open, signature, _ = fields
@@ -117,7 +122,8 @@ class ServerAuth:
     """
 
     def __init__(self, token: Token, *, given: bool = True, is_open: bool = False) -> None:
-        self._token, self.is_open = token, is_open
+        self._token = token
+        self.is_open = is_open
         self.upstream = ClientAuth(token if given else None)
         self.advertised = ""
 
@@ -126,7 +132,8 @@ class ServerAuth:
         return self.upstream.token or self._token
 
     def challenge(self, service: str, client_nonce: str, server_nonce: str) -> str:
-        token, name = self.token, _digest(self.advertised)
+        token = self.token
+        name = _digest(self.advertised)
         signature = token.sign("challenge", service, client_nonce, server_nonce, name)
         fields = server_nonce, token.cluster or _NO_CLUSTER, name, str(int(self.is_open)), signature
         return ",".join([*fields, _checksum(service, client_nonce, *fields)])

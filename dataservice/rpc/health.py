@@ -21,7 +21,8 @@ class Health:
     """`services` are names in protos/. Once `leaving()` is true, it stays so, and each Watch ends."""
 
     def __init__(self, services: Sequence[str], leaving: Callable[[], bool]) -> None:
-        self._names, self._leaving = {"", *(f"dataservice.v1.{name}" for name in services)}, leaving
+        self._names = {"", *(f"dataservice.v1.{name}" for name in services)}
+        self._leaving = leaving
 
     def _status(self, request: StringValue) -> Int32Value:
         if request.value not in self._names:

@@ -24,7 +24,8 @@ class _Judge:
         self._auth, self._nonce = auth, new_nonce()  # so a proof is worth nothing once this process has ended
 
     def _judge(self, details: Any) -> _Verdict:
-        metadata, service = dict(details.invocation_metadata or ()), details.method.rpartition("/")[0]
+        metadata = dict(details.invocation_metadata or ())
+        service = details.method.rpartition("/")[0]
         if NONCE_KEY not in metadata:
             scheme, _, token = metadata.get("authorization", "").partition(" ")
             return _Verdict(self._auth.admits(token if scheme.lower() == "bearer" else ""))
@@ -85,7 +86,8 @@ class _AsyncGuard(_Judge, grpc.aio.ServerInterceptor):
 
 
 def threaded_server(auth: ServerAuth, health: Health, max_calls: int) -> grpc.Server:
-    threads, handlers = ThreadPoolExecutor(max_calls, "grpc"), [health.threaded_handlers()]
+    threads = ThreadPoolExecutor(max_calls, "grpc")
+    handlers = [health.threaded_handlers()]
     return grpc.server(threads, handlers, [_ThreadedGuard(auth)], SERVER_OPTIONS, maximum_concurrent_rpcs=max_calls)
 
 

@@ -44,7 +44,8 @@ def _authorities() -> bytes | None:
 
 def _identity() -> tuple[bytes, bytes] | None:
     """The key, and the chain of certificates."""
-    key, chain = _read(KEY), _read(CERT)
+    key = _read(KEY)
+    chain = _read(CERT)
     if key is None and chain is None:
         return None
     if key is None or chain is None:
@@ -67,7 +68,9 @@ def server_credentials() -> grpc.ServerCredentials | None:
     """None, if this process has no certificate."""
     if (switch := os.environ.get(MUTUAL, "")) not in ("", "0", "1"):
         raise InvalidArgument(f"{MUTUAL} must be 1 or 0, not {switch!r}")
-    identity, authorities, mutual = _identity(), _authorities(), switch == "1"
+    identity = _identity()
+    authorities = _authorities()
+    mutual = switch == "1"
     if mutual and not (identity and authorities):
         raise InvalidArgument(f"mutual TLS needs {_setting(CA if identity else CERT)}")
     return identity and grpc.ssl_server_credentials([identity], authorities if mutual else None, mutual)
@@ -90,12 +93,16 @@ def names_host(host: str) -> bool:
 
 def _show_to_self(host: str | None) -> dict[str, Any]:
     """A handshake in memory, which is the standard library's only way to check a certificate."""
-    serving, asking = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    serving = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    asking = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     serving.load_cert_chain(os.environ[CERT], os.environ[KEY], password="")
     asking.load_verify_locations(os.environ[CERT])
-    asking.verify_flags, asking.check_hostname = ssl.VERIFY_X509_PARTIAL_CHAIN, host is not None
-    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client, server = asking.wrap_bio(down, up, server_hostname=host), serving.wrap_bio(up, down, server_side=True)
+    asking.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    asking.check_hostname = host is not None
+    up = ssl.MemoryBIO()
+    down = ssl.MemoryBIO()
+    client = asking.wrap_bio(down, up, server_hostname=host)
+    server = serving.wrap_bio(up, down, server_side=True)
     for side in (client, server) * 3:
         with contextlib.suppress(ssl.SSLWantReadError):
             side.do_handshake()

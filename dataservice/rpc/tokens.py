@@ -14,7 +14,8 @@ from dataservice.rpc.addresses import split_address
 from dataservice.wire.environment import HANDED_TOKEN_VARIABLE, TOKEN_VARIABLE
 
 FILE_VARIABLE = "DATASERVICE_TOKEN_FILE"
-MIN_LENGTH, MAX_LENGTH = 16, 1024
+MIN_LENGTH = 16
+MAX_LENGTH = 1024
 
 _ADVICE = "Make one with `openssl rand -hex 32`"
 _MAX_FILE_BYTES = 8 * MAX_LENGTH
@@ -31,7 +32,8 @@ class Token:
             raise InvalidArgument(f"the token in {source} {size}, and needs {MIN_LENGTH} to {MAX_LENGTH}. {_ADVICE}")
         if not (text.isascii() and text.isprintable()):
             raise InvalidArgument(f"the token in {source} must be one line of printable ASCII. {_ADVICE}")
-        self._secret, self.source = text.encode(), source
+        self._secret = text.encode()
+        self.source = source
         local = _OF_LOCAL_CLUSTER.fullmatch(text)
         self.cluster = local[1] if local else ""
         """The public name of the LocalCluster that it was made for, if any."""

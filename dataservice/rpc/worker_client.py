@@ -31,8 +31,11 @@ class _Calls:
     """The connection, its thread and the calls that wait on it. It does not keep the client alive."""
 
     def __init__(self, channel: Channel, transport: str, compression: str | None) -> None:
-        self._channel, self._transport, self._compression = channel, transport, compression
-        self._lock, self._numbers = threading.RLock(), itertools.count(1)
+        self._channel = channel
+        self._transport = transport
+        self._compression = compression
+        self._lock = threading.RLock()
+        self._numbers = itertools.count(1)
         self._waiting: dict[int, queue.SimpleQueue[Reply | DataServiceError | None]] = {}
         self._given_up: dict[Hashable, list[int]] = {}
         self._unsent: list[GetElementRequest] = []
@@ -87,7 +90,8 @@ class _Calls:
             connection = self._connection
             if connection is None:
                 return
-            unsent, self._unsent = self._unsent, []
+            unsent = self._unsent
+            self._unsent = []
         for request in unsent:
             connection.send(request)
 
@@ -110,7 +114,9 @@ class _Calls:
             failure = error if connection is None else type(error)(f"{failure}: {error}")
         finally:
             with self._lock:
-                self._thread, self._connection, self._unsent = None, None, []
+                self._thread = None
+                self._connection = None
+                self._unsent = []
                 self._fail_all(self._cancellation() if self._cancelled else failure)
             if connection is not None:
                 connection.finish()
@@ -188,7 +194,8 @@ class WorkerClient:
             raise error_of(reply.response.error)
         if reply.frame is None:
             return GetElementResult([], True)
-        chunk, indices = frame_chunk(reply.frame), range(len(reply.frame))
+        chunk = frame_chunk(reply.frame)
+        indices = range(len(reply.frame))
         if chunk.failure is not None:
             raise chunk.failure.exception()
         elements = [chunk.content[index] for index in indices]

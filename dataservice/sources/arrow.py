@@ -76,7 +76,8 @@ def _lists(array: Any) -> tuple[Any, NDArray[np.int64]]:
         return _plain(array.values[:0]), np.zeros(1, np.int64)
     width = 8 if isinstance(array.type, pa.LargeListType) else 4
     offsets = np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width).astype(np.int64)
-    first, last = int(offsets[0]), int(offsets[-1])
+    first = int(offsets[0])
+    last = int(offsets[-1])
     return _plain(array.values[first:last]), offsets - first
 
 

@@ -81,14 +81,16 @@ class _Parser(Lines):
 
     def __init__(self, data: Bytes, name: str, options: Csv) -> None:
         super().__init__(data, name, options.encoding)
-        self._name, self._skipped = name, options.skip_lines
+        self._name = name
+        self._skipped = options.skip_lines
         samples = {dialect: self._sample(data, dialect) for dialect in self._dialects(data, options)}
         if options.names is None and (header := self._header_below_title(samples)) is not None:
             self._skipped = header - 1
             samples = {dialect: self._sample(data, dialect) for dialect in self._dialects(data, options)}
         self._dialect = self._choose(samples, options.names)
         rows = samples[self._dialect]
-        self._names, self._width = options.names or [], len(options.names or [])
+        self._names = options.names or []
+        self._width = len(options.names or [])
         if rows and options.names is None:
             self._take_header(rows)
         self.cutting = repr((self.encoding, *self._dialect, self._skipped))
@@ -199,7 +201,8 @@ class _Parser(Lines):
                 )
 
     def _take_header(self, rows: list[_Row]) -> None:
-        place, self._skipped = f"{self._name}, line {rows[0].line}", rows[0].line
+        place = f"{self._name}, line {rows[0].line}"
+        self._skipped = rows[0].line
         try:
             names = [name.strip() for name in self._dialect.split(self.text(rows[0].record))]
         except ValueError as error:

@@ -39,7 +39,8 @@ def source(root: Paths, classes: Iterable[str] | None, decode: bool, storage_opt
     for file, name in found:
         if name not in numbers:
             raise InvalidArgument(f"{file.name} is of the class {name!r}, which classes= lacks. Add it there")
-    listed, labels = [file for file, _ in found], [numbers[name] for _, name in found]
+    listed = [file for file, _ in found]
+    labels = [numbers[name] for _, name in found]
     reader = Images(Files(listed, storage_options), names, labels, bool(decode))
     return steps.indexed(_NAME, reader, len(listed), listing(listed, labels, bool(decode)))
 
@@ -67,8 +68,11 @@ class Images:
     edges: Positions | None = None
 
     def __init__(self, files: Files, classes: list[str], labels: list[int], decode: bool) -> None:
-        self._files, self._labels, self._decode = files, np.array(labels, np.int64), decode
-        self.classes, self.size = classes, len(files)
+        self._files = files
+        self._labels = np.array(labels, np.int64)
+        self._decode = decode
+        self.classes = classes
+        self.size = len(files)
 
     @property
     def files(self) -> Files:

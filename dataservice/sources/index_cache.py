@@ -105,7 +105,8 @@ def _trim(directory: str) -> None:
                 if _OWN_NAME.fullmatch(entry.name):
                     status = entry.stat(follow_symlinks=False)
                     entries.append((status.st_mtime, max(status.st_size, _DISK_BLOCK), entry.path))
-    excess, spared_from = sum(size for _, size, _ in entries) - MAX_BYTES, time.time() - SPARED_SECONDS
+    excess = sum(size for _, size, _ in entries) - MAX_BYTES
+    spared_from = time.time() - SPARED_SECONDS
     for used_at, size, path in sorted(entries):
         if excess <= 0 or used_at >= spared_from:
             return

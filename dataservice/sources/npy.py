@@ -33,7 +33,8 @@ from dataservice.sources.remote import RemoteFile
 from dataservice.sources.source_file import File, in_threads
 
 _NAME = "from_npy"
-_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_NPY = b"\x93NUMPY"
+_ZIP = b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a ZIP member: the lengths of the two fields that follow it
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 _ENCRYPTED = 1  # among a ZIP member's flags
@@ -72,7 +73,8 @@ def source(paths: Paths, columns: Iterable[str] | None, storage_options: Storage
     listed = list_files(paths, r"\.np[yz](\.|$)", storage_options)
     files, direct = storage.probe(listed, storage_options, _is_plain)
     layouts = in_threads(lambda number: _layout(files, number, names), range(len(files)))
-    counts, digest = [next(iter(arrays.values())).shape[0] for arrays in layouts], listing(list(files), names)
+    counts = [next(iter(arrays.values())).shape[0] for arrays in layouts]
+    digest = listing(list(files), names)
     if direct and all(array.offset is not None for arrays in layouts for array in arrays.values()):
         in_threads(lambda number: _require_sound(files, number, layouts[number]), range(len(files)))
         return steps.indexed(_NAME, IndexedArrays(files, counts, layouts, names), len(files), digest)
@@ -87,7 +89,8 @@ class _Forward(io.RawIOBase):
     """A file object over a stream, which forgets what has been read."""
 
     def __init__(self, window: storage.Window) -> None:
-        self._window, self._position = window, 0
+        self._window = window
+        self._position = 0
 
     def read(self, size: int = -1) -> bytes:
         data = self._window.read(self._position, size)
@@ -107,7 +110,8 @@ def _opened(
     file = files[number]
     with storage.open_file(file, files) as stored, contextlib.ExitStack() as stack:
         window = storage.Window(storage.contents(stored, _is_plain), 0)
-        plain, head = _is_plain(stored.read(0, len(_NPY))), window.read(0, len(_NPY))
+        plain = _is_plain(stored.read(0, len(_NPY)))
+        head = window.read(0, len(_NPY))
         if not head.startswith(_ZIP):
             stream: Any = _Forward(window)
             yield {None: _header(stream, file.name, 0 if plain else None, file.size if plain else None)}, [stream]
@@ -122,7 +126,8 @@ def _opened(
         arrays: Arrays = {}
         streams = []
         for name, member in members.items():
-            start, size = None, member.file_size
+            start = None
+            size = member.file_size
             with _naming(member):
                 stream = stack.enter_context(archive.open(member))
                 if plain and member.compress_type == zipfile.ZIP_STORED:
@@ -296,7 +301,8 @@ def _elements(arrays: Arrays, blocks: list[NDArray[Any]], columns: list[str] | N
 class IndexedArrays(CountedFiles):
     def __init__(self, files: Files, counts: list[int], layouts: list[Arrays], columns: list[str] | None) -> None:
         super().__init__(files, counts)
-        self._layouts, self._columns = layouts, columns
+        self._layouts = layouts
+        self._columns = columns
 
     def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
         with contextlib.closing(storage.LocalFile(self.files[number], self.files)) as local:
@@ -333,7 +339,9 @@ class StreamedArrays:
     """Each file is a shard."""
 
     def __init__(self, files: Files, columns: list[str] | None) -> None:
-        self._files, self._columns, self.shards = files, columns, len(files)
+        self._files = files
+        self._columns = columns
+        self.shards = len(files)
 
     @property
     def files(self) -> Files:

@@ -42,7 +42,8 @@ def source(paths: Paths, columns: Iterable[str] | None, batch_size: int | None, 
     extras.require("pyarrow.parquet", _NAME)
     listed = list_files(paths, r"\.(parquet|parq|pq)(\.|-|$)", options)
     files = storage.probe(listed, options, _is_plain)[0]
-    reader, digest = RowGroups(files, names, batch_size), listing(list(files), names, batch_size)
+    reader = RowGroups(files, names, batch_size)
+    digest = listing(list(files), names, batch_size)
     return steps.streamed(_NAME, reader, len(listed), digest, reader.size, batch_size or 1)
 
 
@@ -59,12 +60,15 @@ def _is_damage(error: Exception) -> bool:
 
 class RowGroups:
     def __init__(self, files: Files, columns: list[str] | None, batch_size: int | None) -> None:
-        self._files, self._columns, self._batch_size = files, columns, batch_size
+        self._files = files
+        self._columns = columns
+        self._batch_size = batch_size
         self._footers: dict[int, Any] = {}
         counts = in_threads(self._count_rows, range(len(files)))
         groups = [(number, group) for number, rows in enumerate(counts) for group, count in enumerate(rows) if count]
         self._groups = np.array(groups, np.int64)
-        self.shards, self._ahead = len(groups), ShardsAhead(len(groups))
+        self.shards = len(groups)
+        self._ahead = ShardsAhead(len(groups))
         self.size = sum(divide_up(count, batch_size or 1) for rows in counts for count in rows)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,15 +84,18 @@ class RowGroups:
     @contextlib.contextmanager
     def _open(self, number: int, group: int | None = None) -> Iterator[tuple[Any, storage.LocalFile | None]]:
         """Also gives the local file to check, if pyarrow reads that by itself."""
-        parquet, file = extras.require("pyarrow.parquet", _NAME), self._files[number]
+        parquet = extras.require("pyarrow.parquet", _NAME)
+        file = self._files[number]
         with storage.open_file(file, self._files) as stored, contextlib.ExitStack() as stack:
-            footer, local = self._footers.get(number), None
+            footer = self._footers.get(number)
+            local = None
             plain = footer is not None or _is_plain(stored.read(0, 4))
             data: Any = storage.Seekable(stored, file.size)
             if not plain:
                 data = io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
             elif isinstance(stored, storage.LocalFile):
-                data, local = stack.enter_context(extras.require("pyarrow", _NAME).OSFile(file.path)), stored
+                data = stack.enter_context(extras.require("pyarrow", _NAME).OSFile(file.path))
+                local = stored
                 local.check()
             footer = footer or parquet.read_metadata(data)
             if plain:
@@ -109,7 +116,8 @@ class RowGroups:
             raise DataLoss(f"{file.name} is empty, and so lacks Parquet's footer. Write it again, or leave it out")
         try:
             with self._open(number) as (table, _):
-                footer, names = table.metadata, table.schema_arrow.names
+                footer = table.metadata
+                names = table.schema_arrow.names
                 depth = max(map(_depth, table.schema_arrow.types), default=0)
         except Exception as error:
             if not _is_damage(error):
@@ -187,7 +195,8 @@ class RowGroups:
                 for start in range(0, len(rows), size):
                     yield names, [array.slice(start, size) for array in arrays], min(size, len(rows) - start)
 
-        about, given = table.metadata.row_group(group), 0
+        about = table.metadata.row_group(group)
+        given = 0
         fitting = _DECODED_BYTES * about.num_rows // max(about.total_byte_size, 1) // size
         together = min(size * max(1, min(fitting, _DECODED_BATCHES)), about.num_rows)
         try:

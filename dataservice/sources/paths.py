@@ -77,7 +77,8 @@ def _patterns(path: object) -> list[str]:
 
 def expand_braces(pattern: str) -> list[str]:
     """`{a,b}` and `{08..10}`, in the shell's order."""
-    expanded, position = [""], 0
+    expanded = [""]
+    position = 0
     for braces in _BRACES.finditer(pattern):
         first, last, listed = braces.groups()
         count = listed.count(",") + 1 if listed else abs(int(last) - int(first)) + 1
@@ -95,7 +96,8 @@ def expand_braces(pattern: str) -> list[str]:
 
 def _numbers(first: str, last: str) -> list[str]:
     padded = any(end.startswith("0") and end != "0" for end in (first, last))
-    width, step = max(len(first), len(last)) * padded, 1 if int(first) <= int(last) else -1
+    width = max(len(first), len(last)) * padded
+    step = 1 if int(first) <= int(last) else -1
     return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
 
 

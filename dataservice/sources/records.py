@@ -79,12 +79,16 @@ class _Records:
     """The bytes of some spans, of which there is at least one. Those of a span past the limit are left out."""
 
     def __init__(self, read: Callable[[int, int], bytes], spans: Spans, adjacent: bool) -> None:
-        self.spans, first, last = spans, int(spans[0, 0]), int(spans[-1, 1])
+        self.spans = spans
+        first = int(spans[0, 0])
+        last = int(spans[-1, 1])
         if adjacent and len(spans) > 1 and last - first <= min(_MAX_JOINED_BYTES, MAX_RECORD_BYTES):
             block = read(first, last - first)
-            self.data, self.complete = byte_runs(block, spans, first), len(block) == last - first
+            self.data = byte_runs(block, spans, first)
+            self.complete = len(block) == last - first
         else:
-            starts, sizes = spans[:, 0].tolist(), (spans[:, 1] - spans[:, 0]).tolist()
+            starts = spans[:, 0].tolist()
+            sizes = (spans[:, 1] - spans[:, 0]).tolist()
             ranges = zip(starts, sizes, strict=True)
             self.data = [read(start, size) if size <= MAX_RECORD_BYTES else b"" for start, size in ranges]
             self.complete = sum(map(len, self.data)) == sum(sizes)
@@ -170,7 +174,9 @@ class StreamedRecords:
     """Each file is a shard."""
 
     def __init__(self, kind: Format, files: Files) -> None:
-        self._kind, self._files, self.shards = kind, files, len(files)
+        self._kind = kind
+        self._files = files
+        self.shards = len(files)
         # A missing library, a refused key or a wrong option shows in the first file, and is best raised now.
         with contextlib.closing(self.read(0)) as elements:
             next(elements, None)
@@ -183,14 +189,16 @@ class StreamedRecords:
         return self._files[shard].name
 
     def read(self, shard: int) -> Generator[Any, None, None]:
-        file, reached = self._files[shard], 0
+        file = self._files[shard]
+        reached = 0
         with storage.open_file(file, self._files) as stored:
             data = Window(storage.contents(stored, self._kind.is_plain), MAX_RECORD_BYTES + BLOCK_BYTES)
             try:
                 parser = self._kind.parser(data, file.name)
                 for spans in filter(len, parser.cut(data)):
                     records = _Records(data.read, spans, adjacent=True)
-                    elements, reached = records.elements(parser, file), int(spans[-1, 1])
+                    elements = records.elements(parser, file)
+                    reached = int(spans[-1, 1])
                     if data.damage and not records.complete:  # that explains the last record
                         yield from elements[:-1]
                         reached = int(spans[-1, 0])

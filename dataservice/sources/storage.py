@@ -29,7 +29,8 @@ class LocalFile:
     chunk_bytes = 1 << 20
 
     def __init__(self, file: File, files: Files) -> None:
-        self.file, self._files = file, files
+        self.file = file
+        self._files = files
         self.pread = file_reads.counted_pread if file_reads.active() else os.pread
         file_reads.counted_paths.add(file.path)
         try:
@@ -47,7 +48,8 @@ class LocalFile:
 
     def check(self) -> None:
         """Vouches for what has been read so far."""
-        file, status = self.file, os.fstat(self.descriptor)
+        file = self.file
+        status = os.fstat(self.descriptor)
         if status.st_size != file.size:
             raise file.changed(f"it had {file.size:,} bytes, and now has {status.st_size:,}")
         if status.st_mtime_ns == file.version:
@@ -110,8 +112,11 @@ class Window:
     """
 
     def __init__(self, chunks: Iterator[bytes], reach: int) -> None:
-        self._chunks, self._reach = chunks, reach
-        self._buffer, self._start, self._floor = bytearray(), 0, 0
+        self._chunks = chunks
+        self._reach = reach
+        self._buffer = bytearray()
+        self._start = 0
+        self._floor = 0
         self.damage: DataLoss | None = None
 
     def read(self, offset: int, size: int) -> bytes:
@@ -129,7 +134,8 @@ class Window:
         try:
             chunk = next(self._chunks, None)
         except DataLoss as error:
-            self.damage, chunk = error, None
+            self.damage = error
+            chunk = None
         self._buffer += chunk or b""
         return chunk is not None
 
@@ -145,7 +151,9 @@ class Seekable(io.RawIOBase):
     """A file object, for libraries that want one."""
 
     def __init__(self, data: Bytes, size: int, position: int = 0) -> None:
-        self._data, self._size, self._position = data, size, position
+        self._data = data
+        self._size = size
+        self._position = position
 
     def readable(self) -> bool:
         return True

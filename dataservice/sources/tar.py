@@ -51,7 +51,8 @@ def members(read: Callable[[int, int], bytes]) -> Iterator[Member]:
     """Each stretch that is no member is one of kind DAMAGE. So is a missing end marker, which lies past the end."""
     start = offset = 0
     extended: dict[bytes, bytes] = {}
-    zeros, damaged = 0, False
+    zeros = 0
+    damaged = False
     while len(header := read(offset, BLOCK)) == BLOCK:
         size = size_in(header)
         if size is None:
@@ -61,8 +62,12 @@ def members(read: Callable[[int, int], bytes]) -> Iterator[Member]:
         if damaged or zeros == 1:  # two or more zero blocks end an archive, and another may follow
             yield Member(DAMAGE, "", start, offset, 0)
         if damaged or zeros:
-            start, extended, zeros, damaged = offset, {}, 0, False
-        flag, data = header[156], offset + BLOCK
+            start = offset
+            extended = {}
+            zeros = 0
+            damaged = False
+        flag = header[156]
+        data = offset + BLOCK
         if flag in (_LONG_NAME, _LONG_LINK, _PAX):
             extension = read(data, size) if size <= _MAX_EXTENSION else None
             try:
@@ -95,7 +100,8 @@ def _attributes(flag: int, extension: bytes | None) -> dict[bytes, bytes]:
         raise ValueError("too long")
     if flag != _PAX:
         return {b"path": extension.partition(b"\0")[0]} if flag == _LONG_NAME else {}
-    found, offset = {}, 0
+    found = {}
+    offset = 0
     while offset < len(extension):  # each is "length key=value\n"
         space = extension.index(b" ", offset)
         offset += int(extension[offset:space])

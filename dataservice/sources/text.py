@@ -83,7 +83,8 @@ class Lines(records.Parser):
         return self.cut_by(LineCutter(self.keeps_blanks), data)
 
     def cut_by(self, cutter: LineCutter, data: Bytes) -> Iterator[Spans]:
-        offset, width = self._start, self._unit.itemsize
+        offset = self._start
+        width = self._unit.itemsize
         while True:
             block = data.read(offset, records.BLOCK_BYTES)
             spans = cutter.cut(block if width == 1 else self._narrowed(block))

@@ -43,7 +43,8 @@ class _Parser(records.Parser):
         return example.parse(payload(record)) if self.parse else payload(record)
 
     def cut(self, data: Bytes) -> Iterator[Spans]:
-        offset, size = 0, HEADER_BYTES
+        offset = 0
+        size = HEADER_BYTES
         while block := data.read(offset, size):
             spans = cut(block)
             if not len(spans):
@@ -52,7 +53,8 @@ class _Parser(records.Parser):
             spans[:, :2] += offset
             yield spans
             # Between large records, only the headers are read.
-            offset, size = offset + stop, HEADER_BYTES if stop - start > _LARGE_RECORD else records.BLOCK_BYTES
+            offset = offset + stop
+            size = HEADER_BYTES if stop - start > _LARGE_RECORD else records.BLOCK_BYTES
 
 
 def _next_header(data: Bytes, offset: int) -> int:

@@ -46,7 +46,9 @@ class StoredBlob(NamedTuple):
 class BlobWriter:
     def __init__(self, blob: types_pb2.Blob) -> None:
         linux.check_file_size(blob.size, "an array of the dataset, or its pickled code,")
-        self._blob, self._size, self._digest = blob, 0, hashlib.sha256()
+        self._blob = blob
+        self._size = 0
+        self._digest = hashlib.sha256()
         self._file = BlobFile(linux.memory_file(_name(blob)))
 
     def write(self, data: bytes) -> None:

@@ -11,11 +11,13 @@ from dataservice._native.memory import Buffer
 from dataservice._native.planes import from_planes, to_planes
 from dataservice.errors import DataLoss
 
-LZ4, SHUFFLED_LZ4 = 1, 2
+LZ4 = 1
+SHUFFLED_LZ4 = 2
 
 _MIN_BYTES = 1024
 _MAX_BYTES = 2_113_929_216  # of one LZ4 block
-_SAMPLE_PIECES, _PIECE_BYTES = 4, 4096
+_SAMPLE_PIECES = 4
+_PIECE_BYTES = 4096
 _WORTHWHILE = 0.9
 _FASTEST_CODEC = 3e9  # bytes a second: on a faster link, even sampling would be wasted
 _REMEMBERED_BYTES = 32 << 20
@@ -59,7 +61,8 @@ class Compressor:
 
     def __init__(self, always: bool) -> None:
         self._always = always
-        self._sent_bytes, self._sent_seconds = 0.0, 0.0
+        self._sent_bytes = 0.0
+        self._sent_seconds = 0.0
         self._rest_seconds = self._free_seconds_per_byte = 0.0
 
     def pack(self, frame: Frame, allocate: Callable[[int], Any], unsent: int) -> Frame:

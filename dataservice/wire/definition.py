@@ -31,7 +31,8 @@ _BLOB_FROM = 1024
 _OWN_BLOB_FROM = 32 << 20  # so that datasets which share a large array share its blob
 _LARGE_PICKLE = 64 << 20
 _CHUNK_BYTES = 1 << 20
-_CODE_BLOB, _SMALL_ARRAYS_BLOB = 0, 1
+_CODE_BLOB = 0
+_SMALL_ARRAYS_BLOB = 1
 
 _blobs: contextvars.ContextVar[Sequence[Buffer]] = contextvars.ContextVar("blobs of the dataset being loaded")
 
@@ -77,7 +78,8 @@ class PackedDataset:
 def _span(array: NDArray[Any]) -> tuple[int, int]:
     """The lowest address that the array touches, and the bytes from there to its highest."""
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
-    below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    below = sum(min(reach, 0) for reach in reaches)
+    above = sum(max(reach, 0) for reach in reaches)
     return array.ctypes.data + below, above - below + array.itemsize
 
 
@@ -136,9 +138,11 @@ class _DatasetPickler(pickling.CodePickler):
         return pickle.loads, (pickled,)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
-        mapped, writable = _read_only_memmap(array), array.flags.writeable
+        mapped = _read_only_memmap(array)
+        writable = array.flags.writeable
         if mapped is not None:
-            path, offset = (os.path.abspath(mapped.filename), mapped.offset + array.ctypes.data - mapped.ctypes.data)
+            path = os.path.abspath(mapped.filename)
+            offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
             layout = array.shape, array.dtype, array.strides, writable
             return _view_of_file, (path, os.path.getsize(path), offset, layout, type(array))
         # A sliding window travels as the bytes under it, and a sparse view without the bytes between.

@@ -28,7 +28,8 @@ ONE_THREAD = dict.fromkeys(
 )
 """There is an executor for each core, so a library's own threads would only compete."""
 
-TOKEN_VARIABLE, HANDED_TOKEN_VARIABLE = "DATASERVICE_TOKEN", "DATASERVICE_HANDED_TOKEN"
+TOKEN_VARIABLE = "DATASERVICE_TOKEN"
+HANDED_TOKEN_VARIABLE = "DATASERVICE_HANDED_TOKEN"
 
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _MAX_SCANNED = 5000
@@ -47,7 +48,8 @@ def _installed_folders() -> tuple[str, ...]:
 
 def _sources(root: str) -> Iterator[str]:
     """The modules below a folder of the path, nearest first, within a bound on the entries that are looked at."""
-    folders, room = collections.deque([root]), _MAX_SCANNED
+    folders = collections.deque([root])
+    room = _MAX_SCANNED
     while folders and room > 0:
         folder = folders.popleft()
         with contextlib.suppress(OSError), os.scandir(folder) as listing:
@@ -104,7 +106,8 @@ def _module_name(folder: str, file: str) -> str:
 
 def capture(with_log_levels: bool) -> tuple[types_pb2.Environment, bytes]:
     """With the source of the user's modules. Its key changes when one of them does, whether loaded yet or not."""
-    installed, directory = _installed_folders(), _working_directory()
+    installed = _installed_folders()
+    directory = _working_directory()
 
     def is_local(path: str) -> bool:
         return not os.path.join(path, "").startswith(installed) and _is_text(path)
@@ -150,7 +153,8 @@ def _log_levels() -> dict[str, int]:
 
 def differences(environment: types_pb2.Environment, error: BaseException) -> str:
     """For an error that came of loading code: how this process's packages differ from the program's."""
-    theirs, ours = environment.packages, _packages()
+    theirs = environment.packages
+    ours = _packages()
     found = [f"{name} {ours[name]}, not {theirs[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
     missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
     if missing in theirs and missing not in ours:

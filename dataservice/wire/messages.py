@@ -78,8 +78,10 @@ class Part(NamedTuple):
         return self.first + len(self.sizes) // ROW
 
     def within(self, first: int, stop: int) -> "Part":
-        first, stop = max(first, self.first), min(stop, self.stop)
-        low, high = (first - self.first) * ROW, (stop - self.first) * ROW
+        first = max(first, self.first)
+        stop = min(stop, self.stop)
+        low = (first - self.first) * ROW
+        high = (stop - self.first) * ROW
         passed = sum(counts_of(self.sizes[:low]))
         return Part(first, self.sizes[low:high], self.first_element + passed, self.ends_frame and stop == self.stop)
 

@@ -66,7 +66,8 @@ def _read_unchanged(path: str, digest: str) -> memoryview:
 
 class _Source(importlib.abc.SourceLoader):
     def __init__(self, path: str, source: memoryview) -> None:
-        self._path, self._source = path, source
+        self._path = path
+        self._source = source
 
     def get_filename(self, fullname: str | None = None) -> str:
         return self._path

@@ -26,7 +26,8 @@ class Pace:
         self._longest_run = 0
 
     def observe(self, splits: int, seconds: float, size: int) -> None:
-        seconds, per_split = max(seconds / splits, 1e-6), max(size / splits, 1.0)
+        seconds = max(seconds / splits, 1e-6)
+        per_split = max(size / splits, 1.0)
         self.seconds = (self.seconds + seconds) / 2 if self.bytes else seconds
         # It rises at once, since the budget depends on it.
         self.bytes = max(per_split, 0.75 * self.bytes + 0.25 * per_split)

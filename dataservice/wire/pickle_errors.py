@@ -48,7 +48,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 def describe(code: Any, is_guilty: Callable[[Any], bool]) -> str:
     """Such as "the global 'db' > the attribute 'lock', a lock". `code` is a step's object, or a tuple of them."""
     value = next(filter(is_guilty, code), code) if type(code) is tuple else code
-    trail, seen = [], {id(value)}
+    trail = []
+    seen = {id(value)}
     for _ in range(_MAX_DEPTH):
         parts = itertools.islice(_parts(value), _MAX_PARTS)
         found = next((part for part in parts if id(part[1]) not in seen and is_guilty(part[1])), None)

@@ -181,9 +181,10 @@ class LoadedTask:
         plan = self._plan.variant(run.changes)
         give_order(plan, run.order, run.first_split)
         stage = plan.stages[run.address.stage]
-        for step in stage.steps if stage.has_code else ():
-            if step.counted and (isinstance(step, Boundary) or not step.inputs):
-                executor_hook.installed().attach(step)
+        if stage.has_code:
+            for step in stage.steps:
+                if step.counted and (isinstance(step, Boundary) or not step.inputs):
+                    executor_hook.installed().attach(step)
         return stage
 
     def _run_stage(

@@ -46,11 +46,13 @@ class WorkerServer:
         self._readers: dict[ReaderId, ReaderConnection] = {}
         self._readers_changed = threading.Condition()
         self._reader_threads = ThreadGroup()
-        self._auth, self._leaving = shell.auth, False
+        self._auth = shell.auth
+        self._leaving = False
         self._grpc = threaded_server(self._auth, Health(["Worker"], lambda: self._leaving), _MAX_GRPC_CALLS)
         self._grpc.add_generic_rpc_handlers([self._handlers(), *devices.handlers(gpus.allowed)])
         self.address = shell.bind(self._grpc)
-        listeners, endpoints = [], Endpoints(grpc=self.address)
+        listeners = []
+        endpoints = Endpoints(grpc=self.address)
         if not shell.uses_tls:
             listeners.append(shell.listen(data_port))
             endpoints.tcp = join_address(shell.advertised, listeners[0].getsockname()[1])

@@ -47,7 +47,8 @@ class Meter:
     """The loop writes, and any thread may read."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._running, self._waiting = _Timer(clock), _Timer(clock)
+        self._running = _Timer(clock)
+        self._waiting = _Timer(clock)
         self.bytes = self._network_bytes = 0
         self._runs: tuple[int, tuple[Progress, ...]] = 0, ()
         """The elements of the runs that have ended, and the others."""

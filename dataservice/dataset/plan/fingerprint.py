@@ -197,14 +197,16 @@ class Fingerprints:
         if array.dtype.hasobject or array.dtype.kind == "T":
             return layout + self.of(array.tolist())
         if (mapped := _mapped_file(array)) is not None and mapped.mode == "r":
-            status, offset = os.stat(mapped.filename), mapped.offset + array.ctypes.data - mapped.ctypes.data
+            status = os.stat(mapped.filename)
+            offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
             place = os.path.basename(mapped.filename), status.st_size, status.st_mtime_ns, offset, array.strides
             return layout + self._all(place)
         if array.dtype.names:  # without the padding between fields
             return layout + self._all([array[name] for name in array.dtype.names])
         if array.dtype.kind == "U":
             self.texts += array.ravel().tolist()
-        digest, rows = hashlib.sha256(layout), np.atleast_1d(array)
+        digest = hashlib.sha256(layout)
+        rows = np.atleast_1d(array)
         step = max(1, _CHUNK_BYTES * len(rows) // max(rows.nbytes, 1))
         for start in range(0, len(rows), step):
             digest.update(rows[start : start + step].tobytes())
@@ -249,7 +251,8 @@ class Fingerprints:
     @staticmethod
     def _in_modules(values: list[Any], attributes: list[str]) -> list[Any]:
         """What a function may reach as `module.name`, in the user's modules."""
-        reached, seen = list(values), set()
+        reached = list(values)
+        seen = set()
         for value in reached:
             if isinstance(value, types.ModuleType) and id(value) not in seen and not _is_library(value.__name__):
                 seen.add(id(value))

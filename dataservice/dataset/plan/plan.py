@@ -42,7 +42,8 @@ class Plan:
         carried: Mapping[int, Any] = {},
         sequence: int = SEQUENCE_VERSION,
     ) -> None:
-        self._description, self.options = description, options
+        self._description = description
+        self.options = options
         self.sequence = sequence
         """The sequence version. An earlier one comes only from stored data."""
         self.changes = ""
@@ -134,7 +135,8 @@ class Plan:
     @functools.cached_property
     def paths(self) -> dict[int, str]:
         """By number, a name for each step that stays the same when a mix gains or loses members."""
-        found, pending = {}, [(self.steps[-1], "", 0)]
+        found = {}
+        pending = [(self.steps[-1], "", 0)]
         while pending:
             step, branch, depth = pending.pop()
             found[step.number] = path = f"{branch}{depth}"

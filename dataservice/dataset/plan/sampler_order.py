@@ -17,7 +17,8 @@ def with_order(plan: Plan, order: Sequence[bytes]) -> Plan:
 
 def give_order(plan: Plan, order: Sequence[bytes], first: int) -> None:
     if isinstance(source := plan.steps[0], Sampled):
-        source.order, source.order_from = order, first
+        source.order = order
+        source.order_from = first
 
 
 def order_of(plan: Plan) -> Sequence[bytes]:

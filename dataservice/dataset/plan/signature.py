@@ -15,7 +15,8 @@ from dataservice.dataset.steps.mapping import IgnoreErrors, Map
 from dataservice.dataset.steps.mix import Mix
 from dataservice.dataset.steps.step import Step
 
-_OPTIONS, _REST = "", "*"
+_OPTIONS = ""
+_REST = "*"
 _SPELLED_OUT = 420  # characters, which keeps the state of one source under 1 KB
 _PLAIN = re.compile(r"[\w.,<>\[\]-]{1,28}", re.ASCII)
 _WORDS = {
@@ -43,7 +44,8 @@ def final_batch(plan: Plan) -> Batch | None:
 
 
 def signature_of(plan: Plan, short: bool = False) -> Signature:
-    batch, mixes = final_batch(plan), {}
+    batch = final_batch(plan)
+    mixes = {}
     options = {"seed": plan.options.seed or 0, "split_size": plan.options.split_size}
     steps = {_OPTIONS: _entry("Options", options | {"cut": plan.last.split_length if plan.last.tail else None})}
     for step in plan.steps:
@@ -104,7 +106,8 @@ def difference(theirs: Signature, plan: Plan, strict: bool) -> str | None:
         return f"the batch size is {ours.batch} here, and {theirs.batch} there"
     one_sided = []
     for path in ours.mixes.keys() & theirs.mixes.keys():
-        here, there = ours.mixes[path], theirs.mixes[path]
+        here = ours.mixes[path]
+        there = theirs.mixes[path]
         if strict and list(here.items()) != list(there.items()):
             return f"a mix has the weights {here} here, and {there} there"
         one_sided += [f"{path}{name!r}" for name in here.keys() ^ there.keys()]

@@ -47,7 +47,8 @@ class Stage:
     """Counted steps up to `head`, whose positions are cut into splits, and then the steps of `tail`."""
 
     def __init__(self, number: int, last: Step, split_size: int | None) -> None:
-        self.number, self.last = number, last
+        self.number = number
+        self.last = last
         self.steps = list(own_steps(last))
         self.boundaries = [step for step in self.steps if isinstance(step, Boundary)]
         self.tail = [step for step in self.steps if not step.counted]
@@ -106,7 +107,8 @@ class Stage:
         shared = None if self._reads_ahead else self.head.read(positions, scope)
         start = stop = 0
         for split in splits:
-            start, stop = stop, min((split + 1) * self.split_length - first, len(positions))
+            start = stop
+            stop = min((split + 1) * self.split_length - first, len(positions))
             elements = self.head.read(positions[start:stop], scope) if shared is None else shared
             if not self.tail:
                 yield zip(origins[start:stop], elements, strict=False)
@@ -154,12 +156,13 @@ class Stage:
                     sink.add(cause, origin)
                 except Exception as error:
                     return self._unsendable(error, origin)
-        for origin, _ in () if room else items:
-            too_many = ResourceExhausted(
-                f"one split gave more than {MAX_SPLIT_ELEMENTS:,} elements. Use with_options(split_size=...) "
-                "for smaller splits, or Dataset.from_shards for a long or endless generator"
-            )
-            return Failure(too_many, f"in {self.last.label}, at {name_samples([origin])}")
+        if not room:
+            for origin, _ in items:
+                too_many = ResourceExhausted(
+                    f"one split gave more than {MAX_SPLIT_ELEMENTS:,} elements. Use with_options(split_size=...) "
+                    "for smaller splits, or Dataset.from_shards for a long or endless generator"
+                )
+                return Failure(too_many, f"in {self.last.label}, at {name_samples([origin])}")
         return None
 
     def _unsendable(self, error: Exception, origin: int) -> Failure:
@@ -186,7 +189,9 @@ class OpenShard:
 
     def __init__(self, stage: Stage, address: Address) -> None:
         assert isinstance(stage.last, ReadShards)
-        self._stage, self._source, self._address = stage, stage.last, address
+        self._stage = stage
+        self._source = stage.last
+        self._address = address
         self._records: Any = None
         self._taken = 0
 
@@ -219,7 +224,8 @@ class OpenShard:
         length = self._stage.split_length
         if self._records is None or self._taken > split * length:
             self.close()
-            self._records, self._taken = self._source.records(self._address.shard), 0
+            self._records = self._source.records(self._address.shard)
+            self._taken = 0
         with seeding.entered(self._address):
             for earlier in range(self._taken // length, split):
                 if self._stage.seeded:

@@ -118,7 +118,8 @@ def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[
 
 def _pickle_error(error: BaseException) -> bytes:
     """The most faithful form that loads again with the same type and message."""
-    kind, message = type(error), _message(error)
+    kind = type(error)
+    message = _message(error)
     attributes = {name: value for name, value in vars(error).items() if _round_trip(value)[0]}
     fallback = b""
     for form in (error, _Rebuilt(kind, error.args, attributes), _Rebuilt(kind, (message,), attributes)):

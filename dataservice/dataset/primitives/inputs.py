@@ -74,7 +74,9 @@ class SkipCounter:
         notes = []
         for skip in chunk.skips:
             if skip.limit is not None and self.counts[skip.step] >= skip.limit:
-                chunk.count, chunk.failure, self.cut_in = skip.offset, skip.failure, skip.split
+                chunk.count = skip.offset
+                chunk.failure = skip.failure
+                self.cut_in = skip.split
                 break
             self.counts[skip.step] += 1
             notes.append(SkipNote(self.address, skip.step, self.counts[skip.step], skip.summary))
@@ -90,7 +92,8 @@ class Stream:
 
     def __init__(self, address: Address, start: Start = BEGINNING) -> None:
         self.address = address
-        self.known, self.floor = start.position, 0
+        self.known = start.position
+        self.floor = 0
         self.resuming = start.cursor is not None
         """Until its first split is in. Waiting for that lets a resume be checked before anything is delivered."""
         self.wanted = self.looked = 0

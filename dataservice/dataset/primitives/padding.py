@@ -100,7 +100,8 @@ def _pad(rows: list[Any], pad_value: Any, multiple: int, path: nest.Path) -> tup
             raise InvalidArgument(
                 f"cannot batch {nest.field_name(path)}: one element has {list(first)}, and another {list(part)}"
             )
-    padded, lengths = {}, {}
+    padded = {}
+    lengths = {}
     for key in first:
         column = [part[key] for part in parts]
         padded[key], lengths[key] = _pad(column, pad_value_of(pad_value, key), multiple, (*path, key))

@@ -151,7 +151,8 @@ class _KeySequence(ISpawnableSeedSequence):
     """Seeds a bit generator five times faster than NumPy's SeedSequence."""
 
     def __init__(self, key: int) -> None:
-        self._key, self._spawned = key, 0
+        self._key = key
+        self._spawned = 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
         words = expand(self._key, n_words)

@@ -14,7 +14,8 @@ class Call:
     __slots__ = ("_arguments", "_context", "_done", "cancelled", "error", "result")
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self._arguments, self._context = arguments, contextvars.copy_context()
+        self._arguments = arguments
+        self._context = contextvars.copy_context()
         self._done = threading.Lock()
         self._done.acquire()
         self.cancelled = False

@@ -32,15 +32,17 @@ class SkipLog:
         self.total = 0
 
     def record(self, notes: list[SkipNote]) -> None:
-        for address, step, ordinal, summary in () if self._quiet else notes:
-            before, known = self.total, self._counts.get((address, step), 0)
-            self._counts[address, step] = max(known, ordinal)
-            self.total += max(0, ordinal - known)
-            if len(self._logged) < LOGGED_SKIPS and (address, step, ordinal) not in self._logged:
-                self._logged.add((address, step, ordinal))
-            elif self.total.bit_length() == before.bit_length():  # from then on, each time that it doubles
-                continue
-            logger.warning("ignore_errors has skipped %d in epoch %d: %s", self.total, address.epoch, summary)
+        if not self._quiet:
+            for address, step, ordinal, summary in notes:
+                before = self.total
+                known = self._counts.get((address, step), 0)
+                self._counts[address, step] = max(known, ordinal)
+                self.total += max(0, ordinal - known)
+                if len(self._logged) < LOGGED_SKIPS and (address, step, ordinal) not in self._logged:
+                    self._logged.add((address, step, ordinal))
+                elif self.total.bit_length() == before.bit_length():  # from then on, each time that it doubles
+                    continue
+                logger.warning("ignore_errors has skipped %d in epoch %d: %s", self.total, address.epoch, summary)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Supply:
 class _FedStream(Stream):
     def __init__(self, recorder: Recorder, supply: Chunks) -> None:
         super().__init__(recorder.address, recorder.start)
-        self.recorder, self.supply = recorder, supply
+        self.recorder = recorder
+        self.supply = supply
 
     def close(self) -> None:
         self.supply.close()
@@ -71,7 +74,8 @@ class _FedStream(Stream):
 class Feeder(Inputs):
     def __init__(self, stage: Stage, address: Address, start: Start, supply: Supply) -> None:
         super().__init__(start)
-        self._head, self._supply = stage.head, supply
+        self._head = stage.head
+        self._supply = supply
         self.scope = Scope(address, self)
 
     def open(self, address: Address, passes: Passes) -> Stream:

@@ -135,7 +135,8 @@ def iterate(plan: Plan, epoch: int) -> Generator[Any, None, None]:
 
 def element_at(plan: Plan, epoch: int, position: int) -> Any:
     """For a plan of one counted stage. Runs the earlier part of the split only if the element depends on it."""
-    stage, scope = plan.last, Scope(plan.address(epoch), Inputs())
+    stage = plan.last
+    scope = Scope(plan.address(epoch), Inputs())
     split, offset = divmod(position, stage.split_length)
     with seeding.generators_kept():
         element: Any = stage.prepare()

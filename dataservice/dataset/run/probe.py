@@ -80,7 +80,8 @@ class Probe(StepObserver):
     """The second of two runs takes the splits backwards, after one that is thrown away, as another executor might."""
 
     def __init__(self, plan: Plan, second: bool) -> None:
-        self._plan, self._second = plan, second
+        self._plan = plan
+        self._second = second
         self._findings = Findings()
         self._split: Any = None
         """Where the steps run now. None while their output does not count."""
@@ -91,7 +92,8 @@ class Probe(StepObserver):
                 self.attach(step)
 
     def run(self) -> Findings:
-        stage, address = self._plan.last, self._plan.address(self._plan.options.epoch or 0)
+        stage = self._plan.last
+        address = self._plan.address(self._plan.options.epoch or 0)
         if stage.split_count:
             splits = sorted({0, min(1, stage.split_count - 1), stage.split_count // 2, stage.split_count - 1})
             chunks = self._compute(stage, splits, stage.head.length or 0, Scope(address, Inputs()))

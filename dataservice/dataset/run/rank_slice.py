@@ -99,7 +99,10 @@ def sliced_plan(rank_slice: RankSlice, whole: Plan, job_plan: Plan) -> Plan:
 
 class _Spread:
     def __init__(self, content: Any, rank_slice: RankSlice, start: int) -> None:
-        self._content, self._slice, self._start, self._skipped = content, rank_slice, start, rank_slice.before(start)
+        self._content = content
+        self._slice = rank_slice
+        self._start = start
+        self._skipped = rank_slice.before(start)
 
     def __getitem__(self, index: int) -> Any:
         return self._content[self._slice.before(self._start + index) - self._skipped]
@@ -107,13 +110,15 @@ class _Spread:
 
 def spread(chunks: Chunks, rank_slice: RankSlice, start: int, end: int) -> Chunks:
     """From chunks of the slice alone, chunks that count every position from `start` to `end`."""
-    taken, edge = 0, min(rank_slice.position(0), end)
+    taken = 0
+    edge = min(rank_slice.position(0), end)
     try:
         if edge > start:
             yield Chunk(edge - start, None)
         for chunk in chunks:
             if chunk is not None and chunk.count:
-                taken, start = taken + chunk.count, edge
+                taken = taken + chunk.count
+                start = edge
                 edge = min(rank_slice.position(taken), end)
                 chunk = Chunk(edge - start, _Spread(chunk.content, rank_slice, start))
             yield chunk

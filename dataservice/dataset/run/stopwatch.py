@@ -29,7 +29,8 @@ class Stopwatch(StepObserver):
 
     def __init__(self) -> None:
         self._seconds: dict[int, float] = collections.defaultdict(float)
-        self._account, self._since = _OWN_WORK, 0.0
+        self._account = _OWN_WORK
+        self._since = 0.0
         self._laps = 0
         self._credit, self._split_cost = _ADVANCE_SECONDS, 0.0
         """The seconds that timing may take now, and what it takes for a split."""
@@ -65,9 +66,11 @@ class Stopwatch(StepObserver):
         return {own if key == _OWN_WORK else key: seconds * part / total for key, part in self._seconds.items()}
 
     def _switch(self, account: int) -> int:
-        now, former = time.perf_counter(), self._account
+        now = time.perf_counter()
+        former = self._account
         self._seconds[former] += now - self._since
-        self._account, self._since = account, now
+        self._account = account
+        self._since = now
         return former
 
     def _call(self, account: int, method: Callable[..., Iterable[Any]], *arguments: Any) -> Iterator[Any]:

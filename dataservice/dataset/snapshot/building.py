@@ -67,7 +67,8 @@ def _staged(step: Step, options: Options, version: str | int | None, store: Stor
 
 
 def snapshot_after(step: Step, options: Options, path: Any, version: Any) -> Step:
-    folder, version = local_folder(path), checked_version(version)
+    folder = local_folder(path)
+    version = checked_version(version)
     if step.length == ENDLESS:
         raise InvalidArgument("an endless dataset cannot be stored. Write snapshot(path).repeat(), or take(n) first")
     snapshot = _snapshot(step, options, folder, version)

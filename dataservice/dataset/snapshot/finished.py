@@ -41,7 +41,8 @@ class FromSnapshot(Stored):
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         store, starts = self.code
-        splits, taken = starts.searchsorted(positions, "right") - 1, 0
+        splits = starts.searchsorted(positions, "right") - 1
+        taken = 0
         try:
             for split, offsets in by_split(zip(splits.tolist(), (positions - starts[splits]).tolist(), strict=True)):
                 with store.open(ELEMENTS, split) as file:
@@ -93,7 +94,8 @@ def _staged_splits(store: Store, outline: str) -> int:
     plan = Plan.from_outline(outline, [store_of(step) if isinstance(step, StoredBoundary) else None for step in steps])
     snapshot = plan.steps[-1]
     assert isinstance(snapshot, StagedSnapshot)
-    stage, address = plan.stages[snapshot.stage], snapshot.address(Scope(plan.address(0), Inputs()))
+    stage = plan.stages[snapshot.stage]
+    address = snapshot.address(Scope(plan.address(0), Inputs()))
     assert isinstance(stage, StoredStage)
     try:
         splits = sum(1 for _ in counted_chunks(stage, address))

@@ -135,6 +135,7 @@ def _imported_files(modules: set[str]) -> Iterator[str]:
                 continue
             if not rest and spec.has_location and spec.origin:
                 yield spec.origin
-            for folder in spec.submodule_search_locations or () if rest else ():
-                yield os.path.join(folder, *rest) + ".py"
-                yield os.path.join(folder, *rest, "__init__.py")
+            if rest:
+                for folder in spec.submodule_search_locations or ():
+                    yield os.path.join(folder, *rest) + ".py"
+                    yield os.path.join(folder, *rest, "__init__.py")

@@ -54,7 +54,8 @@ class Stored(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.weight, self._ranks = self.rows, dict(self.ranks)
+        self.weight = self.rows
+        self._ranks = dict(self.ranks)
         self._take_rank("snapshot")
 
     @property
@@ -109,7 +110,8 @@ class Snapshot(Stored):
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         runs = by_split(divmod(position, self.split_length) for position in positions.tolist())
         failures: dict[int, dict[int, Failure]] = {}
-        spare, taken = (split for split, _ in runs), 0
+        spare = (split for split, _ in runs)
+        taken = 0
         try:
             for split, offsets in runs:
                 for element in self._read_split(split, collections.deque(offsets), spare, failures):

@@ -60,7 +60,8 @@ class Leaves:
     """`classes` are the pipeline's own by name, so that a script's class is the same class in its next run."""
 
     def __init__(self, classes: Mapping[str, type], allow_pickle: bool) -> None:
-        self._classes, self.allow_pickle = classes, allow_pickle
+        self._classes = classes
+        self.allow_pickle = allow_pickle
 
     def dumps(self, value: Any) -> bytes:
         if isinstance(value, np.dtype) and (data := _dump_dtype(value)) is not None:

@@ -32,7 +32,8 @@ from dataservice.errors import DataLoss, FailedPrecondition
 FORMAT = 1
 
 _MAGIC = b"DSSN"
-_START, _COUNTS = struct.Struct("<4sII"), struct.Struct("<III")
+_START = struct.Struct("<4sII")
+_COUNTS = struct.Struct("<III")
 _HEAD_BYTES = _START.size + _COUNTS.size
 _ROW = struct.Struct("<QQQQII")
 _PLAIN = 0  # any other codec is LZ4, after a byte shuffle of items of that width
@@ -90,7 +91,8 @@ class SplitWriter:
 
     def add(self, element: Any, origin: int) -> None:
         if type(element) is Failure:
-            self.failures[len(self)], element = element, None
+            self.failures[len(self)] = element
+            element = None
         if self._arena is None:
             self._arena = Arena()
         if self._frame is None:
@@ -106,7 +108,8 @@ class SplitWriter:
         return data
 
     def end_split(self) -> None:
-        frame, self._frame = self._frame, None
+        frame = self._frame
+        self._frame = None
         if frame is not None and self._arena is not None and len(frame):
             frame.end_split()
             frame.finish()
@@ -136,7 +139,10 @@ class SplitFile:
     """Raises DataLoss, with the path, at whatever is not as it was written. `read(size, offset)` gives its bytes."""
 
     def __init__(self, read: Callable[[int, int], Any], size: int, path: str, name: str, leaves: Leaves) -> None:
-        self._read, self._size, self.path, self._leaves = read, size, path, leaves
+        self._read = read
+        self._size = size
+        self.path = path
+        self._leaves = leaves
         head = bytes(read(min(size, _FIRST_READ), 0))
         self._require(len(head) >= _HEAD_BYTES and head.startswith(_MAGIC), "it does not start like a stored split")
         _, version, checksum = _START.unpack_from(head)
@@ -181,7 +187,8 @@ class SplitFile:
         return stored
 
     def _block(self, block: int) -> memoryview:
-        data, (_, _, stored_size, size, _, codec) = self._stored(block), self._row(block)
+        data = self._stored(block)
+        (_, _, stored_size, size, _, codec) = self._row(block)
         if codec != _PLAIN:
             self._require(0 < size <= min(stored_size * _MAX_EXPANSION, _MAX_LZ4_BYTES), "a block claims a wrong size")
             try:
@@ -189,7 +196,8 @@ class SplitFile:
             except lz4.block.LZ4BlockError as error:
                 self._require(False, str(error))
         if codec > 1:
-            planes, data = data, Buffer.allocate(len(data))
+            planes = data
+            data = Buffer.allocate(len(data))
             from_planes(planes, data, codec)
         return memoryview(data)
 
@@ -206,7 +214,8 @@ class SplitFile:
         if self._held is not None and offset in self._held[0]:
             return self._held[1][offset - self._held[0].start]
         block = bisect.bisect_right(range(self._blocks), offset, 1, key=lambda block: self._row(block)[0]) - 1
-        first, data = self._row(block)[0], self._block(block)
+        first = self._row(block)[0]
+        data = self._block(block)
         stop = self._row(block + 1)[0] if block + 1 < self._blocks else self.count
         # Arrays are views of a writable frame, which therefore serves once.
         frame = Frame(data if stop - first == 1 else data.toreadonly())

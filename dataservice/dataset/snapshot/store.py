@@ -59,7 +59,8 @@ def read_checked(path: str) -> dict[str, Any]:
 
 
 def _read_at(descriptor: int, size: int, offset: int) -> memoryview:
-    data, done = memoryview(Buffer.allocate(size)), 0
+    data = memoryview(Buffer.allocate(size))
+    done = 0
     while done < size and (count := os.preadv(descriptor, [data[done:]], offset + done)):
         done += count
     return data[:done]
@@ -69,7 +70,9 @@ class Store:
     """Travels to the executors as a step's code. `folder` is the key's own."""
 
     def __init__(self, folder: str, key: str, leaves: Leaves) -> None:
-        self.folder, self.key, self.leaves = folder, key, leaves
+        self.folder = folder
+        self.key = key
+        self.leaves = leaves
         self.manifest = b""
         self.declared = np.empty(0, np.uint8)
         """The declared record of its dependencies, if the folder had none. As an array, a host holds it once."""
@@ -181,7 +184,9 @@ class Store:
     @contextlib.contextmanager
     def claim(self, stream: str, split: int, waited: float) -> Iterator[bool]:
         """Whether to compute it now. A claim only saves work. It dies with its process, and in time is ignored."""
-        path, descriptor, taken = self.path(stream, split) + _CLAIM, -1, False
+        path = self.path(stream, split) + _CLAIM
+        descriptor = -1
+        taken = False
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -190,7 +195,8 @@ class Store:
             taken = True
         except OSError:
             pass  # this file system has no locks, or the commit will say what is wrong
-        mine, began = not taken or waited > max(PATIENCE_SECONDS, 4 * self._longest_claim), time.monotonic()
+        mine = not taken or waited > max(PATIENCE_SECONDS, 4 * self._longest_claim)
+        began = time.monotonic()
         try:
             yield mine
         finally:

@@ -73,8 +73,11 @@ class StoredStage(Stage):
             last = copy.copy(last)
             vars(last).update(records=self._records, tolerant=True)
         super().__init__(len(stages), last, split_size)
-        self._stages, self._ordinal, self._store = stages, ordinal, store
-        self._keeps_elements, self._only_fills = keeps_elements, only_fills
+        self._stages = stages
+        self._ordinal = ordinal
+        self._store = store
+        self._keeps_elements = keeps_elements
+        self._only_fills = only_fills
         self._readings: dict[Address, tuple[int, Feeder | OpenShard]] = {}
 
     def prepare(self) -> None:
@@ -131,7 +134,8 @@ class StoredStage(Stage):
         return done
 
     def _count(self, address: Address, split: int, run: Callable[[Sink], Outcome]) -> _Split:
-        done, writer = self._listed(run), SplitWriter(self._store.leaves)
+        done = self._listed(run)
+        writer = SplitWriter(self._store.leaves)
         if done.failure is None:
             writer.origins = done.origins
             self._commit(address, split, writer, done.skips)
@@ -170,7 +174,8 @@ class StoredStage(Stage):
                     return None
                 if self._only_fills:
                     file.verify()
-                origins, real = file.origins(), elements and self._keeps_elements and not self._only_fills
+                origins = file.origins()
+                real = elements and self._keeps_elements and not self._only_fills
                 skips = [
                     Skip(
                         offset, self.skipping[step], limit, summary, failure and self._failure(failure, summary), split
@@ -273,7 +278,8 @@ class StoredStage(Stage):
 
 class _Content:
     def __init__(self, origins: list[int], find: Callable[[], Sequence[Any]]) -> None:
-        self.origin, self.load = origins.__getitem__, functools.cache(find)
+        self.origin = origins.__getitem__
+        self.load = functools.cache(find)
 
     def __getitem__(self, index: int) -> Any:
         return self.load()[index]

@@ -61,9 +61,12 @@ class _Counted(Inputs):
         self._walk = walk
 
     def open(self, address: Address, passes: Passes) -> Stream:
-        stream, trace = Stream(address), self._walk.traces.get(address)
+        stream = Stream(address)
+        trace = self._walk.traces.get(address)
         if trace is not None:
-            stream.known, stream.ended, stream.failure = trace.known, trace.ended, trace.failed or None
+            stream.known = trace.known
+            stream.ended = trace.ended
+            stream.failure = trace.failed or None
         return stream
 
 
@@ -71,7 +74,9 @@ class Walk:
     """Finds cursors, from `starts` at an earlier position and the traces since."""
 
     def __init__(self, plan: Plan, starts: Starts, traces: Mapping[Address, Trace]) -> None:
-        self._plan, self.starts, self.traces = plan, starts, traces
+        self._plan = plan
+        self.starts = starts
+        self.traces = traces
         self._digests: dict[str, int] = {}
         """For each member of a named mix: of the splits that have been used, and will be read again."""
         self._failed: set[str] = set()
@@ -98,11 +103,9 @@ class Walk:
         """The cursor for a position in a stream that has a trace."""
         if not span.high:
             return None
-        stage, start, trace = (
-            self._plan.stages[address.stage],
-            self.starts.get(address, BEGINNING),
-            self._trace(address),
-        )
+        stage = self._plan.stages[address.stage]
+        start = self.starts.get(address, BEGINNING)
+        trace = self._trace(address)
         low, high = min(span.low, trace.known), min(span.high, trace.known)  # beyond it, a failure
         stop = trace.edge_from(high, start.split)
         first = low // stage.split_length if stage.reads_shards else trace.edge_from(low, start.split)
@@ -118,10 +121,12 @@ class Walk:
 
     def split(self, address: Address, first: int, span: Span, member: str = "") -> Any:
         """The cursor for a split, and a span of the positions that its stage is cut by."""
-        stage, start = self._plan.stages[address.stage], self.starts.get(address, BEGINNING)
+        stage = self._plan.stages[address.stage]
+        start = self.starts.get(address, BEGINNING)
         scope = Scope(address, _Counted(self, address))
         inner = self._step(stage.head, self._within(stage.head, span, scope), scope, member)
-        position, skips = stage.start_of(first), collections.Counter(start.skips)
+        position = stage.start_of(first)
+        skips = collections.Counter(start.skips)
         if stage.tail and first:
             trace = self._trace(address)
             position = trace.start_of(first)
@@ -131,7 +136,8 @@ class Walk:
         return [first, position, [skips[step] for step in stage.skipping], inner] if first or inner else None
 
     def _trace(self, address: Address) -> Trace:
-        trace, start = self.traces.get(address), self.starts.get(address, BEGINNING)
+        trace = self.traces.get(address)
+        start = self.starts.get(address, BEGINNING)
         if (
             trace is None
             or not trace.first <= start.split <= trace.stop
@@ -154,7 +160,8 @@ class Walk:
             return self.position(step.address(scope), span, member)
         if isinstance(step, Merge):
             return self._merge(step, span, scope, member)
-        inner, scope = span.moved(*step.span(span.low, span.high)), step.inner(scope)
+        inner = span.moved(*step.span(span.low, span.high))
+        scope = step.inner(scope)
         if inner != span:
             inner = inner._replace(shuffled=span.shuffled or isinstance(step, Shuffle))
             inner = self._within(step.input, inner, scope)

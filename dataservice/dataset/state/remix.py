@@ -24,10 +24,14 @@ class Remix:
         dormant: dict[str, Any],
         checks: dict[str, int],
     ) -> None:
-        self._plan, self._theirs, self._carried = plan, theirs, carried
+        self._plan = plan
+        self._theirs = theirs
+        self._carried = carried
         self._ours = signature_of(plan)
-        self._spans, self._draws = extra.get("mixes", {}), extra.get("draws", {})
-        self.dormant, self.checks = copy.deepcopy(dormant), dict(checks)
+        self._spans = extra.get("mixes", {})
+        self._draws = extra.get("draws", {})
+        self.dormant = copy.deepcopy(dormant)
+        self.checks = dict(checks)
         self._changed = {
             path
             for path, shares in self._ours.mixes.items()
@@ -71,7 +75,8 @@ class Remix:
     def _mix(self, mix: Mix, cursor: Any) -> Any:
         if cursor is None:  # nothing has been taken from it
             return None
-        path, (start, members) = self._plan.paths[mix.number], cursor
+        path = self._plan.paths[mix.number]
+        (start, members) = cursor
         before = self._theirs.mixes[path]
         low, high, exhausted, offsets = self._spans[path]
         after = {} if exhausted else mix.shares
@@ -80,7 +85,9 @@ class Remix:
                 members[name][1] = self._step(source, members[name][1])
         if low == high:
             members = self._regroup(mix, path, {name: [offsets[name], own] for name, (_, own) in members.items()})
-            start, members, phases = low, {} if exhausted else members, [[low, after]]
+            start = low
+            members = {} if exhausted else members
+            phases = [[low, after]]
             self._spans[path][3] = {name: offset for name, (offset, _) in members.items()}
         else:
             self._check_replayable(mix, path, high - low)

@@ -147,7 +147,9 @@ def _next_epoch(place: Place, reason: str) -> Place:
 def _changed(place: Place, theirs: Signature, plan: Plan) -> Place:
     """The rest of the epoch is a variant of the plan, which takes over exactly where the former one stopped."""
     changes = json.loads(place.changes) if place.changes else {"carried": {}, "draws": {}}
-    carried, extra, batch = changes["carried"], dict(place.change_from), final_batch(plan)
+    carried = changes["carried"]
+    extra = dict(place.change_from)
+    batch = final_batch(plan)
     if batch is not None and theirs.batch and batch.size != theirs.batch:
         extra["members"] = extra.get("members", place.position * theirs.batch)
         carried[plan.paths[batch.number]] = [place.position, extra["members"]]

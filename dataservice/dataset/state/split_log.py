@@ -36,7 +36,8 @@ class SplitLog:
     """For the stream at `address`, from the position that `cursor` leads to. Thread-safe."""
 
     def __init__(self, plan: Plan, address: Address, position: int = 0, cursor: Any = None) -> None:
-        self.plan, self.address = plan, address
+        self.plan = plan
+        self.address = address
         self._first = starts_of(plan, address, cursor)
         if cursor is None and (floor := plan.stages[address.stage].floor):
             # The epoch was resumed with a change within its first split, which starts there now.
@@ -162,15 +163,19 @@ class Recorder:
     def __init__(
         self, enter: Callable[[Record], object], address: Address, reader: Address | None, passes: Passes, start: Start
     ) -> None:
-        self._enter, self.address, self.start = enter, address, start
+        self._enter = enter
+        self.address = address
+        self.start = start
         self._latest = Record(address, reader, passes, start.split, start.position)
-        self._split, self.position = start.split, start.position
+        self._split = start.split
+        self.position = start.position
 
     def chunk(self, chunk: Chunk) -> None:
         """Before a limit of skips cuts it short."""
         if self._latest.failed:
             return
-        skips, failed = [(skip.split, skip.step) for skip in chunk.skips], chunk.failure is not None
+        skips = [(skip.split, skip.step) for skip in chunk.skips]
+        failed = chunk.failure is not None
         self._latest = Record(*self._latest[:3], self._split, self.position, chunk.sizes, skips, False, failed)
         self._split += len(chunk.sizes) // ROW
         self.position += chunk.count

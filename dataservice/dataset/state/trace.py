@@ -70,17 +70,23 @@ class Trace:
 
     def add(self, record: Record) -> int | None:
         """Splits that it has are replaced if they differ, with all after them. Returns the first such."""
-        first, start, sizes, differing = record.first_split, record.start, record.sizes, None
+        first = record.first_split
+        start = record.start
+        sizes = record.sizes
+        differing = None
         stop = first + len(sizes) // ROW
         if stop < self.first:
             return None
         if first < self.first:
             passed = (self.first - first) * ROW
-            first, start, sizes = self.first, start + sum(counts_of(sizes[:passed])), sizes[passed:]
+            first = self.first
+            start = start + sum(counts_of(sizes[:passed]))
+            sizes = sizes[passed:]
         if first > self.stop or start != self.start_of(first):
             differing = first
             self.first, self._edges, self._sizes, self.skips = first, array.array("q", [start]), bytearray(), []
-        same, held = 0, self.sizes(first, stop)
+        same = 0
+        held = self.sizes(first, stop)
         while same < len(held) and held[same : same + ROW] == sizes[same : same + ROW]:
             same += ROW
         split = first + same // ROW
@@ -106,7 +112,8 @@ class Trace:
             del self.skips[: bisect.bisect_left(self.skips, (self.first, 0))]
 
     def record(self) -> Record:
-        sizes, skips = bytes(self._sizes), list(self.skips)
+        sizes = bytes(self._sizes)
+        skips = list(self.skips)
         return Record(
             self.address, self.reader, self.passes, self.first, self._edges[0], sizes, skips, self.ended, self.failed
         )

@@ -79,7 +79,8 @@ class Batch(Step):
         return self._lowest_needed(low), self._lowest_needed(high)
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        length, collate = self._input_length(scope), self._collate()
+        length = self._input_length(scope)
+        collate = self._collate()
         table = self.input.table if collate is None else None
         if table is not None and table.gathers:
             yield from self._gather(table, positions, scope)
@@ -94,8 +95,10 @@ class Batch(Step):
                 yield self._call(collate, list(itertools.islice(elements, len(members))), members, scope)
 
     def _gather(self, table: Table, positions: Positions, scope: Scope) -> Iterator[Any]:
-        length, arena = self._input_length(scope), scope.arena if self.writes_output else None
-        rows, start = self.input.origins(self.locate(positions, scope), scope), 0
+        length = self._input_length(scope)
+        arena = scope.arena if self.writes_output else None
+        rows = self.input.origins(self.locate(positions, scope), scope)
+        start = 0
         for position in positions.tolist():
             first = position * self.size + self._lead
             stop = start + min(self.size, length - first)

@@ -20,7 +20,8 @@ class Boundary(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.counted, self.indexed = True, False
+        self.counted = True
+        self.indexed = False
         if self.split_size is not None:
             self.weight = 1
         self.stage = 0  # the plan sets it

@@ -173,7 +173,8 @@ class InterleaveFiles(Interleave):
         return self.size
 
     def samples(self, positions: Positions, scope: Scope) -> list[int]:
-        origins, reader = super().samples(positions, scope), self.input.input.code
+        origins = super().samples(positions, scope)
+        reader = self.input.input.code
         if reader is None:
             return origins
         places = [divmod(~origin, _ORIGINS_PER_SHARD) for origin in origins if origin < 0]

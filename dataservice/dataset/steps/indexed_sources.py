@@ -86,7 +86,8 @@ class FromSequence(Source):
 
     def _read_singly(self, error: BaseException, indices: list[int], scope: Scope) -> list[Any]:
         """Finds the culprit. If there is none, the error still must not vanish."""
-        elements, found = [], False
+        elements = []
+        found = False
         for index in indices:
             try:
                 elements += self._get_items([index])

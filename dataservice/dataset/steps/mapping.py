@@ -95,7 +95,8 @@ class Map(CallStep):
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         if type(self).transform is Map.transform and self.threads == 1 and not self.random:
-            elements, extra = self.input.read(positions, scope), self._extra or ()
+            elements = self.input.read(positions, scope)
+            extra = self._extra or ()
 
             def fail(error: BaseException, position: int) -> Failure:
                 return self.fail(error, [position], scope)
@@ -138,7 +139,8 @@ class Map(CallStep):
         return lambda position: (seeding.element_generator(derive(key, position, next(seen[position]))), *extra)
 
     def _call(self, items: Items, scope: Scope, arguments: Callable[[int], tuple[Any, ...]] | None) -> Items:
-        function, extra = self.code[0], self._extra or ()
+        function = self.code[0]
+        extra = self._extra or ()
         for position, element in items:
             if type(element) is not Failure:
                 try:

@@ -155,12 +155,14 @@ class Merge(IndexStep):
         segments = self.segments(scope)
         if position == ENDLESS:
             scope.inputs.forget(self, scope.address)
-            passed, kept = segments, []
+            passed = segments
+            kept = []
         else:
             current = bisect.bisect_right(segments, position, key=lambda segment: segment[0]) - 1
             if current < 0:
                 return
-            passed, kept = segments[:current], segments[current][1]
+            passed = segments[:current]
+            kept = segments[current][1]
             del segments[:current]
         for lane in {lane for segment in passed for lane in segment[1]}.difference(kept):
             release(lane, ENDLESS)
@@ -174,7 +176,8 @@ class Merge(IndexStep):
 
     def _route(self, positions: Positions, scope: Scope) -> tuple[Positions, Positions]:
         """Each position's lane, and its position there."""
-        chosen, inner = np.empty_like(positions), np.empty_like(positions)
+        chosen = np.empty_like(positions)
+        inner = np.empty_like(positions)
         if not len(positions):
             return chosen, inner
         segments = self.segments_around(int(positions.min()), int(positions.max()), scope)
@@ -237,7 +240,8 @@ class Succession(Merge):
         return Segment(ended.start, [ended.opened], [0], ended.opened + 1)
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
-        reach, room = super()._reach(upto, scope), scope.inputs.splits_ahead
+        reach = super()._reach(upto, scope)
+        room = scope.inputs.splits_ahead
         _, lanes, _, upcoming = self.segments(scope)[-1]
         while lanes and upcoming != self._lanes and upcoming - lanes[0] < _MAX_LANES_AHEAD:
             room -= self.lane(upcoming - 1, scope)[0].splits_read or scope.inputs.splits_ahead // 2 + 1

@@ -98,7 +98,8 @@ class Mix(Merge):
 
     def _changed(self, ended: Segment) -> Segment:
         start, lanes, offsets, _ = ended
-        before, reached = self._weights_at(start - 1), {self.names[n]: at for n, at in zip(lanes, offsets, strict=True)}
+        before = self._weights_at(start - 1)
+        reached = {self.names[n]: at for n, at in zip(lanes, offsets, strict=True)}
         going_on = (name for name in self._weights_at(start) if name in reached or name not in before)
         return self.segment(start, {name: reached.get(name, 0) for name in going_on})
 

@@ -18,7 +18,9 @@ from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.regroup import Regroup
 from dataservice.errors import InvalidArgument
 
-TOKENS, SEGMENT_IDS, POSITIONS = "tokens", "segment_ids", "positions"
+TOKENS = "tokens"
+SEGMENT_IDS = "segment_ids"
+POSITIONS = "positions"
 
 _Form = frozenset[tuple[Any, tuple[int, ...]]]
 _BARE_TOKENS: _Form = frozenset([(TOKENS, ())])
@@ -98,7 +100,8 @@ class Pack(Regroup):
                     'Pass too_long="truncate" or "split", or filter it out'
                 )
             if self.too_long == "truncate":
-                size, arrays = (self.row_length, {key: array[: self.row_length] for key, array in arrays.items()})
+                size = self.row_length
+                arrays = {key: array[: self.row_length] for key, array in arrays.items()}
         return _Example(values, arrays, size, frozenset((key, array.shape[1:]) for key, array in arrays.items()))
 
     def _regroup(self, items: Items, scope: Scope) -> Items:
@@ -106,12 +109,14 @@ class Pack(Regroup):
         given = [item for item in items if len(item[1])]
         if not given:
             return
-        usual, strays = _BARE_TOKENS, []
+        usual = _BARE_TOKENS
+        strays = []
         if any(type(example) is _Example for _, example in given):
             usual = collections.Counter(_form(example) for _, example in given).most_common(1)[0][0]
             strays = [item for item in given if _form(item[1]) != usual]
             given = [item for item in given if _form(item[1]) == usual] if strays else given
-        positions, examples = [item[0] for item in given], [item[1] for item in given]
+        positions = [item[0] for item in given]
+        examples = [item[1] for item in given]
         sizes = np.fromiter(map(len, examples), np.int64, len(examples))
         chunks = self._best_fit(sizes) if self.whole_examples else self._end_to_end(sizes)
         try:
@@ -137,7 +142,8 @@ class Pack(Regroup):
         for size in sizes.tolist():
             whole, rest = divmod(size, self.row_length)
             chunks += [self.row_length] * whole + [rest] * (rest > 0)
-        rows, count = [0] * len(chunks), 0
+        rows = [0] * len(chunks)
+        count = 0
         room: list[tuple[int, int]] = []
         for chunk in sorted(range(len(chunks)), key=chunks.__getitem__, reverse=True):
             place = bisect.bisect_left(room, (chunks[chunk], 0))
@@ -153,14 +159,16 @@ class Pack(Regroup):
         (sizes, rows), count, first = chunks, int(chunks.rows.max()) + 1, examples[0]
         values = first.values if isinstance(first, _Example) else {TOKENS: first}
         check_fields(self.pad_value, values, ())
-        sources, ends = np.cumsum(sizes) - sizes, np.cumsum(lengths)
+        sources = np.cumsum(sizes) - sizes
+        ends = np.cumsum(lengths)
         numbers = ends.searchsorted(sources, "right")
         # From here on, the chunks are in the order in which they lie in the rows.
         order = np.argsort(rows, kind="stable")
         sizes, rows, numbers, offsets = (
             one[order] for one in (sizes, rows, numbers, sources - (ends - lengths)[numbers])
         )
-        leaders, before = rows.searchsorted(np.arange(count)), np.cumsum(sizes) - sizes
+        leaders = rows.searchsorted(np.arange(count))
+        before = np.cumsum(sizes) - sizes
         starts = before - before[leaders][rows] + rows * self.row_length
         fields = {}
         for key in values:

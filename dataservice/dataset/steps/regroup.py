@@ -138,7 +138,8 @@ class BucketByLength(Regroup):
     def _complete_groups(self, buckets: list[list[_Member]]) -> None:
         """Moves a few elements to longer buckets, where they cost only padding, so that groups are whole."""
         for number in reversed(range(len(buckets))):
-            bucket, size = buckets[number], self.batch_sizes[number]
+            bucket = buckets[number]
+            size = self.batch_sizes[number]
             if self._lacking(len(bucket), size) <= sum(map(len, buckets[:number])):
                 for shorter in reversed(buckets[:number]):
                     while shorter and self._lacking(len(bucket), size):
@@ -163,7 +164,8 @@ class BucketByLength(Regroup):
         """Groups of full batches, and then of the rest, spread evenly."""
         whole, rest = divmod(len(bucket), self.group * size)
         if whole and 0 < rest < self.group and size > 1:
-            whole, rest = whole - 1, rest + self.group * size
+            whole = whole - 1
+            rest = rest + self.group * size
         count = min(rest, divide_up(rest, self.group * size) * self.group)
         sizes = [size] * (whole * self.group) + [divide_up(rest - number, count) for number in range(count)]
         members = iter(bucket)
@@ -172,7 +174,8 @@ class BucketByLength(Regroup):
             yield batches[start : start + self.group]
 
     def _collate(self, batch: list[_Member], scope: Scope) -> Any:
-        rows, collate = [member.element for member in batch], self.code[1]
+        rows = [member.element for member in batch]
+        collate = self.code[1]
         try:
             return pad(rows, 0, 1) if collate is None else loops.call(collate, rows)
         except USER_ERRORS as error:

@@ -56,5 +56,7 @@ class Fetch(Map):
         return f"fetch({self.name})"
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        fetch, arena, label = self.code[0], scope.arena if self.writes_output else None, self.label
+        fetch = self.code[0]
+        arena = scope.arena if self.writes_output else None
+        label = self.label
         return (fetch(indices, arena, label) for indices in self.input.read(positions, scope))
