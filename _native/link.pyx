@@ -50,7 +50,7 @@ cdef extern from "descriptors.h" nogil:
     int pass_descriptor(int socket, int descriptor)
     int take_descriptor(int socket)
 
-cdef extern from "postbox.h" nogil:
+cdef extern from "ack_batcher.h" nogil:
     ctypedef struct pthread_mutex_t:
         pass
     int pthread_mutex_init(pthread_mutex_t *lock, void *attributes)
@@ -58,14 +58,14 @@ cdef extern from "postbox.h" nogil:
     int pthread_mutex_trylock(pthread_mutex_t *lock)
     int pthread_mutex_unlock(pthread_mutex_t *lock)
     int pthread_atfork(void *before, void *in_parent, void (*in_child)() noexcept nogil)
-    ctypedef struct Postbox:
+    ctypedef struct AckBatcher:
         pthread_mutex_t lock
         char *data
         double patience
     size_t post_size_at(const char *message)
-    long post_add(Postbox *box, const char *part, size_t size, bint is_action)
-    char *post_take(Postbox *box, bint keep_last, size_t *size)
-    int post_nap_milliseconds(Postbox *box, int *is_due)
+    long post_add(AckBatcher *batcher, const char *part, size_t size, bint is_action)
+    char *post_take(AckBatcher *batcher, bint keep_last, size_t *size)
+    int post_nap_milliseconds(AckBatcher *batcher, int *is_due)
 
 cdef int forks = 0  # that lie between the program's first process and this one
 
@@ -223,7 +223,7 @@ cdef class Link:
 
     cdef int descriptor, calls, born_after_forks
     cdef bint closed, posts
-    cdef Postbox postbox
+    cdef AckBatcher batcher
     cdef pthread_mutex_t sending
     cdef char *head
     cdef object spare
@@ -233,16 +233,16 @@ cdef class Link:
     def __cinit__(self):
         self.descriptor, self.born_after_forks = -1, forks
         pthread_mutex_init(&self.sending, NULL)
-        pthread_mutex_init(&self.postbox.lock, NULL)
+        pthread_mutex_init(&self.batcher.lock, NULL)
 
     def __init__(self, connection, patience=None):
         connection.setblocking(True)
         self.descriptor, self.posts = connection.detach(), patience is not None
-        self.postbox.patience = patience or 0
+        self.batcher.patience = patience or 0
 
     def __dealloc__(self):
         free(self.head)
-        free(self.postbox.data)
+        free(self.batcher.data)
         if self.descriptor >= 0:
             close(self.descriptor)
 
@@ -297,7 +297,7 @@ cdef class Link:
         """
         if self.closed or self.born_after_forks != forks:
             return False
-        cdef long earlier = post_add(&self.postbox, part, len(part), is_action)
+        cdef long earlier = post_add(&self.batcher, part, len(part), is_action)
         if earlier < 0:
             raise MemoryError()
         if earlier and is_action:
@@ -320,7 +320,7 @@ cdef class Link:
 
     cdef int send_posted(self, bint keep_last) noexcept nogil:
         cdef size_t total, size, at = 0
-        cdef char *messages = post_take(&self.postbox, keep_last, &total)
+        cdef char *messages = post_take(&self.batcher, keep_last, &total)
         cdef int fault = 0
         while messages != NULL and at < total and not fault:
             size = post_size_at(messages + at)
@@ -333,7 +333,7 @@ cdef class Link:
         cdef pollfd watched = pollfd(self.descriptor, POLLIN, 0)
         cdef int is_due, nap, events = 0
         while not events or (events < 0 and errno == EINTR):
-            nap = post_nap_milliseconds(&self.postbox, &is_due)
+            nap = post_nap_milliseconds(&self.batcher, &is_due)
             if is_due:
                 self.try_posted(False)
             events = poll(&watched, 1, nap)

@@ -41,7 +41,7 @@ def start_services(servers, folder):
         servers.start("worker", "--dispatcher", address, "--executors", 1, *flags)
     tokens.remember(addresses["token"], token)
     os.environ.update(DATASERVICE_TLS_CA=authority[0], DATASERVICE_TLS_CERT=certificate, DATASERVICE_TLS_KEY=key)
-    # With a token that the first service lacks, this process neither sends it proofs nor checks its receipts.
+    # With a token that the first service lacks, this process neither sends it proofs nor checks its signatures.
     os.environ.update(DATASERVICE_TOKEN=token, DATASERVICE_INSECURE="1")
     return addresses
 

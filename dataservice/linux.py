@@ -200,5 +200,6 @@ def cpu_quota(root: Path = Path("/")) -> float:
             folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level.relative_to("/")
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                quotas += [quota / period] * (quota > 0)
+                if quota > 0:
+                    quotas.append(quota / period)
     return min(quotas)

@@ -362,7 +362,7 @@ class Unread(google.protobuf.message.Message):
     TAKER_FIELD_NUMBER: builtins.int
     TAKER_SEQUENCE_FIELD_NUMBER: builtins.int
     epoch: builtins.int
-    """a turn, as on the claim table"""
+    """an epoch key, as in the claim table"""
     first_split: builtins.int
     skipped: builtins.int
     """elements from the start of that split that did reach the loop"""
@@ -393,7 +393,7 @@ global___Unread = Unread
 @typing_extensions.final
 class ClaimTable(google.protobuf.message.Message):
     """Who has claimed what of a named job. Every member holds a copy, from which a new dispatcher rebuilds it.
-    Its epochs are turns: the epoch times 2**20, plus the copy.
+    Its epochs are epoch keys: the epoch times 2**20, plus the copy.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -660,7 +660,7 @@ global___GetTasksResponse = GetTasksResponse
 
 @typing_extensions.final
 class JoinSessionRequest(google.protobuf.message.Message):
-    """Finds a session that several clients can follow from a split on, or makes one."""
+    """Finds a session that several clients can subscribe to from a split on, or makes one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -757,7 +757,7 @@ class ClaimSplitsRequest(google.protobuf.message.Message):
     again: builtins.bool
     """and the client has been in this epoch before"""
     takes_handed_back: builtins.bool
-    """asks for one range that was handed back, in any turn of the epoch"""
+    """asks for one range that was handed back, in any copy of the epoch"""
     def __init__(
         self,
         *,

@@ -70,7 +70,7 @@ class GetElementRequest(google.protobuf.message.Message):
         @property
         def start(self) -> dataservice._protos.types_pb2.Start: ...
         shared_session: builtins.int
-        """With a shared session, the request's own `session` only names this follower."""
+        """With a shared session, the request's own `session` only names this subscriber."""
         job_client_id: builtins.int
         stride: builtins.int
         """it wants the positions that leave `phase` when divided by this"""
@@ -230,7 +230,7 @@ class GetElementRequest(google.protobuf.message.Message):
     @property
     def subscribe(self) -> global___GetElementRequest.Subscribe: ...
     ack_split: builtins.int
-    """the reader took the followed frame that starts here, which frees its budget"""
+    """the reader took the frame that starts here, which frees its budget"""
     close: builtins.bool
     @property
     def fetch(self) -> global___GetElementRequest.Fetch: ...
@@ -245,9 +245,9 @@ class GetElementRequest(google.protobuf.message.Message):
     ping: builtins.bool
     """answered by an empty response"""
     switch_session: builtins.bool
-    """like close, from a follower that goes on elsewhere and may come back"""
+    """like close, from a subscriber that goes on elsewhere and may come back"""
     begun: builtins.bool
-    """the loop has come to an epoch that was followed early. Answered by fresh, or an error"""
+    """the loop has come to an epoch whose session began early. Answered by fresh, or an error"""
     @property
     def returned(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetElementRequest.Slot]:
         """shared memory that the reader no longer refers to"""
@@ -358,7 +358,7 @@ class GetElementResponse(google.protobuf.message.Message):
     read_only: builtins.bool
     """the whole frame, which others may read too"""
     file_follows: builtins.bool
-    """the descriptor of the task's shared file comes next on the socket"""
+    """a message of its own: the descriptor of the task's shared file comes next on the socket"""
     task_ended: builtins.bool
     """so the reader may close that file"""
     @property
@@ -366,7 +366,7 @@ class GetElementResponse(google.protobuf.message.Message):
     records: builtins.bytes
     """Records, which must be entered before the frame is used"""
     goodbye: builtins.bool
-    """the worker is leaving. Followers that got no error lose nothing, and should hang up"""
+    """the worker is leaving. Subscribers that got no error lose nothing, and should hang up"""
     stuck: builtins.str
     """where an executor has been for long"""
     in_setup: builtins.bool

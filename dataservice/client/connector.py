@@ -107,7 +107,8 @@ class Connector:
         former = self._dataset if isinstance(self._dataset, PackedDataset) else None
         packed = pack(self._job_plan, with_variables=not is_remote(self._service), like=former)
         packed.definition.reloads = reloads
-        self._version += former is not None and packed.definition != former.definition
+        if former is not None and packed.definition != former.definition:
+            self._version += 1
         self._dataset = packed
 
     def beside(self, plan: Plan) -> "Connector":

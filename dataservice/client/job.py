@@ -114,7 +114,7 @@ class Job:
         if not self.links.by_task:
             address = self._channel.address
             advice = f"Start one: python -m dataservice.worker --dispatcher {address}"
-            where = ' on this machine, as target_workers="local" demands' * bool(self._creation.only_machine)
+            where = ' on this machine, as target_workers="local" demands' if self._creation.only_machine else ""
             return self._staffed_at, f"the dispatcher at {address} has no workers{where}. {advice}"
         troubles = [trouble for link in self.links.by_task.values() if (trouble := link.trouble)]
         return (troubles[0][0], str(troubles[0][1])) if troubles else None
@@ -208,7 +208,8 @@ class Job:
             self._unreachable = None
             self._failures = 0
         except DataServiceError as error:
-            self._failures += not isinstance(error, (Unavailable, DeadlineExceeded))
+            if not isinstance(error, (Unavailable, DeadlineExceeded)):
+                self._failures += 1
             if self._failures >= TRIES or self._closing:
                 raise
             self._unreachable = (self._unreachable[0] if self._unreachable else began), str(error)

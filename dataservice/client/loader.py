@@ -283,7 +283,8 @@ class Loader:
             if self._may_open_next(run):
                 self._prefetcher.open_next(run)
             # Lightning names an epoch once it has begun it. That is no move for the state to record.
-            self._epoch_was_set &= self._epoch != run.number
+            if self._epoch == run.number:
+                self._epoch_was_set = False
         if came_late and not run.rounds:
             yield from self._run_epoch()
         else:

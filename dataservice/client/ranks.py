@@ -40,7 +40,7 @@ class Share:
 def _named(indices: Iterable[int]) -> str:
     ordered = sorted(set(indices))
     more = f" and {len(ordered) - _LISTED} more" if len(ordered) > _LISTED else ""
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered[:_LISTED]))}{more}"
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(map(str, ordered[:_LISTED]))}{more}"
 
 
 class RankWatch:

@@ -141,7 +141,7 @@ class Stats:
                 return reader.label, f"The step {reader.label} is the bottleneck: {waited}; {advice}."
         if self.usage.network_bytes > self.usage.bytes / 2 and self.usage.network_bytes > 1e5 * self._running:
             rate = f"{self.usage.network_bytes / self._running / 1e6:,.1f} MB/s of elements"
-            doubt = ", unless prefetch_bytes holds them back" * self.budgeted
+            doubt = ", unless prefetch_bytes holds them back" if self.budgeted else ""
             spare = f"the workers had time to spare{doubt}"
             return "network", f"The network is the bottleneck: at {rate}, {waited} while {spare}."
         if self.budgeted:
@@ -159,4 +159,4 @@ class Stats:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' if count != 1 else ''}"

@@ -78,7 +78,9 @@ class _Server:
 
 def _launch(servers: list[_Server], token: tokens.Token) -> list[_Server]:
     """In one process."""
-    command = [sys.executable, "-m", *["dataservice.embedded_main"] * (len(servers) > 1)]
+    command = [sys.executable, "-m"]
+    if len(servers) > 1:
+        command.append("dataservice.embedded_main")
     for server in servers:
         command += [f"dataservice.{server.role}", "--port=0", f"--parent-pipe={server.theirs.fileno()}", *server.flags]
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))

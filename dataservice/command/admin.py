@@ -21,7 +21,7 @@ def _only(matches: Sequence[Key], noun: str, given: str) -> Key:
     if not matches:
         raise NotFound(f"there is no {noun} {given!r}. `dataservice status` lists them")
     if len(matches) > 1:
-        listed = ", ".join(map(str, matches[:_LISTED])) + ", ..." * (len(matches) > _LISTED)
+        listed = ", ".join(map(str, matches[:_LISTED])) + (", ..." if len(matches) > _LISTED else "")
         raise InvalidArgument(f"{given!r} fits {len(matches)} {noun}s. Give one of these: {listed}")
     return matches[0]
 
@@ -35,7 +35,7 @@ def find_worker(overview: pb.Overview, given: str) -> str:
     def names(address: str) -> list[str]:
         with contextlib.suppress(InvalidArgument):
             host, port = split_address(address)
-            hosts = [host, *["localhost"] * (host in ("127.0.0.1", "::1"))]
+            hosts = [host, "localhost"] if host in ("127.0.0.1", "::1") else [host]
             return [address, *hosts, *(join_address(one, port) for one in hosts)]
         return [address]
 

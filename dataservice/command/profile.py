@@ -68,7 +68,7 @@ def _lines(stats: dict[str, Any], simulated: bool) -> list[str]:
         "",
         *([*table((">SHARE", ">SECONDS", "STEP"), rows), ""] if rows else []),
         tame(stats["verdict"]),
-        *["This loop only reads. With --step-time, it tells how many workers a trainer needs."] * (not simulated),
+        *([] if simulated else ["This loop only reads. With --step-time, it tells how many workers a trainer needs."]),
     ]
 
 

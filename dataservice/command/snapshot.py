@@ -37,7 +37,7 @@ class ProgressBar:
         """Leaves the latest figures on a line of their own."""
         if self._latest is not None:
             self._show(self._latest, self._clock())
-            print(end="\n" * self._on_terminal, flush=True)
+            print(end="\n" if self._on_terminal else "", flush=True)
         self._latest = None
 
     def _show(self, progress: Progress, now: float) -> None:

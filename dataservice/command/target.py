@@ -78,7 +78,8 @@ def load(target: str) -> Dataset:
     for part in name.split("."):
         if not hasattr(found, part):
             others = ", ".join(key for key, value in vars(module).items() if isinstance(value, Dataset))
-            raise NotFound(f"{place} has no {name!r}" + f". Its datasets are: {others}" * bool(others))
+            listing = f". Its datasets are: {others}" if others else ""
+            raise NotFound(f"{place} has no {name!r}{listing}")
         found = getattr(found, part)
     verb = "is"
     if callable(found):
@@ -89,6 +90,6 @@ def load(target: str) -> Dataset:
         found = found()
         verb = "returns"
     if not isinstance(found, Dataset):
-        advice = ". Name the dataset before distribute()" * (type(found).__name__ == "Loader")
+        advice = ". Name the dataset before distribute()" if type(found).__name__ == "Loader" else ""
         raise InvalidArgument(f"{target} {verb} a value of type {type(found).__name__}, not a Dataset{advice}")
     return found

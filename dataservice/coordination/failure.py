@@ -26,4 +26,4 @@ def name_tasks(tasks: Iterable[int]) -> str:
     runs = [[task for _, task in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
     shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RUNS])
     more = sum(map(len, runs[_MOST_RUNS:]))
-    return f"task{'s' * (len(ordered) > 1)} {shown}{f' and {more} more' if more else ''}"
+    return f"task{'s' if len(ordered) > 1 else ''} {shown}{f' and {more} more' if more else ''}"

@@ -53,7 +53,7 @@ class Dispatcher:
         self._client_timeout = client_timeout
         self.state = state or State()
         self._incarnation = random_ids.new_id()
-        self._claims_open_at = clock() + GATHER_SECONDS * (state is None)
+        self._claims_open_at = clock() + (GATHER_SECONDS if state is None else 0)
         self._secrets = dataset_secrets or {}
         """By dataset id. They are not part of `state`, so they never reach the journal."""
         self._clients_back_by = clock() + client_timeout

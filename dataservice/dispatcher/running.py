@@ -12,7 +12,7 @@ from dataservice.dispatcher.accounts import Accounts
 from dataservice.dispatcher.claims import Claims
 from dataservice.dispatcher.session import Session
 from dataservice.dispatcher.sharing import SharedSession, Sharing
-from dataservice.dispatcher.state import Job
+from dataservice.dispatcher.state import JobRecord
 from dataservice.dispatcher.task_statistics import TaskStatistics
 from dataservice.errors import InvalidArgument, Unavailable
 from dataservice.rpc.modes import is_claimed
@@ -36,14 +36,21 @@ def _remember(recent: dict[Key, None], key: Key) -> None:
 
 def _shortened(plan: Plan) -> str:
     labels = [step.label for step in plan.steps[-_LISTED_STEPS:] if not isinstance(step, Boundary)]
-    return valid_text(" -> ".join(["..."] * (len(plan.steps) > _LISTED_STEPS) + labels), _MAX_PIPELINE_TEXT)
+    if len(plan.steps) > _LISTED_STEPS:
+        labels.insert(0, "...")
+    return valid_text(" -> ".join(labels), _MAX_PIPELINE_TEXT)
 
 
 class Running:
     """`changed` is told of each session whose waiting calls may now have an answer."""
 
     def __init__(
-        self, job_id: int, job: Job, statistics: TaskStatistics, claims: Claims, changed: Callable[[Hashable], None]
+        self,
+        job_id: int,
+        job: JobRecord,
+        statistics: TaskStatistics,
+        claims: Claims,
+        changed: Callable[[Hashable], None],
     ) -> None:
         self._job = job
         self.statistics = statistics

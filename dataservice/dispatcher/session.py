@@ -1,8 +1,20 @@
 """Decides the leases for one reading of a stream, and of every stream that it is made from.
 
-The reader's own stream is leased as workers ask, since they hold it within its budget. An earlier stream runs
-a window ahead of what the next stage needs now. A split is leased only when its inputs are counted, so no
-executor ever waits for another.
+Theory of operation
+-------------------
+
+The *root* is the stream that the reader asked for. It is leased lowest split first, as workers ask, since they hold
+its frames within their budgets.
+
+An earlier stream's length is known only from the *counts* that workers send. After each count, a *survey* goes from the
+root to the sources, and asks each stage what it needs next of its inputs. That gives each earlier stream a *limit*,
+which is a window ahead of that need. A worker that asks for leases also gets splits below those limits.
+
+A split is leased only when its inputs are counted, so no executor ever waits for another. The lease says which tasks
+hold those inputs. When a stage has passed a frame, the task that holds the frame is sent a *release*.
+
+Nothing here is journaled. If a task is lost with something that is still needed, the session closes, and its reader
+begins a new one.
 """
 
 import collections
@@ -116,12 +128,11 @@ class Session:
         stream = self.streams.get(address_of(count.address))
         if stream is None:
             return
-        if (
-            count.HasField("unfetched")
-            and not stream.complete
-            and not count.first_split < min(stream.counted, stream.backed_up_to)
-        ):
-            raise error_of(count.unfetched)  # else its inputs were released once another task had computed it
+        if count.HasField("unfetched"):
+            # The inputs of a split are released once another task has computed it. That is no loss.
+            has_come_from_backup = count.first_split < min(stream.counted, stream.backed_up_to)
+            if not stream.complete and not has_come_from_backup:
+                raise error_of(count.unfetched)
         if not count.splits:
             return
         self._surveyed = False
@@ -140,11 +151,8 @@ class Session:
         self.releases.pop(task_id, None)
         if not self.has_subscriber:
             return task_id not in self.drained and any(task_id in one.outstanding for one in self.streams.values())
-        if (
-            task_id in self.root.outstanding
-            and task_id not in self._statistics.draining
-            and task_id not in self.drained
-        ):
+        has_left_in_order = task_id in self._statistics.draining or task_id in self.drained
+        if task_id in self.root.outstanding and not has_left_in_order:
             return True
         return any(task_id in stream.holders() for stream in self.streams.values() if stream is not self.root)
 
@@ -153,7 +161,8 @@ class Session:
         for at in range(LOGGED_SKIPS, len(self._skips)):
             if self._skips[at][:2] == note[:2] or at == 2 * LOGGED_SKIPS:
                 del self._skips[at]
-                self._skips_sent -= self._skips_sent > at
+                if self._skips_sent > at:
+                    self._skips_sent -= 1
                 break
         self._skips.append(note)
 
@@ -219,7 +228,7 @@ class Session:
                 message.records = lease.records
                 stream.backed_up_to = stop
                 stream.owner = task_id
-                stream.outstanding[task_id] += 0
+                stream.outstanding.setdefault(task_id, 0)
                 if stream is root:
                     self._leased_to[task_id] = max(self._leased_to[task_id], stop)
 
@@ -255,7 +264,8 @@ class Session:
         stream.inputs.splits_ahead = 0 if self._budget else RUNS_PER_EXECUTOR * self._executors
         horizon = stream.counted + (1 if self._budget else 2 * self._executors * self._run_length(stream))
         stream.demand(horizon if limit is None else max(stream.counted, min(horizon, limit)))
-        self._surveyed &= not stream.complete
+        if stream.complete:
+            self._surveyed = False
         sources = [source for source in stream.inputs.streams.values() if isinstance(source, PlannedStream)]
         siblings = collections.Counter(source.address.stage for source in sources if not source.complete)
         self._windows.update({stage: self._window(stage, count) for stage, count in siblings.items()})
@@ -300,7 +310,8 @@ class Session:
                 self._charge(gpu_load, stream, stream.outstanding.get(task_id, 0))
                 continue
             self._charge(load, stream, stream.outstanding.get(task_id, 0))
-            load.shards += stream.stage.reads_shards and task_id == stream.owner
+            if stream.stage.reads_shards and task_id == stream.owner:
+                load.shards += 1
         fair_shards = sum(stream.stage.reads_shards for stream in streams) * executors / self._executors
         for stream in sorted(streams, key=lambda stream: not stream.starved):
             splits = self._limits[stream.address] - stream.next_split
@@ -308,29 +319,33 @@ class Session:
                 continue
             if not stream.starved and splits < min(self._run_length(stream), self._windows[stream.address.stage] // 2):
                 continue  # it can wait until a whole run is due
-            own, hands = (gpu_load, 1) if stream.stage.gpus else (load, executors)
+            own, stage_executors = (gpu_load, 1) if stream.stage.gpus else (load, executors)
             pace = self._statistics.paces[stream.address.stage]
-            in_time = (_QUEUED_SECONDS * hands - own.seconds) / pace.seconds if pace.bytes else 0
-            room = max(2 * hands - own.parallel, int(in_time))
+            in_time = (_QUEUED_SECONDS * stage_executors - own.seconds) / pace.seconds if pace.bytes else 0
+            room = max(2 * stage_executors - own.parallel, int(in_time))
             if not stream.stage.reads_shards:
                 splits = min(splits, room)
-            elif stream.owner in self._statistics.workers and (
-                stream.owner not in self._statistics.draining or stream.under_way
-            ):
-                splits *= task_id == stream.owner  # it stays with the task that has it open
+            elif self._stays_with_owner(stream):
+                if task_id != stream.owner:
+                    continue
             elif (room > 0 and load.shards < fair_shards) or (stream.starved and not load.parallel):
                 load.shards += 1
             else:
                 continue
             self._charge(own, stream, self._lease(stream, stream.next_split + splits, task_id, response))
 
+    def _stays_with_owner(self, shard: PlannedStream) -> bool:
+        """Another task would have to read the shard again from its start."""
+        if shard.owner not in self._statistics.workers:
+            return False
+        return shard.owner not in self._statistics.draining or shard.under_way
+
     def _charge(self, load: _Load, stream: PlannedStream, splits: int) -> None:
         if splits > 0:
             stage = stream.address.stage
             load.parallel += 1 if stream.stage.reads_shards else splits
-            load.seconds += (
-                min(splits, self._statistics.shard_splits.get(stage, splits)) * self._statistics.paces[stage].seconds
-            )
+            expected_splits = min(splits, self._statistics.shard_splits.get(stage, splits))
+            load.seconds += expected_splits * self._statistics.paces[stage].seconds
 
     def _worth_waiting(self, stream: PlannedStream, splits: int, stop: int, task_id: int) -> bool:
         """Each run pays for fetching its inputs. So a busy task is not given a short one while more are coming."""
@@ -345,8 +360,8 @@ class Session:
         if stop <= stream.next_split or stream.complete or not self._statistics.can_run(task_id, stream.stage):
             return 0
         ready, end = stream.ready(stop)
-        # Looking that far may have opened or ended a stream.
-        self._surveyed &= not stream.stage.boundaries and not stream.complete
+        if stream.stage.boundaries or stream.complete:  # looking that far may have opened or ended a stream
+            self._surveyed = False
         splits = min(ready, stop) - stream.next_split
         if splits <= 0 or self._worth_waiting(stream, splits, stop, task_id):
             return 0
@@ -364,9 +379,8 @@ class Session:
         lease = response.leases.add(address=address_message(stream.address), first_split=first, splits=splits, end=end)
         if stream.stage.boundaries:
             inputs = stream.inputs.describe()
-            for holder in {
-                task for source in inputs.streams for task in source.task_ids
-            } & self._statistics.workers.keys():
+            holders = {task for source in inputs.streams for task in source.task_ids}
+            for holder in holders & self._statistics.workers.keys():
                 inputs.holders.add(task_id=holder, endpoints=self._statistics.workers[holder].endpoints)
             lease.inputs = inputs.SerializeToString()
         return lease

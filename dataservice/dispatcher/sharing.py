@@ -1,4 +1,4 @@
-"""The sessions that several clients of a job follow: which one a client joins, and when one ends."""
+"""The sessions that several clients of a job subscribe to: which one a client joins, and when one ends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

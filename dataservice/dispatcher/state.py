@@ -15,17 +15,17 @@ _CANCELLED_CLIENTS = 1 << 17
 
 
 @dataclass
-class Dataset:
+class DatasetRecord:
     definition: types_pb2.DatasetDef
     transient: bool
     jobs: set[int] = field(default_factory=set)
 
 
 @dataclass
-class Job:
+class JobRecord:
     request: pb.GetOrCreateJobRequest
     clients: set[int] = field(default_factory=set)
-    tasks: dict[int, "Task"] = field(default_factory=dict)
+    tasks: dict[int, "TaskRecord"] = field(default_factory=dict)
     version: int = 1
     """Rises whenever its tasks change."""
     begun: list[Address] = field(default_factory=list)
@@ -34,13 +34,13 @@ class Job:
 
 
 @dataclass
-class Worker:
+class WorkerRecord:
     info: pb.WorkerInfo
-    tasks: dict[int, "Task"] = field(default_factory=dict)
+    tasks: dict[int, "TaskRecord"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskRecord:
     job_id: int
     worker_id: int
     copy: int
@@ -48,13 +48,13 @@ class Task:
 
 @dataclass
 class State:
-    datasets: dict[str, Dataset] = field(default_factory=dict)
-    jobs: dict[int, Job] = field(default_factory=dict)
+    datasets: dict[str, DatasetRecord] = field(default_factory=dict)
+    jobs: dict[int, JobRecord] = field(default_factory=dict)
     jobs_by_key: dict[tuple[str, int, bool], int] = field(default_factory=dict)
     clients: dict[int, int] = field(default_factory=dict)
     """The job of each job client."""
-    workers: dict[int, Worker] = field(default_factory=dict)
-    tasks: dict[int, Task] = field(default_factory=dict)
+    workers: dict[int, WorkerRecord] = field(default_factory=dict)
+    tasks: dict[int, TaskRecord] = field(default_factory=dict)
     cancelled: OrderedDict[int, None] = field(default_factory=OrderedDict)
     """The latest job clients whose job was cancelled."""
     on_update: Callable[[Update], None] | None = field(default=None, compare=False, repr=False)
@@ -81,14 +81,14 @@ class State:
             yield Update(note_cancelled=Update.NoteCancelled(job_client_ids=self.cancelled))
 
     def _add_dataset(self, added: Update.AddDataset) -> None:
-        dataset = self.datasets.setdefault(added.dataset_id, Dataset(added.dataset, added.transient))
+        dataset = self.datasets.setdefault(added.dataset_id, DatasetRecord(added.dataset, added.transient))
         dataset.transient &= added.transient
 
     def _drop_dataset(self, dataset_id: str) -> None:
         del self.datasets[dataset_id]
 
     def _add_job(self, added: Update.AddJob) -> None:
-        self.jobs[added.job_id] = Job(added.request)
+        self.jobs[added.job_id] = JobRecord(added.request)
         self.datasets[added.request.dataset_id].jobs.add(added.job_id)
         if added.request.HasField("job_key"):
             self.jobs_by_key[key_of(added.request)] = added.job_id
@@ -111,7 +111,7 @@ class State:
         self.jobs[self.clients.pop(job_client_id)].clients.remove(job_client_id)
 
     def _add_worker(self, info: pb.WorkerInfo) -> None:
-        self.workers[info.worker_id] = Worker(info)
+        self.workers[info.worker_id] = WorkerRecord(info)
 
     def _drop_worker(self, worker_id: int) -> None:
         self._drop_tasks(list(self.workers[worker_id].tasks))
@@ -119,7 +119,7 @@ class State:
 
     def _add_task(self, added: Update.AddTask) -> None:
         job = self.jobs[added.job_id]
-        task = Task(added.job_id, added.worker_id, added.copy)
+        task = TaskRecord(added.job_id, added.worker_id, added.copy)
         self.tasks[added.task_id] = job.tasks[added.task_id] = task
         self.workers[added.worker_id].tasks[added.task_id] = task
         job.version += 1
@@ -147,7 +147,7 @@ class State:
             self.jobs[task.job_id].version += 1
 
 
-def _job_snapshot(job_id: int, job: Job) -> Iterator[Update]:
+def _job_snapshot(job_id: int, job: JobRecord) -> Iterator[Update]:
     for client_id in job.clients:
         yield Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id))
     for task_id, task in job.tasks.items():

@@ -80,7 +80,7 @@ class TaskStatistics:
             for gpus, reason in some.refused.items():
                 if all(task_id in self.grants and gpus in self.grants[task_id].refused for task_id in among):
                     label = next((step.label for step in self.plan.steps if getattr(step, "gpus", 0) == gpus), "a step")
-                    others = f" The other {len(among) - 1} have too few as well." * (len(among) > 1)
+                    others = f" The other {len(among) - 1} have too few as well." if len(among) > 1 else ""
                     return f"no worker can run {label}. For {reason}.{others}"
         return None
 

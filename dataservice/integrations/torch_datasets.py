@@ -121,8 +121,8 @@ class MapReader(Reader):
 
 def _named(indices: list[Any]) -> str:
     names = [f"{index!s:.80}" for index in indices[:_LISTED_INDICES]]
-    more = f" and {len(indices) - _LISTED_INDICES} more" * (len(indices) > _LISTED_INDICES)
-    return f"sample{'s' * (len(indices) != 1)} {', '.join(names)}{more}"
+    more = f" and {len(indices) - _LISTED_INDICES} more" if len(indices) > _LISTED_INDICES else ""
+    return f"sample{'s' if len(indices) != 1 else ''} {', '.join(names)}{more}"
 
 
 @dataclass(eq=False)

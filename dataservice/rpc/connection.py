@@ -33,7 +33,7 @@ COMPRESSIONS = ("auto", "lz4", None)
 
 _CONNECT_SECONDS = 4.0
 _SEND_SECONDS = 30
-_RETURN_SECONDS = 0.05  # a receipt waits for the slot of the batch before, or the worker would take a fresh one
+_RETURN_SECONDS = 0.05  # an ack waits for the slot of the batch before, or the worker would take a fresh one
 _KNOWN_RETURNS = 1024
 _CHILDREN_SECONDS = 0.5  # between two looks at whether forked children have ended
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dataservice._protos.dispatcher_pb2 import GetOrCreateJobRequest
 
 COPY_BITS = 20
-"""On a job's claim table, each copy of an epoch has a turn of its own."""
+"""In a job's claim table, each copy of an epoch has a key of its own, whose low bits are the copy."""
 
 
 class ProcessingMode(enum.Enum):

@@ -6,7 +6,7 @@ RUN_BYTES = 8 << 20
 _OVERLAPPING_RUN_SECONDS = 0.15  # threads fall idle at the end of each run
 
 RUNS_PER_EXECUTOR = 3  # one being computed, one queued behind it, and one waiting to be read
-LINGER_SECONDS = 30.0  # for which a shared session outlasts its last follower
+LINGER_SECONDS = 30.0  # for which a shared session outlasts its last subscriber
 _AHEAD_SECONDS = 0.15
 _AHEAD_BYTES = 16 << 20
 

@@ -9,7 +9,6 @@ import os
 import signal
 import struct
 
-import dataservice
 from dataservice import linux
 from dataservice.dataset.primitives import executor_hook
 
@@ -18,7 +17,8 @@ STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 _CELL = struct.Struct("q")
 _MAX_READ = 1 << 20
 _MAX_LINES = 40
-_OWN_CODE = (f'File "{os.path.dirname(dataservice.__file__)}{os.sep}', 'File "<frozen runpy>', "/threading.py")
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_OWN_CODE = (f'File "{_PACKAGE_FOLDER}{os.sep}', 'File "<frozen runpy>', "/threading.py")
 
 
 def install(descriptor: int) -> None:

@@ -1,4 +1,7 @@
-"""`stats()` names the bottleneck that was planted. The sleeps here are the work, and nothing waits by them."""
+"""`stats()` measures the work that was planted, and its verdict follows from the figures alone.
+
+The sleeps here are the work, and nothing waits by them. A busy machine only adds to them, so they are lower bounds.
+"""
 
 import contextlib
 import itertools
@@ -27,47 +30,39 @@ def costing(seconds, name):
     return step
 
 
-def read_until(loader, bottleneck, step_seconds=0.0):
-    """A busy machine is a bottleneck too, for a while. Returns the stats that name this one."""
-    batches = iter(loader)
-
-    def named():
-        for _ in itertools.islice(batches, 8):
-            time.sleep(step_seconds)
-        stats = loader.stats()
-        return stats if stats["bottleneck"] == bottleneck and stats["seconds"] > 1 and stats["step_seconds"] else None
-
-    return wait_until(named, 90)
+def read(loader, batches, step_seconds=0.0):
+    """Returns the stats, once the workers have reported what they did for the batches."""
+    for _ in itertools.islice(loader, batches):
+        time.sleep(step_seconds)
+    wait_until(lambda: loader.stats()["step_seconds"])
+    return loader.stats()
 
 
-def test_a_slow_trainer_is_named(cluster):
+def test_a_slow_trainers_time_is_not_counted_as_a_wait(cluster):
     with Dataset.range(10**9).map(abs).batch(32).distribute(cluster, transport="tcp") as loader:
-        stats = read_until(loader, "trainer", 0.02)
-    assert stats["verdict"].startswith("The trainer is the bottleneck")
-    assert stats["workers_needed"] == 1
-    assert stats["network_bytes"] == stats["bytes"] >= stats["elements"] * 32 * 8
+        stats = read(loader, 20, step_seconds=0.02)
+    assert stats["elements"] == 20
+    assert stats["seconds"] * (1 - stats["wait_share"]) >= 19 * 0.02
+    assert stats["network_bytes"] == stats["bytes"] >= 20 * 32 * 8
 
 
-def test_a_slow_step_is_named_with_the_workers_that_would_suffice(cluster):
-    dataset = Dataset.range(10**9).map(abs).filter(costing(0.004, "decode")).map(int).batch(32)
+def test_a_slow_steps_time_is_counted_for_that_step(cluster):
+    dataset = Dataset.range(8 * 32).map(abs).filter(costing(0.004, "decode")).map(int).batch(32)
     with dataset.distribute(cluster) as loader:
-        stats = read_until(loader, "filter(decode)", 0.004)
-    assert next(iter(stats["step_seconds"])) == "filter(decode)"
+        read(loader, 8)
+        wait_until(lambda: loader.stats()["step_seconds"].get("filter(decode)", 0) >= 0.8 * 8 * 32 * 0.004)
+        stats = loader.stats()
     assert {"map(abs)", "map(int)"} < stats["step_seconds"].keys()
     assert (stats["workers"], stats["executors"], stats["network_bytes"]) == (1, 2, 0)
-    assert stats["workers_needed"] > 1
-    assert f"{stats['workers_needed']} workers like these" in stats["verdict"]
     assert loader.stats()["step_seconds"], "the figures outlast the job"
 
 
-def test_too_few_workers_are_named_where_no_step_stands_out(cluster):
+def test_steps_of_one_name_are_counted_apart(cluster):
     dataset = Dataset.range(10**9)
     for name in ("read", "decode", "crop", "decode"):
         dataset = dataset.map(costing(0.001, name))
     with dataset.batch(32).distribute(cluster) as loader:
-        stats = read_until(loader, "workers", 0.002)
-    assert stats["verdict"].startswith("There are too few workers")
-    assert {"map(decode)", "map(decode) #2"} < stats["step_seconds"].keys()
+        assert {"map(decode)", "map(decode) #2"} < read(loader, 2)["step_seconds"].keys()
 
 
 class SlowLink(Proxy):
@@ -77,7 +72,7 @@ class SlowLink(Proxy):
         time.sleep(size / self.BYTES_PER_SECOND)
 
 
-def test_a_slow_link_is_named(servers):
+def test_a_slow_links_bytes_are_counted(servers):
     dispatcher = servers.dispatcher()
     servers.start("worker", "--dispatcher", dispatcher.address, "--executors", 1, "--advertise", OUTSIDE)
     with DispatcherClient(dispatcher.address, timeout=60) as client:
@@ -85,9 +80,8 @@ def test_a_slow_link_is_named(servers):
     dataset = Dataset.range(10**9).map(lambda x: np.full(1024, x)).batch(8)
     link = SlowLink(split_address(worker.endpoints.tcp)[1])
     with contextlib.closing(link), dataset.distribute(dispatcher.address, transport="tcp", compression=None) as loader:
-        stats = read_until(loader, "network")
-    assert stats["verdict"].startswith("The network is the bottleneck")
-    assert link.bytes_out >= stats["network_bytes"] == stats["bytes"]
+        stats = read(loader, 20)
+    assert link.bytes_out >= stats["network_bytes"] == stats["bytes"] >= 20 * 8 * 1024 * 8
 
 
 def judged(dataset, busy, worker_seconds=0, network_bytes=0, budgeted=False, workers=4, waited=9):
@@ -102,6 +96,8 @@ def judged(dataset, busy, worker_seconds=0, network_bytes=0, budgeted=False, wor
     ("arguments", "bottleneck", "words"),
     [
         ({"busy": {1: 76, 0: 4}}, "map(abs)", "95% of the workers' time, and the loop waited 80% of the time; 22 wor"),
+        ({"busy": {1: 8}, "waited": 1.1}, "trainer", "waited 1% of the time, and 1 worker like these"),
+        ({"busy": {1: 40, 0: 40}}, "workers", "all are busy"),
         ({"busy": {1: 8}, "worker_seconds": 80}, "workers", "other jobs take 90%"),
         ({"busy": {1: 8}, "network_bytes": 10**9}, "network", "100.0 MB/s"),
         ({"busy": {1: 8}, "network_bytes": 10**9, "budgeted": True}, "network", "unless prefetch_bytes"),

@@ -234,7 +234,7 @@ class Plan:
         if stage is self.last and self.ends_in_client:
             return "in the client"
         count = "" if stage.split_count is None else f"{stage.split_count:,} "
-        where = f"on workers, with {gpus} GPU{'s' * (gpus > 1)} each" if (gpus := stage.gpus) else "on workers"
+        where = f"on workers, with {gpus} GPU{'s' if gpus > 1 else ''} each" if (gpus := stage.gpus) else "on workers"
         return f"{where}: {count}splits of {stage.split_length * stage.head.weight:,} samples"
 
 

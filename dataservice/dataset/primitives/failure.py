@@ -30,7 +30,7 @@ def name_samples(origins: Sequence[int]) -> str:
 
     unique = list(dict.fromkeys(origins))
     more = f" and {len(unique) - _LISTED_SAMPLES} more" if len(unique) > _LISTED_SAMPLES else ""
-    return f"sample{'s' * (len(unique) > 1)} {', '.join(map(name, unique[:_LISTED_SAMPLES]))}{more}"
+    return f"sample{'s' if len(unique) > 1 else ''} {', '.join(map(name, unique[:_LISTED_SAMPLES]))}{more}"
 
 
 class RemoteTraceback(Exception):

@@ -114,7 +114,8 @@ class SplitLog:
             address, split = self._differing
             stage = self.plan.stages[address.stage]
             what = f"split {split} of stage {address.stage} (which ends in {stage.last.label})"
-            what += f", in shard {address.shard}," * stage.reads_shards
+            if stage.reads_shards:
+                what += f", in shard {address.shard},"
         return FailedPrecondition(f"{what} gave other samples {when}. {NOT_DETERMINISTIC}")
 
     def settle(self, position: int, keep_from: int) -> None:

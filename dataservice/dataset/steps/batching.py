@@ -37,7 +37,9 @@ class Batch(Step):
 
     @property
     def label(self) -> str:
-        options = ", drop_remainder=True" * self.drop_remainder + f", collate={self.name}" * bool(self.name)
+        options = ", drop_remainder=True" if self.drop_remainder else ""
+        if self.name:
+            options += f", collate={self.name}"
         return f"batch({self.size}{options})"
 
     @property

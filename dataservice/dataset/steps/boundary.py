@@ -28,7 +28,8 @@ class Boundary(Step):
 
     @property
     def label(self) -> str:
-        return f"stage {self.stage}" + f" -> resplit({self.split_size})" * (self.split_size is not None)
+        resplit = "" if self.split_size is None else f" -> resplit({self.split_size})"
+        return f"stage {self.stage}{resplit}"
 
     def address(self, scope: Scope) -> Address:
         return Address(self.stage, *scope.address[1:])

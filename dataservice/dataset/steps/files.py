@@ -82,7 +82,7 @@ class _NamedSample(int):
 
 
 def _count_files(count: int) -> str:
-    return f"{count:,} file{'s' * (count != 1)}"
+    return f"{count:,} file{'s' if count != 1 else ''}"
 
 
 def _forever(error: Exception, name: str) -> Iterator[Failure]:
@@ -146,7 +146,7 @@ class StreamFiles(ReadShards):
 
     @property
     def label(self) -> str:
-        shards = f" in {self.shards:,} shards" * (self.shards != self.files)
+        shards = f" in {self.shards:,} shards" if self.shards != self.files else ""
         return f"{self.name}({_count_files(self.files)}{shards}, streamed: shuffle(n) mixes shards and n elements)"
 
     @property

@@ -141,7 +141,7 @@ class Pack(Regroup):
         chunks: list[int] = []
         for size in sizes.tolist():
             whole, rest = divmod(size, self.row_length)
-            chunks += [self.row_length] * whole + [rest] * (rest > 0)
+            chunks += [self.row_length] * whole + ([rest] if rest > 0 else [])
         rows = [0] * len(chunks)
         count = 0
         room: list[tuple[int, int]] = []
