@@ -1,4 +1,15 @@
-"""The dispatcher's decisions: one method for each call, with a clock and no I/O."""
+"""The dispatcher's decisions: one method for each call, with a clock and no I/O.
+
+Theory of operation
+-------------------
+
+*Lasting* state is what a restart must not lose: datasets, jobs, tasks, clients and claims. It changes only through
+`State.apply`, which the journal records (`state.py`). *Soft* state is rebuilt from later calls: deadlines, speeds, and
+each job's sessions with their leases (`running.py`). `session.py` explains how splits are leased.
+
+No method waits. A call that has nothing to say yet gets None, and the server keeps it. A method that may have news for
+such calls adds their job, worker or session to `changed`, and the server then tries them again.
+"""
 
 import collections
 import hashlib

@@ -52,8 +52,8 @@ class _Parser(records.Parser):
             start, stop, _ = spans[-1].tolist()
             spans[:, :2] += offset
             yield spans
+            offset += stop
             # Between large records, only the headers are read.
-            offset = offset + stop
             size = HEADER_BYTES if stop - start > _LARGE_RECORD else records.BLOCK_BYTES
 
 

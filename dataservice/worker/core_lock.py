@@ -12,7 +12,7 @@ class CoreLock:
     """`with core_lock as supervisor:` gives one thread the core. The block must not do any I/O.
 
     After the block, that thread carries out the queued commands. If another thread is doing so already, it leaves them
-    to that thread. So no thread ever waits for another's I/O, and a heartbeat is never held up.
+    to that thread. So a slow command delays only the thread that carries it out, and the commands behind it.
     """
 
     def __init__(self, supervisor: Supervisor, carry_out: Callable[[Command], None]) -> None:

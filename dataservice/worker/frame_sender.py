@@ -69,15 +69,15 @@ class FrameSender:
 
         self._outbox.put(send)
 
-    def send_frame(self, command: SendFrame, frame: Frame, done: Callable[[], None]) -> None:
+    def send_frame(self, command: SendFrame, data: memoryview, done: Callable[[], None]) -> None:
         """Calls `done` when it has no more use for the frame's memory."""
 
         def send() -> None:
             try:
-                self._pack_and_send(
-                    command.response, selected(frame, command.response, command.selection, self._pool.allocate)
-                )
-            except (DataServiceError, MemoryError) as error:  # a reader may have asked for too large a selection
+                frame = selected(Frame(data), command.response, command.selection, self._pool.allocate)
+                self._pack_and_send(command.response, frame)
+            # The selection may be too large, or a reader that was lent the slot as its own may have damaged it.
+            except (DataServiceError, MemoryError) as error:
                 if not isinstance(error, Unavailable):
                     logger.exception("could not send a frame")
                 self._link.close()

@@ -12,6 +12,7 @@ from dataservice.rpc.limits import HANDSHAKE_SECONDS
 from dataservice.wire.compression import Compressor
 from dataservice.wire.messages import check_version, error_message
 from dataservice.worker import early_reads
+from dataservice.worker.core.requests import ASK_FOR_FRAMES
 from dataservice.worker.frame_sender import FrameSender, ServedLink
 from dataservice.worker.shell import CoreShell
 
@@ -88,8 +89,13 @@ class ReaderConnection:
         try:
             while True:
                 request = self._receive()
-                if request.WhichOneof("action") not in ("subscribe", "read") or self._has_task(request):
-                    self._deliver(request)
+                action = request.WhichOneof("action")
+                if action in ("subscribe", "read") and not self._has_task(request):
+                    continue
+                if action in ASK_FOR_FRAMES and self._shares_memory:
+                    with self._core as supervisor:
+                        supervisor.offer_file(self.number, request.task_id)
+                self._deliver(request)
         finally:
             self.close()
             with self._core as supervisor:

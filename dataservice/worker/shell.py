@@ -135,8 +135,8 @@ class CoreShell:
             with self.core as supervisor:
                 supervisor.frame_sent(command.slot)
 
-        frame = self._files[command.slot.file].frame(command.slot.number, command.size)
-        self._senders[command.reader].send_frame(command, frame, done)
+        data = self._files[command.slot.file].view(command.slot.number, command.size)
+        self._senders[command.reader].send_frame(command, data, done)
 
     def _share_file(self, command: commands.ShareFile) -> None:
         try:

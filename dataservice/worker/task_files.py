@@ -3,7 +3,6 @@
 import os
 
 from dataservice import linux
-from dataservice._native.frame import Frame
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE, SlotMappings
 
@@ -31,9 +30,9 @@ class TaskFiles:
         own_file = self.own_files.get(number)
         return (self.main_file, number) if own_file is None else (own_file, 0)
 
-    def frame(self, number: int, size: int) -> Frame:
+    def view(self, number: int, size: int) -> memoryview:
         file, index = self._locate(number)
-        return Frame(memoryview(file.map(index, size))[:size])
+        return memoryview(file.map(index, size))[:size]
 
     def write(self, number: int, data: bytes) -> None:
         file, index = self._locate(number)

@@ -10,19 +10,23 @@ _JOIN_SECONDS = 5.0
 class ThreadGroup:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._threads: list[threading.Thread] = []
+        self._running: set[threading.Thread] = set()
 
     def start(self, name: str, target: Callable[[], object]) -> None:
-        thread = threading.Thread(target=target, name=name, daemon=True)
+        def run() -> None:
+            target()
+            with self._lock:
+                self._running.remove(threading.current_thread())
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
         with self._lock:
             thread.start()
-            self._threads = [other for other in self._threads if other.is_alive()]
-            self._threads.append(thread)
+            self._running.add(thread)
 
     def join(self) -> None:
         """The owner has told them to end. A thread that is stuck in the kernel does not hold up the exit for long."""
         deadline = time.monotonic() + _JOIN_SECONDS
         with self._lock:
-            threads = list(self._threads)
+            threads = list(self._running)
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))

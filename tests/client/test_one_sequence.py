@@ -15,7 +15,7 @@ def no_recovery(caplog):
     """Recovery would hide a lost frame, and no fault is planted here."""
     caplog.set_level(logging.INFO, "dataservice")
     yield
-    assert not [record.getMessage() for record in caplog.get_records("call") if "reading again" in record.msg]
+    assert not [record.getMessage() for record in caplog.get_records("call") if "reading again" in record.getMessage()]
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])

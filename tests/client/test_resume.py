@@ -262,7 +262,7 @@ def test_the_split_log_of_an_endless_pipeline_stays_small():
     shards = Dataset.from_shards(range(50), lambda n: range(n % 7), interleave=4).filter(coin).take(40)
     loader = local(Dataset.mix([shards.repeat(), Dataset.range(9).repeat().filter(coin)]).shuffle(5).batch(2))
     sizes = [
-        sum(1 + len(record.sizes) // 8 for record in loader._run._split_log.records())
+        sum(1 + len(record.sizes) // 8 for record in loader._run._log.records())
         for _ in itertools.islice(loader, 0, 3000, 50)
     ]
     assert max(sizes) < 150

@@ -181,6 +181,6 @@ def test_what_has_no_sound_meaning_is_refused_when_it_is_built(build, kind, mess
 
 
 def test_a_split_that_never_ends_is_an_error_that_names_the_remedies(monkeypatch):
-    monkeypatch.setattr("dataservice.dataset.stage.MAX_SPLIT_ELEMENTS", 1000)
+    monkeypatch.setattr("dataservice.dataset.plan.stage.MAX_SPLIT_ELEMENTS", 1000)
     with pytest.raises(errors.ResourceExhausted, match=r"split_size.*from_shards"):
         list(TEN.flat_map(itertools.count))

@@ -115,7 +115,8 @@ def test_a_client_that_missed_the_cancelling_of_its_job_hears_of_it_after_a_rest
 
 
 def test_a_full_disk_holds_up_changes_but_not_data_and_loses_nothing(servers, tmp_path, capfd):
-    dispatcher = servers.start("dispatcher", "--port", 0, "--work-dir", tmp_path, prefix=on_tmpfs(tmp_path, "size=2m"))
+    # Each dataset brings the source of all test modules that are loaded, so the disk needs room for those.
+    dispatcher = servers.start("dispatcher", "--port", 0, "--work-dir", tmp_path, prefix=on_tmpfs(tmp_path, "size=8m"))
     disk = Path(f"/proc/{dispatcher.pid}/root{tmp_path}")
     servers.worker(dispatcher)
     full = f"cannot write to its work directory {tmp_path}: No space left on device"
@@ -128,7 +129,7 @@ def test_a_full_disk_holds_up_changes_but_not_data_and_loses_nothing(servers, tm
         blobs = set(os.listdir(disk / "blobs"))
         dataset_id = client.register_dataset(ds.Dataset.range(5))
         with pytest.raises(OSError, match="No space"):
-            (disk / "filler").write_bytes(bytes(2 << 20))
+            (disk / "filler").write_bytes(bytes(8 << 20))
         with pytest.raises(errors.Unavailable, match=full):
             client.register_dataset(arrays)
         acknowledged = []

@@ -22,7 +22,7 @@ from support.processes import free_port, run_python, write_script
 import dataservice as ds
 from dataservice import errors, redaction
 from dataservice.dataset.dataset import plan_of
-from dataservice.rpc import dispatcher_client
+from dataservice.rpc import registration
 from dataservice.sources import remote
 from dataservice.wire import secret_parts
 from dataservice.wire.definition import pack
@@ -98,7 +98,7 @@ def read(service, dataset_id):
 
 
 def act_as_another_program(monkeypatch):
-    monkeypatch.setattr(dispatcher_client, "_registered_secrets", {})
+    monkeypatch.setattr(registration, "_registered_secrets", {})
 
 
 def kill(*processes):

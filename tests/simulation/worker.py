@@ -15,6 +15,7 @@ from dataservice.dataset.primitives import executor_hook
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.wire.messages import selected
 from dataservice.worker.core.crashes import Death
+from dataservice.worker.core.requests import ASK_FOR_FRAMES
 from dataservice.worker.core.supervisor import Supervisor
 from dataservice.worker.core.task import TaskDescription
 from dataservice.worker.core.verdict import ReadsVerdict
@@ -177,9 +178,15 @@ class SimulatedWorker(Party):
                 )
             else:
                 self.world.note(self, "from", served.connection.party.name, request)
+                self._offer_file(number, request)
                 self.core.handle(number, served.requests.popleft())
                 self._budget_check.after_event()
                 has_asked = False
+
+    def _offer_file(self, number, request):
+        if request.WhichOneof("action") in ASK_FOR_FRAMES:
+            self.core.offer_file(number, request.task_id)
+            self.after_event()
 
     def _must_await_task(self, served, request, has_asked):
         def asked(error):

@@ -41,7 +41,7 @@ def faulty(started):
 @pytest.fixture
 def recoveries(caplog):
     caplog.set_level(logging.INFO, "dataservice")
-    return lambda: [record.getMessage() for record in caplog.records if "reading again" in record.msg]
+    return lambda: [record.getMessage() for record in caplog.records if "reading again" in record.getMessage()]
 
 
 def read(dataset, service, **options):

@@ -14,7 +14,7 @@ from support.processes import shared_bytes, statuses, wait_until, write_script
 
 import dataservice as ds
 from dataservice import Dataset
-from dataservice._protos.worker_pb2 import GetElementResponse
+from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import Cancelled
 from dataservice.rpc import connection
 from dataservice.worker.core.commands import SendFrame
@@ -134,6 +134,26 @@ def test_a_slot_that_another_reader_has_borrowed_is_handed_over_as_a_copy():
     owner.hand_over(GetElementResponse(task_id=1), slot)
     lent = queue.pop().response
     assert (lent.slot_bytes, lent.read_only) == (9999, False)
+
+
+def test_a_first_fetch_is_lent_and_a_slot_that_its_owner_has_damaged_costs_only_a_connection(service):
+    with NUMBERED.distribute(service.address) as loader, contextlib.ExitStack() as stack:
+        (task,) = wait_until(loader._job.links.tasks)
+        owner, neighbour, remote = (connection.connect(task.endpoints, name, None) for name in ("shm", "shm", "tcp"))
+        for one in owner, neighbour, remote:
+            stack.callback(one.finish)
+        owner.send(GetElementRequest(task_id=task.task_id, session=5, subscribe={"budget_bytes": 1}))
+        frame = owner.receive().frame
+        part = {"first_split": frame.first_split, "elements": [0]}
+        fetch = GetElementRequest(task_id=task.task_id, session=5, fetch={"parts": [part]})
+        neighbour.send(fetch)
+        assert neighbour.receive().response.slot_bytes
+        frame.data[:8] = bytes(8)
+        remote.send(fetch)
+        with pytest.raises(ds.errors.Unavailable):
+            remote.receive()
+        assert next(iter(loader))[0] == 1
+        assert service.worker.poll() is None
 
 
 def test_a_forked_child_keeps_the_batches_that_its_parent_lets_go_of(cluster, tmp_path):

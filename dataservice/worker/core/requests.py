@@ -16,6 +16,8 @@ from dataservice.worker.core.task import LocalTask
 from dataservice.worker.core.tasks import Tasks
 from dataservice.worker.core.verdict import ReadsVerdict
 
+ASK_FOR_FRAMES = ("subscribe", "fetch", "read")
+
 _STALE = "what was read ahead for this epoch may have changed since"
 _KEPT_SPLIT_READS = 4
 
@@ -33,13 +35,10 @@ class Requests:
     def handle(self, reader: Reader, request: GetElementRequest, action: str) -> None:
         """Raises the error that the reader is to get."""
         task = self._tasks.by_id.get(request.task_id)
-        asks_for_frames = action in ("subscribe", "fetch", "read")
         if task is None:
-            if asks_for_frames:
+            if action in ASK_FOR_FRAMES:
                 raise NotFound(f"the worker at {self._worker_address} has no task {request.task_id}")
             return
-        if asks_for_frames:
-            reader.offer_file(task.id, task.slots)
         if action == "fetch":
             self._fetch(reader, request, task)
             return

@@ -109,6 +109,12 @@ class Supervisor:
     def reader_joined(self, number: ReaderId, shares_memory: bool, compression: str) -> None:
         self._readers[number] = Reader(number, shares_memory, compression, self.commands)
 
+    def offer_file(self, number: ReaderId, task_id: int) -> None:
+        """Before a request that asks for frames. Those are lent once `file_shared` has come, and copied until then."""
+        task = self.tasks.by_id.get(task_id)
+        if task is not None:
+            self._readers[number].offer_file(task.id, task.slots)
+
     def reads_to_check(self, request: GetElementRequest) -> tuple[LocalSession, types_pb2.Reads] | None:
         """Call it before `handle`, with no event in between. If it returns reads, check those first and ask again.
 
