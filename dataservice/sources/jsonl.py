@@ -1,6 +1,7 @@
 """Files with one JSON value on each line."""
 
 import json
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from dataservice.sources.text import Lines, checked_encoding
 MAX_NESTING = 48  # leaves later steps room within an element's limit
 
 _TOO_DEEP = f"the value is nested more than {MAX_NESTING} levels deep"
+_MARKER = secrets.randbits(60)  # random, so that no file holds it
+_SEPARATOR = f",{_MARKER},".encode()
 _decode_prefix = json.JSONDecoder().raw_decode
 
 
@@ -36,15 +39,16 @@ class _Parser(Lines):
     keeps_blanks = False
 
     def decode_all(self, records: list[bytes]) -> list[Any]:
-        if max(map(count_openings, records)) > MAX_NESTING:
+        """Parses all lines as one array, which is much faster than a call for each. A marker stands between the lines.
+
+        A line that is not exactly one value would swallow a marker, or move it to another index.
+        """
+        if self.encoding != "utf-8" or max(map(count_openings, records)) > MAX_NESTING:
             return super().decode_all(records)
-        values = []
-        encoding = self.encoding
-        for record in records:
-            line = record.decode(encoding)
-            value, end = _decode_prefix(line)
-            values.append(value if end == len(line) else self.decode(record))
-        return values
+        array = json.loads(f"[{_SEPARATOR.join(records).decode()}]")
+        if len(array) != 2 * len(records) - 1 or array[1::2].count(_MARKER) != len(records) - 1:
+            raise ValueError("some line is not one value")
+        return list(array[::2])
 
     def decode(self, record: bytes) -> Any:
         line = self.text(record).strip(" \t\ufeff")  # files that were joined keep their marks

@@ -78,6 +78,12 @@ def test_json_values_are_those_of_json_loads(write):
     assert 2000 < len(expected) < 18_000
 
 
+@pytest.mark.parametrize("lines", [["[1", "2]", "3,4"], ['"a', 'b"', "1,2,3"], ["1,2", "[3", "4]"], ["1],[2"]])
+def test_lines_that_are_json_only_together_are_refused(write, lines):
+    with pytest.raises(ds.errors.DataLoss, match="not JSON"):
+        next(iter(ds.Dataset.from_jsonl(write("\n".join(lines)))))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
