@@ -1,14 +1,16 @@
 """Single cases on the worker's core. `tests/simulation` tries their interleavings."""
 
+import collections
 import sys
 import threading
 
-from dataservice import Dataset
+from dataservice import Dataset, errors
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.dataset.dataset import plan_of
 from dataservice.worker.core import commands
+from dataservice.worker.core.slots import SlotTable
 from dataservice.worker.core.supervisor import Supervisor
 from dataservice.worker.core.task import TaskDescription
 from dataservice.worker.core_lock import CoreLock
@@ -25,11 +27,43 @@ def take(supervisor, kind):
     return found
 
 
-def test_a_shards_first_lease_runs_even_if_a_later_one_came_first_and_found_the_end():
+def with_task(dataset):
     supervisor = new_supervisor()
-    dataset = types_pb2.DatasetDef(outline=plan_of(Dataset.from_shards([3], range)).outline)
-    supervisor.add_task(TaskDescription(pb.TaskDef(task_id=1), dataset, types_pb2.Secrets(), 10), file=0)
+    definition = types_pb2.DatasetDef(outline=plan_of(dataset).outline)
+    supervisor.add_task(TaskDescription(pb.TaskDef(task_id=1), definition, types_pb2.Secrets(), 10), file=0)
     supervisor.reader_joined(0, shares_memory=False, compression="")
+    return supervisor
+
+
+def test_a_shared_session_that_may_have_lost_a_lease_refuses_a_late_client_and_is_reported_again():
+    supervisor = with_task(Dataset.range(99).map(abs))
+    supervisor.handle(0, GetElementRequest(task_id=1, session=5, subscribe={"shared_session": 9}))
+    (call,) = take(supervisor, commands.CallGetSplit)
+    supervisor.leased(call.call, errors.Unavailable("the answer was lost"))
+    supervisor.take_progress()  # and this report is lost too
+    supervisor.commands.clear()
+
+    supervisor.handle(0, GetElementRequest(task_id=1, session=6, subscribe={"shared_session": 9}))
+    (refusal,) = supervisor.commands
+    assert refusal.response.error.kind == "Unavailable"
+    (ended,) = supervisor.take_progress().tasks[0].ended
+    assert (ended.session, ended.closed) == (9, True)
+
+
+def test_a_file_is_closed_when_a_stranded_slot_loses_its_last_other_pin():
+    queue = collections.deque()
+    table = SlotTable(0, sys.maxsize, lambda: 0.0, queue)
+    slot = table.take(0, 0)
+    slot.pin_for_reader()
+    table.close()
+    table.strand(table.new_borrower(), [slot])
+    assert commands.CloseFile(0) not in queue
+    slot.unpin()
+    assert list(map(type, queue)) == [commands.AddSlot, commands.CloseFile]
+
+
+def test_a_shards_first_lease_runs_even_if_a_later_one_came_first_and_found_the_end():
+    supervisor = with_task(Dataset.from_shards([3], range))
     supervisor.handle(0, GetElementRequest(task_id=1, session=5, subscribe={"address": {"stage": 1}}))
     supervisor.handle(0, GetElementRequest(task_id=1, session=5, awaited={"split": 0}))
     first_call, second_call = take(supervisor, commands.CallGetSplit)

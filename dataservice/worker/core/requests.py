@@ -80,7 +80,6 @@ class Requests:
             return
         session.unchecked_reads.Clear()
         if verdict is not ReadsVerdict.UNCHANGED:
-            session.task.stale_sessions.append(session.number)
             self._tasks.note_wasted_early_work(session, verdict)
             self._tasks.close_session(session, Unavailable(_STALE))
 
@@ -93,8 +92,10 @@ class Requests:
         if not request.session or subscribe.address.stage >= len(stages):
             raise InvalidArgument("a subscription needs a session above 0, and a stage of the dataset")
         number = subscribe.shared_session or request.session
-        if number in task.stale_sessions:
-            raise Unavailable(_STALE)
+        if number in task.closed_sessions:
+            # The first report may have been lost, and the dispatcher would then send further clients here.
+            task.report_end(number, subscribe.address, closed=True)
+            raise Unavailable(f"the worker at {self._worker_address} has closed this session")
         sessions = self._tasks.sessions[task.id]
         if number not in sessions and subscribe.shared_session:
             sessions[number] = SharedSession(task, sessions, subscribe, self._cache)

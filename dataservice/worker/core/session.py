@@ -354,11 +354,7 @@ class LocalSession:
     def _after_change(self) -> None:
         if self._has_all_leases and self.root.is_empty and not self._has_reported_end:
             self._has_reported_end = True
-            self._report_end(closed=False)
-
-    def _report_end(self, closed: bool) -> None:
-        self.task.progress.ended.add(session=self.wire_number, address=self.root.address_message, closed=closed)
-        self.task.has_unreported_progress = True
+            self.task.report_end(self.wire_number, self.root.address_message, closed=False)
 
     def close(self, error: DataServiceError | None) -> None:
         """Readers are told of the error, if there is one."""
@@ -366,7 +362,8 @@ class LocalSession:
         for stream in self.streams.values():
             stream.finish()
             stream.drop_below(ENDLESS)
-        self._report_end(closed=True)
+        self.task.closed_sessions.append(self.number)
+        self.task.report_end(self.wire_number, self.root.address_message, closed=True)
 
     # For the subclasses
 

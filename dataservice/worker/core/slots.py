@@ -58,8 +58,7 @@ class Slot:
 
     def unpin(self) -> None:
         self.pins -= 1
-        if not self.pins:
-            self.table.give_back(self)
+        self.table.on_unpinned(self)
 
     def pin_for_reader(self) -> None:
         self.reader_pins += 1
@@ -117,10 +116,11 @@ class SlotTable:
         elif size >= _VIEWED_BYTES or self._clock() - slot.needed_at > _IDLE_SECONDS:
             self._free(slot, rounded_up(size))
 
-    def give_back(self, slot: Slot) -> None:
-        self._pinned.remove(slot)
-        slot.unpinned_at = self._clock()
-        self._warm[slot.stage].setdefault(slot.executor, []).append(slot)
+    def on_unpinned(self, slot: Slot) -> None:
+        if not slot.pins:
+            self._pinned.remove(slot)
+            slot.unpinned_at = self._clock()
+            self._warm[slot.stage].setdefault(slot.executor, []).append(slot)
         self._go_on_closing()
 
     # Borrowers

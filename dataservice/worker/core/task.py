@@ -1,11 +1,14 @@
 """One job on this worker."""
 
+import collections
 from collections.abc import Callable
 
 from dataservice._protos import dispatcher_pb2, types_pb2
 from dataservice.dataset.plan.plan import Plan
 from dataservice.wire.pace import Pace
 from dataservice.worker.core.slots import SlotTable
+
+_REMEMBERED_SESSIONS = 1024
 
 
 class TaskDescription:
@@ -41,8 +44,8 @@ class LocalTask:
         self.clock = clock
         self.wasted_sessions: set[int] = set()
         """The sessions whose early work was thrown away, in whole or in part."""
-        self.stale_sessions: list[int] = []
-        """The sessions that were closed for that reason. No client may subscribe to one again."""
+        self.closed_sessions: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_SESSIONS)
+        """Their leases and frames are gone, so no client may subscribe to one again."""
         self.paces: dict[int, Pace] = {}
         """By stage."""
         self.long_lease = 0
@@ -56,3 +59,7 @@ class LocalTask:
         """How long the worker's executors had been busy when the task began."""
         self.is_draining = False
         self.has_ended = False
+
+    def report_end(self, session: int, address: types_pb2.Address, closed: bool) -> None:
+        self.progress.ended.add(session=session, address=address, closed=closed)
+        self.has_unreported_progress = True
