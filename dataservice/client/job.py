@@ -12,7 +12,7 @@ from dataservice import linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
-from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.links import Links
 from dataservice.client.read.meter import Meter
 from dataservice.client.read.undelivered import UndeliveredClaims

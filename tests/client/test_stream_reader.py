@@ -7,7 +7,7 @@ from dataservice import Dataset, errors
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos.worker_pb2 import GetElementResponse
 from dataservice.client.read.core import commands
-from dataservice.client.read.core.membership import JobClient
+from dataservice.client.read.core.job_client import JobClient
 from dataservice.client.read.core.reader import JobView, ReaderSettings, State, StreamReader, WorkerView
 from dataservice.client.read.core.sequence_policies import RoundRobinPolicy, SolePolicy
 from dataservice.dataset.dataset import plan_of

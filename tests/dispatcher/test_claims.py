@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.client.read.core.membership import Member
+from dataservice.client.read.core.job_client import Member
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dispatcher.claims import Claims
 

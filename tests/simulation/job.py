@@ -1,7 +1,7 @@
 """A client's job and its connections: a stand-in for the threads of `client/job.py` and `client/read/links.py`."""
 
 from dataservice._protos import dispatcher_pb2 as pb
-from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.core.reader import WorkerView
 from dataservice.client.read.links import Links
 from dataservice.errors import DataServiceError, NotFound

@@ -8,7 +8,7 @@ from dataservice._native.frame import Frame
 from dataservice._native.memory import Arena
 from dataservice._protos.dispatcher_pb2 import TaskInfo
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
-from dataservice.client.read.core.membership import JobClient
+from dataservice.client.read.core.job_client import JobClient
 from dataservice.client.read.core.reader import WorkerView
 from dataservice.client.read.links import Links
 from dataservice.client.read.meter import Meter

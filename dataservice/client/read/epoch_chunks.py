@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dataservice.client.ranks import Share
 from dataservice.client.read import handed_back
 from dataservice.client.read.core.claim_policy import ClaimPolicy
-from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.core.reader import ReaderSettings
 from dataservice.client.read.core.sequence_policies import RoundRobinPolicy, SolePolicy
 from dataservice.client.read.driver import EpochReaders

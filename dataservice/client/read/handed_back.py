@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.client.read.core.commands import Call, Command
-from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.core.pending_call import PendingCall
 from dataservice.client.read.core.reader import ReaderSettings
 from dataservice.client.read.core.sequence_policies import SolePolicy

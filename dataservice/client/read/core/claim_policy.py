@@ -13,7 +13,7 @@ from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.client.read.core.commands import Command, PollAgain
 from dataservice.client.read.core.frames import ReceivedFrame
-from dataservice.client.read.core.membership import JobClient, Member
+from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.core.pending_call import PendingCall
 from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.dataset.primitives.inputs import Chunk

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from dataservice.client.read.core.commands import Call, Command
-from dataservice.client.read.core.membership import JobClient
+from dataservice.client.read.core.job_client import JobClient
 from dataservice.errors import DataServiceError, InvalidArgument
 
 _RETRY_SECONDS = 0.05

@@ -15,7 +15,7 @@ from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.client.read.core import commands
 from dataservice.client.read.core.commands import Command, ConnectionKey
 from dataservice.client.read.core.frames import ReceivedFrame
-from dataservice.client.read.core.membership import JobClient
+from dataservice.client.read.core.job_client import JobClient
 from dataservice.client.read.core.pending_call import PendingCall
 from dataservice.client.read.core.policy import ReadPolicy
 from dataservice.client.read.core.wait_clock import WaitClock
