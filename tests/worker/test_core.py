@@ -50,6 +50,21 @@ def test_a_shared_session_that_may_have_lost_a_lease_refuses_a_late_client_and_i
     assert (ended.session, ended.closed) == (9, True)
 
 
+def test_a_client_that_joined_late_does_not_make_the_worker_drop_a_later_lease_of_earlier_splits():
+    supervisor = with_task(Dataset.range(999).map(abs))
+    supervisor.handle(0, GetElementRequest(task_id=1, session=5, subscribe={"shared_session": 9}))
+    supervisor.handle(0, GetElementRequest(task_id=1, session=6, subscribe={"shared_session": 9, "first_split": 4}))
+    (call,) = take(supervisor, commands.CallGetSplit)
+    supervisor.leased(call.call, pb.GetSplitResponse(readers=2, leases=[{"first_split": 4, "splits": 1}]))
+    (run,) = take(supervisor, commands.StartRun)
+    (call,) = take(supervisor, commands.CallGetSplit)
+    supervisor.handle(0, GetElementRequest(task_id=1, session=6, passed=5))
+    supervisor.run_ended(run.executor, types_pb2.Count(first_split=4, splits=1, bytes=9))
+
+    supervisor.leased(call.call, pb.GetSplitResponse(readers=2, leases=[{"splits": 1, "backup": True}]))
+    assert [run.message.run.first_split for run in take(supervisor, commands.StartRun)] == [0]
+
+
 def test_a_file_is_closed_when_a_stranded_slot_loses_its_last_other_pin():
     queue = collections.deque()
     table = SlotTable(0, sys.maxsize, lambda: 0.0, queue)

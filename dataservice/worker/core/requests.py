@@ -126,9 +126,7 @@ class Requests:
         elif action == "awaited":
             self._help_waiting_reader(reader, request, session)
         elif action == "passed":
-            if subscriber is None or subscriber.has_seen_all_work():
-                session.was_overtaken |= session.root.skip_to(request.passed)
-                self._tasks.abandon_overtaken_runs(session)
+            self._skip_passed(session, subscriber, request.passed)
         elif subscriber is None:
             if action == "close":
                 self._tasks.close_session(session)
@@ -147,6 +145,16 @@ class Requests:
             subscriber.ack(first_split)
         elif isinstance(session, PushSession):
             session.ack(first_split)
+
+    def _skip_passed(self, session: LocalSession, subscriber: Subscriber | None, passed: int) -> None:
+        """Gives up the work on splits that the client has had from another task."""
+        if subscriber is not None and not subscriber.has_seen_all_work():
+            return
+        needed_from = session.root.needed_from
+        session.was_overtaken |= session.root.skip_to(passed)
+        self._tasks.abandon_overtaken_runs(session)
+        if subscriber is not None:  # a later lease may have splits from before its start, which another client needs
+            session.root.needed_from = needed_from
 
     def _help_waiting_reader(self, reader: Reader, request: GetElementRequest, session: LocalSession) -> None:
         pools = self._tasks.pools.of(session.task)
