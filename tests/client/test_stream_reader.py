@@ -110,3 +110,4 @@ def test_early_work_counts_only_if_every_worker_confirms_it(answers):
     change_workers(reader, "a", retired=["b"])
     assert not reader.is_confirming_early_work
     assert reader.has_lost_early_work != answers
+    assert reader.state is (State.READING if answers else State.CLOSED)

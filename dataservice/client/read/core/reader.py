@@ -197,13 +197,13 @@ class StreamReader:
             del self.subscriptions[connection]
 
     def tick(self, now: float) -> None:
-        if self._policy.has_failed:
+        if self.state is State.CLOSED or self._policy.has_failed:
             return
         self._policy.tick(now, self.commands)
         self._send_policy_update()
         if self._policy.is_shared and self._policy.wants_frames:
             self._tend_shared_session(now)
-        if self._may_lack_subscriptions and self.state is not State.JOINING and now >= self._connect_at:
+        if self._may_lack_subscriptions and self.state in (State.CONNECTING, State.READING) and now >= self._connect_at:
             self._subscribe()
 
     def on_waiting(self, now: float) -> None:
@@ -355,7 +355,9 @@ class StreamReader:
         if not self._must_read_alone and self._waits_for_unreachable_worker(now):
             self._must_read_alone = True
             self._recover("another client of the job reads from a worker that this one cannot reach", now)
-        if self._policy.has_failed or (self.state is not State.JOINING and not self._is_time_to_merge(now)):
+        if self.state is State.CLOSED or self._policy.has_failed:
+            return
+        if self.state is not State.JOINING and not self._is_time_to_merge(now):
             return
         self._merge_at = now + _MERGE_SECONDS
         answer = self._join_call.poll(now, self._join_request, self.commands)
@@ -387,6 +389,9 @@ class StreamReader:
 
     def _recover(self, cause: str, now: float) -> None:
         """The one remedy for any loss."""
+        if self._asked_to_confirm:  # all of the epoch's early work is thrown away, and new readers begin it again
+            self.close()
+            return
         if not self._ready:  # what has come so far covers the time that a new session takes
             while self._take_frame(now):
                 pass
