@@ -39,7 +39,7 @@ class DevicesStatus(google.protobuf.message.Message):
         KIND_FIELD_NUMBER: builtins.int
         device: builtins.str
         kind: builtins.str
-        """"nvlink", "claim_table", "switch", "switches", "host-bridge", "numa-node", "system" or "unknown" """
+        """"nvlink", "board", "switch", "switches", "host-bridge", "numa-node", "system" or "unknown" """
         def __init__(
             self,
             *,

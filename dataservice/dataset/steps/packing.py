@@ -118,9 +118,9 @@ class Pack(Regroup):
         positions = [item[0] for item in given]
         examples = [item[1] for item in given]
         sizes = np.fromiter(map(len, examples), np.int64, len(examples))
-        chunks = self._best_fit(sizes) if self.whole_examples else self._end_to_end(sizes)
+        pieces = self._best_fit(sizes) if self.whole_examples else self._end_to_end(sizes)
         try:
-            fields, owners = self._fill(examples, sizes, chunks)
+            fields, owners = self._fill(examples, sizes, pieces)
         except (TypeError, ValueError) as error:  # the pad value is at fault, which no skipping mends
             yield positions[0], dataclasses.replace(self.fail(error, positions[:1], scope), final=True)
             return
@@ -138,31 +138,31 @@ class Pack(Regroup):
 
     def _best_fit(self, sizes: Positions) -> _Pieces:
         """Longest first, each into the fullest row that has room. Rows leave in the order of their examples."""
-        chunks: list[int] = []
+        pieces: list[int] = []
         for size in sizes.tolist():
             whole, rest = divmod(size, self.row_length)
-            chunks += [self.row_length] * whole + ([rest] if rest > 0 else [])
-        rows = [0] * len(chunks)
+            pieces += [self.row_length] * whole + ([rest] if rest > 0 else [])
+        rows = [0] * len(pieces)
         count = 0
         room: list[tuple[int, int]] = []
-        for chunk in sorted(range(len(chunks)), key=chunks.__getitem__, reverse=True):
-            place = bisect.bisect_left(room, (chunks[chunk], 0))
-            free, rows[chunk] = room.pop(place) if place < len(room) else (self.row_length, count)
-            count = max(count, rows[chunk] + 1)
-            if free > chunks[chunk]:
-                bisect.insort(room, (free - chunks[chunk], rows[chunk]))
+        for piece in sorted(range(len(pieces)), key=pieces.__getitem__, reverse=True):
+            place = bisect.bisect_left(room, (pieces[piece], 0))
+            free, rows[piece] = room.pop(place) if place < len(room) else (self.row_length, count)
+            count = max(count, rows[piece] + 1)
+            if free > pieces[piece]:
+                bisect.insort(room, (free - pieces[piece], rows[piece]))
         order = {row: number for number, row in enumerate(dict.fromkeys(rows))}
-        return _Pieces(np.array(chunks), np.array([order[row] for row in rows]))
+        return _Pieces(np.array(pieces), np.array([order[row] for row in rows]))
 
-    def _fill(self, examples: list[_Examined], lengths: Positions, chunks: _Pieces) -> tuple[dict[Any, Any], list[int]]:
+    def _fill(self, examples: list[_Examined], lengths: Positions, pieces: _Pieces) -> tuple[dict[Any, Any], list[int]]:
         """The rows of each field, and for each row the first example in it."""
-        (sizes, rows), count, first = chunks, int(chunks.rows.max()) + 1, examples[0]
+        (sizes, rows), count, first = pieces, int(pieces.rows.max()) + 1, examples[0]
         values = first.values if isinstance(first, _Example) else {TOKENS: first}
         check_fields(self.pad_value, values, ())
         sources = np.cumsum(sizes) - sizes
         ends = np.cumsum(lengths)
         numbers = ends.searchsorted(sources, "right")
-        # From here on, the chunks are in the order in which they lie in the rows.
+        # From here on, the pieces are in the order in which they lie in the rows.
         order = np.argsort(rows, kind="stable")
         sizes, rows, numbers, offsets = (
             one[order] for one in (sizes, rows, numbers, sources - (ends - lengths)[numbers])
