@@ -26,7 +26,7 @@ def _journal_seeds():
         {"add_client": {"job_client_id": 3, "job_id": 2}},
         {"add_task": {"task_id": 4, "job_id": 2, "worker_id": 1}},
         {"begin_stream": {"job_id": 2, "address": {"epoch": 1}}},
-        {"set_board": {"job_id": 2, "board": {"version": 1}}},
+        {"set_claim_table": {"job_id": 2, "claim_table": {"version": 1}}},
         {"set_job_counters": {"job_id": 2, "version": 5}},
         {"drop_client": 3},
         {"drop_worker": 1},
