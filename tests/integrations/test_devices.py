@@ -18,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def moving_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "dataservice-ahead"]
+    return [thread for thread in threading.enumerate() if thread.name == "dataservice-transfer"]
 
 
 @pytest.mark.parametrize("inline", [False, True])
