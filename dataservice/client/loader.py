@@ -308,7 +308,7 @@ class Loader:
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
         former = self._run
         ranks = self._job.ranks if self._job else None
-        run = self._prefetcher.claim(place, self._job, options) or self._new_epoch(place, options)
+        run = self._prefetcher.take_upcoming(place, self._job, options) or self._new_epoch(place, options)
         self._connector.close_unread_jobs()
         if former is not None and (former.finished or former.is_over):
             run.before = former

@@ -45,10 +45,10 @@ class _Parser(Lines):
         """
         if self.encoding != "utf-8" or max(map(count_openings, records)) > MAX_NESTING:
             return super().decode_all(records)
-        array = json.loads(f"[{_SEPARATOR.join(records).decode()}]")
+        array: list[Any] = json.loads(f"[{_SEPARATOR.join(records).decode()}]")
         if len(array) != 2 * len(records) - 1 or array[1::2].count(_MARKER) != len(records) - 1:
             raise ValueError("some line is not one value")
-        return list(array[::2])
+        return array[::2]
 
     def decode(self, record: bytes) -> Any:
         line = self.text(record).strip(" \t\ufeff")  # files that were joined keep their marks

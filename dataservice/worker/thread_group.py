@@ -1,4 +1,4 @@
-"""Starts short-lived threads, and joins them when their owner stops."""
+"""Starts threads, and joins them when their owner stops."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ class ThreadGroup:
             self._running.add(thread)
 
     def join(self) -> None:
-        """The owner has told them to end. A thread that is stuck in the kernel does not hold up the exit for long."""
+        """Call it after telling the threads to end. A stuck thread holds up the exit for a few seconds at most."""
         deadline = time.monotonic() + _JOIN_SECONDS
         with self._lock:
             threads = list(self._running)

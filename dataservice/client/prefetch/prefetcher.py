@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 0.1
 
 
 class Prefetcher:
-    """It holds at most one epoch that the loop has not come to. A wrong guess at that epoch costs only its work."""
+    """A prefetcher holds at most one epoch that the loop has not come to. A wrong guess costs only its work."""
 
     def __init__(self, converter: Converter, meter: Meter) -> None:
         self._converter = converter
@@ -30,7 +30,7 @@ class Prefetcher:
         """Whether a saved state leads to that epoch. Otherwise it is a guess, and was opened early."""
         self._latest_epoch: int | None = None
         self._epoch_step = 1
-        """0 after two runs of one epoch, as in a validation that always sets the same."""
+        """0 after two runs of one epoch, as in a validation that always sets the same epoch."""
 
     # Within an epoch
 
@@ -108,7 +108,7 @@ class Prefetcher:
         if self._upcoming_is_restored:
             self._drop_upcoming()
 
-    def claim(self, place: Place, job: Job | None, options: ReadOptions) -> Epoch | None:
+    def take_upcoming(self, place: Place, job: Job | None, options: ReadOptions) -> Epoch | None:
         """As each epoch begins. Gives the upcoming epoch, if it is this one and its work is still valid."""
         with self._lock:
             is_repeat = place.epoch == self._latest_epoch and not place.position

@@ -46,7 +46,7 @@ class ReadyRanges:
         if self._wakeup.is_set or not self._ready:
             return otherwise()
         ready, acks = self._ready.popleft()
-        for post, message in acks:
+        for post, message in acks:  # as `_post` does, but without its call
             post(message, True)
         return ready
 
