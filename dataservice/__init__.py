@@ -11,9 +11,9 @@ from dataservice import errors
 
 if TYPE_CHECKING:
     from dataservice.client.check import check
-    from dataservice.client.data_loader import DataLoader
     from dataservice.client.distribute import from_dataset_id
     from dataservice.client.loader import Loader
+    from dataservice.client.pytorch.data_loader import DataLoader
     from dataservice.client.register import register_dataset
     from dataservice.cluster.local import LocalCluster
     from dataservice.dataset.dataset import Dataset
@@ -41,7 +41,7 @@ __all__ = [
 
 # Imported on first use, so that executors and programs that only iterate inline never load gRPC.
 _MODULES = {
-    "DataLoader": "client.data_loader",
+    "DataLoader": "client.pytorch.data_loader",
     "Dataset": "dataset.dataset",
     "DispatcherClient": "rpc.dispatcher_client",
     "Loader": "client.loader",

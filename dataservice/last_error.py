@@ -38,8 +38,8 @@ class ErrorFile:
 
     def __init__(self) -> None:
         linux.check_file_size(_LEAST_FILE_BYTES, "each process of dataservice")
-        self._descriptor = linux.memory_file("dataservice-last-error")
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.descriptor = linux.memory_file("dataservice-last-error")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def start(
         self, command: Sequence[str], descriptors: Sequence[int], variables: Mapping[str, str], cwd: str | None = None
@@ -50,7 +50,7 @@ class ErrorFile:
             return subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stderr=self._descriptor,
+                stderr=self.descriptor,
                 pass_fds=[*descriptors, stderr],
                 cwd=cwd,
                 env={**variables, _STDERR_VARIABLE: str(stderr)},
@@ -61,9 +61,9 @@ class ErrorFile:
 
     def text(self) -> str:
         """The end of what the process has written."""
-        end = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        end = os.lseek(self.descriptor, 0, os.SEEK_CUR)
         start = max(0, end - _KEPT_BYTES)
-        return os.pread(self._descriptor, end - start, start).decode(errors="replace").strip()
+        return os.pread(self.descriptor, end - start, start).decode(errors="replace").strip()
 
 
 def describe_status(status: int) -> str:
@@ -92,6 +92,12 @@ def run(main: Callable[[], None]) -> None:
         raise
     except Exception as error:
         fail(error)
+
+
+def use_file(descriptor: int) -> None:
+    """For a forked process, which has been sent the descriptor of an `ErrorFile` of its own."""
+    global _file
+    _file = descriptor
 
 
 def _restore_stderr() -> None:

@@ -12,6 +12,7 @@ import socket
 import struct
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MADV_REMOVE = 9
 _PR_SET_PDEATHSIG = 1
+_MALLOC_OPTIONS = {"MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20), "MALLOC_TRIM_THRESHOLD_": (-1, 128 << 20)}
 _UNBOUND = ("", "false", "disabled", "none")
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 """By these, an OpenMP library pins the thread that loads it to one core."""
@@ -128,6 +130,11 @@ def local_socket_address(name: str) -> str | None:
     return f"\0{name}" if IS_LINUX and name else None
 
 
+def private_socket_address(name: str) -> str:
+    """For a socket that only this user's processes need. Both ends must check `is_own_user`."""
+    return local_socket_address(name) or os.path.join(tempfile.gettempdir(), name[-40:])
+
+
 def notice_dead_peer(connection: socket.socket) -> None:
     """Makes a TCP connection fail about 30 s after its other host has vanished."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -142,6 +149,25 @@ def die_with_parent() -> None:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
+def keep_freed_memory() -> None:
+    """By default glibc returns each large sample's memory to the system, and the next sample faults it in again."""
+    if IS_LINUX and hasattr(_libc, "mallopt"):
+        for variable, (option, size) in _MALLOC_OPTIONS.items():
+            if variable not in os.environ:
+                _libc.mallopt(option, size)
+
+
+def thread_names() -> list[str]:
+    """Of all threads of this process, also those that native code has started."""
+    if not IS_LINUX:
+        return [thread.name for thread in threading.enumerate()]
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended meanwhile
+            names.append((thread / "comm").read_text(errors="replace").strip())
+    return names
+
+
 def machine() -> str:
     """Equal in processes that can reach each other's local sockets. Host names say neither yes nor no."""
     identity = socket.gethostname()
@@ -152,6 +178,8 @@ def machine() -> str:
 
 def is_own_user(connection: socket.socket) -> bool:
     """Whether the other end of a Unix socket belongs to this process's user."""
+    if not IS_LINUX:  # the socket is a file, which has its own permissions
+        return True
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 

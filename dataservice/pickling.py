@@ -56,6 +56,12 @@ def _copy_of(kind: type) -> bytes:
     return _copies[kind]
 
 
+def send_only_tokens(classes: list[type]) -> None:
+    """In a fork of the program, which knows these classes. A copy would hold every global that their methods use."""
+    for kind in classes:
+        _copies[kind] = pickle.dumps(_Unknown(kind.__qualname__))
+
+
 class _Unknown:
     def __init__(self, name: str) -> None:
         self.name = name

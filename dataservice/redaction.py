@@ -68,10 +68,14 @@ def strings_in(value: object) -> Iterator[str]:
             yield from strings_in(part)
 
 
+def is_credential(name: str, value: str) -> bool:
+    """Whether the name says that the value is a credential, and the value is not a path to one."""
+    return len(value) >= MIN_SEARCHED_LENGTH and not os.path.isabs(value) and bool(_CREDENTIAL_NAME.search(name))
+
+
 def credential_variables() -> list[str]:
-    """The values of the environment variables whose names say that they hold a credential, and not a path to one."""
-    values = [value.strip() for name, value in os.environ.items() if _CREDENTIAL_NAME.search(name)]
-    return [value for value in values if len(value) >= MIN_SEARCHED_LENGTH and not os.path.isabs(value)]
+    """The values of the environment variables that hold a credential."""
+    return [value.strip() for name, value in os.environ.items() if is_credential(name, value.strip())]
 
 
 def find_signatures(data: bytes, *, every_query: bool) -> Iterator[Span]:

@@ -23,7 +23,7 @@ class Command(google.protobuf.message.Message):
 
     @typing_extensions.final
     class Load(google.protobuf.message.Message):
-        """Descriptors follow: the task's shared file, then each blob that is not empty."""
+        """Descriptors follow: the task's shared file, then each blob."""
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -134,30 +134,25 @@ class Command(google.protobuf.message.Message):
         def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "session", b"session"]) -> None: ...
 
-    TASK_ID_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     CLOSE_SHARD_FIELD_NUMBER: builtins.int
-    UNLOAD_FIELD_NUMBER: builtins.int
-    task_id: builtins.int
     @property
-    def load(self) -> global___Command.Load: ...
+    def load(self) -> global___Command.Load:
+        """the first command, and the only one that a template gets"""
     @property
     def run(self) -> global___Command.Run: ...
     @property
     def close_shard(self) -> global___Command.CloseShard: ...
-    unload: builtins.bool
     def __init__(
         self,
         *,
-        task_id: builtins.int = ...,
         load: global___Command.Load | None = ...,
         run: global___Command.Run | None = ...,
         close_shard: global___Command.CloseShard | None = ...,
-        unload: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "close_shard", b"close_shard", "load", b"load", "run", b"run", "unload", b"unload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "close_shard", b"close_shard", "load", b"load", "run", b"run", "task_id", b"task_id", "unload", b"unload"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["load", "run", "close_shard", "unload"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["action", b"action", "close_shard", b"close_shard", "load", b"load", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action", b"action", "close_shard", b"close_shard", "load", b"load", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["action", b"action"]) -> typing_extensions.Literal["load", "run", "close_shard"] | None: ...
 
 global___Command = Command

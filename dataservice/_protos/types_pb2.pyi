@@ -221,6 +221,8 @@ class Environment(google.protobuf.message.Message):
     PACKAGES_FIELD_NUMBER: builtins.int
     HAS_SOURCES_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
+    FLAGS_FIELD_NUMBER: builtins.int
+    LIBRARIES_FIELD_NUMBER: builtins.int
     key: builtins.str
     python: builtins.str
     """"3.12" """
@@ -247,6 +249,12 @@ class Environment(google.protobuf.message.Message):
     """the last blob holds the source of the user's modules"""
     program: builtins.str
     """the same for all datasets of one process"""
+    @property
+    def flags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """of the interpreter, such as "-O" """
+    @property
+    def libraries(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """those that are slow to import, and that the dataset needs"""
     def __init__(
         self,
         *,
@@ -261,8 +269,10 @@ class Environment(google.protobuf.message.Message):
         packages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         has_sources: builtins.bool = ...,
         program: builtins.str = ...,
+        flags: collections.abc.Iterable[builtins.str] | None = ...,
+        libraries: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "directory", b"directory", "has_sources", b"has_sources", "key", b"key", "log_levels", b"log_levels", "modules", b"modules", "packages", b"packages", "path", b"path", "program", b"program", "python", b"python", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "directory", b"directory", "flags", b"flags", "has_sources", b"has_sources", "key", b"key", "libraries", b"libraries", "log_levels", b"log_levels", "modules", b"modules", "packages", b"packages", "path", b"path", "program", b"program", "python", b"python", "variables", b"variables"]) -> None: ...
 
 global___Environment = Environment
 
@@ -276,6 +286,9 @@ class DatasetDef(google.protobuf.message.Message):
     RELOADS_FIELD_NUMBER: builtins.int
     SECRETS_ID_FIELD_NUMBER: builtins.int
     VARIABLE_CHECKSUMS_FIELD_NUMBER: builtins.int
+    TEMPLATE_FIELD_NUMBER: builtins.int
+    FIXED_EXECUTORS_FIELD_NUMBER: builtins.int
+    HAS_SETTINGS_FIELD_NUMBER: builtins.int
     outline: builtins.str
     """JSON: the steps and their plain arguments"""
     @property
@@ -284,12 +297,18 @@ class DatasetDef(google.protobuf.message.Message):
     @property
     def environment(self) -> global___Environment: ...
     reloads: builtins.bool
-    """executors load it anew for each epoch, which undoes what user code has changed in it"""
+    """each epoch gets new executors, which undoes what user code has changed in it"""
     secrets_id: builtins.str
     """empty if the dataset has no Secrets"""
     @property
     def variable_checksums(self) -> global___VariableChecksums:
         """set if the dataset can run after its Secrets are lost"""
+    template: builtins.str
+    """the socket of a fork of the program that holds the dataset. There are then no blobs"""
+    fixed_executors: builtins.bool
+    """user code asks which executor it is on, so splits and shards go to executors in turn"""
+    has_settings: builtins.bool
+    """the first blob also holds the program's settings and the states of its generators"""
     def __init__(
         self,
         *,
@@ -299,9 +318,12 @@ class DatasetDef(google.protobuf.message.Message):
         reloads: builtins.bool = ...,
         secrets_id: builtins.str = ...,
         variable_checksums: global___VariableChecksums | None = ...,
+        template: builtins.str = ...,
+        fixed_executors: builtins.bool = ...,
+        has_settings: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["environment", b"environment", "variable_checksums", b"variable_checksums"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["blobs", b"blobs", "environment", b"environment", "outline", b"outline", "reloads", b"reloads", "secrets_id", b"secrets_id", "variable_checksums", b"variable_checksums"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["blobs", b"blobs", "environment", b"environment", "fixed_executors", b"fixed_executors", "has_settings", b"has_settings", "outline", b"outline", "reloads", b"reloads", "secrets_id", b"secrets_id", "template", b"template", "variable_checksums", b"variable_checksums"]) -> None: ...
 
 global___DatasetDef = DatasetDef
 

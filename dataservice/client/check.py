@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import pickle
 import signal
@@ -9,19 +10,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from dataservice import arguments, linux, pickling
 from dataservice._native.memory import Buffer
 from dataservice._protos import types_pb2
 from dataservice.dataset.dataset import Dataset, plan_of
 from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.primitives import executor_hook
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.run.probe import Findings, Probe, first_difference
 from dataservice.dataset.snapshot.building import without_snapshots
 from dataservice.errors import DeadlineExceeded, FailedPrecondition, UserCodeError
-from dataservice.wire import definition
+from dataservice.executor import open_files
+from dataservice.wire import definition, library_switches
 from dataservice.wire.environment import ONE_THREAD
+
+if TYPE_CHECKING:
+    from dataservice.client.pytorch.data_loader import DataLoader
 
 _DEFINITION = "definition"
 _CAUSES = (
@@ -31,23 +40,29 @@ _CAUSES = (
 )
 
 
-def check(dataset: Dataset, *, timeout: float | None = 600) -> None:
-    """Raises FailedPrecondition, naming the step, the sample and the field, if two runs of a few splits differ.
+def check(dataset: "Dataset | DataLoader", *, timeout: float | None = 600) -> None:
+    """Computes a few splits twice, in two processes, and raises if the results differ.
 
-    It takes at most `timeout` seconds, and neither reads nor writes snapshots.
+    Example:
+        ds.check(ds.Dataset.range(1000).map(decode))
+        ds.check(ds.DataLoader(photos, 32, shuffle=True))
+
+    Args:
+        dataset: A `Dataset` or a `DataLoader`. No snapshot is read or written, and no epoch is used up.
+        timeout: The most seconds that it may take.
+
+    Raises:
+        FailedPrecondition: The results differ. The message names the step, the sample and the field.
     """
     limit = arguments.seconds("timeout", timeout)
-    given = plan_of(dataset)
+    is_loader = hasattr(dataset, "_plan_to_check")
+    given, forks = dataset._plan_to_check() if is_loader else (plan_of(dataset), False)  # type: ignore[union-attr]
     deadline = time.monotonic() + (limit or math.inf)
     plan = Plan.of(without_snapshots(given.steps[-1]), given.options)
-    packed = definition.pack(plan, with_variables=True)
     with tempfile.TemporaryDirectory(prefix="dataservice-check-") as folder:
-        Path(folder, _DEFINITION).write_bytes(packed.definition.SerializeToString())
-        for digest, blob in packed.blobs.items():
-            with Path(folder, digest).open("wb") as file:
-                file.writelines(blob.chunks())
+        run = partial(_run_forked, plan, folder) if forks else partial(_run, folder, _store(plan, folder), is_loader)
         try:
-            first, second = (_run(folder, packed.secrets, number, deadline) for number in (1, 2))
+            first, second = (run(number, deadline) for number in (1, 2))
         except subprocess.TimeoutExpired:
             raise DeadlineExceeded(
                 f"the first splits of this dataset were not computed twice within {limit:g} s. Give a longer timeout"
@@ -59,21 +74,68 @@ def check(dataset: Dataset, *, timeout: float | None = 600) -> None:
         raise failure.exception()
 
 
-def _run(folder: str, secrets: types_pb2.Secrets, number: int, deadline: float) -> Findings:
-    # The second run starts in a later second than any that the first one saw.
-    command = [sys.executable, "-m", __name__, folder, str(number), str(math.ceil(time.time()) * (number - 1))]
+def _store(plan: Plan, folder: str) -> types_pb2.Secrets:
+    packed = definition.pack(plan, with_variables=True)
+    Path(folder, _DEFINITION).write_bytes(packed.definition.SerializeToString())
+    for digest, blob in packed.blobs.items():
+        with Path(folder, digest).open("wb") as file:
+            file.writelines(blob.chunks())
+    return packed.secrets
+
+
+def _start_time(number: int) -> int:
+    """The second run starts in a later second than any that the first one saw."""
+    return math.ceil(time.time()) * (number - 1)
+
+
+def _seconds_until(deadline: float) -> float | None:
+    return None if deadline == math.inf else deadline - time.monotonic()
+
+
+def _run_forked(plan: Plan, folder: str, number: int, deadline: float) -> Findings:
+    start_at = _start_time(number)
+
+    def main() -> None:
+        os.setsid()
+        open_files.reopen(positions)
+        sys.modules["torch"].set_num_threads(1)
+        _probe(lambda: plan, folder, number, start_at, as_worker=True)
+
+    positions = open_files.positions()
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    try:
+        process.join(_seconds_until(deadline))
+    finally:
+        if (status := process.exitcode) is None:
+            assert process.pid is not None
+            with contextlib.suppress(ProcessLookupError):  # it has no group of its own yet
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+    if status is None:
+        raise subprocess.TimeoutExpired("check", 0)
+    return _findings(folder, number, status)
+
+
+def _run(folder: str, secrets: types_pb2.Secrets, as_worker: bool, number: int, deadline: float) -> Findings:
+    flags = library_switches.interpreter_flags()
+    command = [sys.executable, *flags, "-m", __name__, folder, *map(str, (number, _start_time(number), int(as_worker)))]
     variables = {**os.environ, **ONE_THREAD, "PYTHONHASHSEED": str(number)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True) as process:
         try:
-            seconds_left = None if deadline == math.inf else deadline - time.monotonic()
-            process.communicate(secrets.SerializeToString(), seconds_left)  # secrets must not go into the folder
+            process.communicate(secrets.SerializeToString(), _seconds_until(deadline))  # and not in the folder
         finally:
             if process.returncode is None:  # with whatever user code has started
                 os.killpg(process.pid, signal.SIGKILL)
+    return _findings(folder, number, process.returncode)
+
+
+def _findings(folder: str, number: int, status: int) -> Findings:
     with contextlib.suppress(FileNotFoundError):
         findings: Findings = pickling.loads(Path(folder, str(number)).read_bytes())
         return findings
-    how = f"was killed by signal {-process.returncode}" if process.returncode < 0 else f"exited ({process.returncode})"
+    how = f"was killed by signal {-status}" if status < 0 else f"exited ({status})"
     raise UserCodeError(f"the process that ran the dataset {how}. distribute() names the sample at which that happens")
 
 
@@ -83,20 +145,31 @@ def _mapped(path: Path) -> Buffer:
         return Buffer.map(file.fileno(), 0, size, copy_on_write=True) if size else Buffer.allocate(0)
 
 
-def _main(folder: str, number: str, start_at: str) -> None:
+def _load(folder: str) -> Plan:
+    packed = types_pb2.DatasetDef.FromString(Path(folder, _DEFINITION).read_bytes())
+    secrets = types_pb2.Secrets.FromString(sys.stdin.buffer.read())
+    return definition.unpack(packed, [_mapped(Path(folder, blob.digest)) for blob in packed.blobs], secrets)
+
+
+def _probe(load: Callable[[], Plan], folder: str, number: int, start_at: int, as_worker: bool) -> NoReturn:
+    """With `as_worker`, a DataLoader's dataset is told that it is in the only worker."""
     linux.die_with_parent()
-    time.sleep(min(max(0.0, int(start_at) - time.time()), 1))
+    time.sleep(min(max(0.0, start_at - time.time()), 1))
+    if as_worker:
+        executor_hook.installed().position = executor_hook.PoolPosition(0, 1)
     try:
-        packed = types_pb2.DatasetDef.FromString(Path(folder, _DEFINITION).read_bytes())
-        secrets = types_pb2.Secrets.FromString(sys.stdin.buffer.read())
-        plan = definition.unpack(packed, [_mapped(Path(folder, blob.digest)) for blob in packed.blobs], secrets)
+        plan = load()
     except Exception as error:
         findings = Findings(failure=Failure(error, "while the dataset was loaded in another process"))
     else:
-        findings = Probe(plan, second=number != "1").run()
-    Path(folder, number).write_bytes(pickle.dumps(findings))
+        findings = Probe(plan, second=number != 1).run()
+    Path(folder, str(number)).write_bytes(pickle.dumps(findings))
     sys.stdout.flush()
     os._exit(0)  # threads that user code has left must not keep it alive
+
+
+def _main(folder: str, number: str, start_at: str, as_worker: str) -> None:
+    _probe(partial(_load, folder), folder, int(number), int(start_at), as_worker == "1")
 
 
 if __name__ == "__main__":

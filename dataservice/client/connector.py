@@ -7,6 +7,7 @@ import inspect
 import os
 import time
 import warnings
+import weakref
 from typing import Any
 
 from dataservice import arguments, linux
@@ -29,10 +30,11 @@ from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.run.rank_slice import with_rank_slice
 from dataservice.dataset.steps.sampled import Sampled
 from dataservice.errors import FailedPrecondition, InvalidArgument
+from dataservice.executor.program_template import ProgramTemplate
 from dataservice.integrations.world import World, current_world
 from dataservice.rpc import forks
 from dataservice.rpc.modes import is_claimed
-from dataservice.wire.definition import PackedDataset, pack
+from dataservice.wire.definition import PackedDataset, pack, pack_forked
 
 _made_at: collections.Counter[str] = collections.Counter()
 
@@ -58,9 +60,7 @@ class Connector:
             raise InvalidArgument("executors is for workers that start on demand. A service's workers have their own")
         if service is not None:
             check_service(service)
-        if not forks.may_call() and self.executors != 0 and self._is_same_inline():
-            warnings.warn(f"this loader runs in the calling process: {forks.INHERITED}", stacklevel=4)
-            self.executors = 0
+        self.set_executors(self.executors)
         self._by_machine = service is None or settings.local_only
         """Whether only this machine's ranks read from its workers."""
         self._machine = linux.machine() if service is not None and settings.local_only else ""
@@ -73,7 +73,26 @@ class Connector:
         """How often the dataset has changed."""
         self._made_for: object = None
         self._former: list[Job] = []
+        """Those that an open epoch may still read from."""
+        self._closed_jobs: list[Job] = []
+        self._earlier_work = pb.JobOverview()
+        """That of the jobs which have ended, and are no longer in the list."""
+        self._templates: weakref.WeakSet[ProgramTemplate] = weakref.WeakSet()
+        self._template_of_job = ""
         self.birthplace = _birthplace() if settings.in_rounds or not settings.chose_share else ""
+
+    def set_executors(self, count: int | None) -> None:
+        """For later jobs. A service has its own."""
+        if not forks.may_call() and count != 0 and self._is_same_inline():
+            if not self.inline:
+                warnings.warn(f"this loader runs in the calling process: {forks.INHERITED}", stacklevel=5)
+            self.executors = 0
+        elif self._service is None:
+            self.executors = count
+
+    @property
+    def has_service(self) -> bool:
+        return self._service is not None
 
     def _is_same_inline(self) -> bool:
         return not self.settings.read_options().parallel and (self.settings.in_rounds or not self.settings.job_name)
@@ -97,19 +116,53 @@ class Connector:
             raise FailedPrecondition(forks.INHERITED)
         self._dataset = dataset_id
 
-    def use(self, plan: Plan, reloads: bool = False) -> None:
+    def use(self, plan: Plan, reloads: bool = False, fixed_executors: bool = False) -> None:
         """Takes the dataset as it is now. With `reloads`, executors begin each epoch with a fresh copy of that."""
         self._plan = self._job_plan = plan
         if self.inline:
             return
-        if self._computes_rank_slice(plan):
-            self._job_plan = with_rank_slice(plan)
-        former = self._dataset if isinstance(self._dataset, PackedDataset) else None
+        self._job_plan = self._plan_for_job(plan)
+        former = self._dataset if isinstance(self._dataset, PackedDataset) and not self._template else None
         packed = pack(self._job_plan, with_variables=not is_remote(self._service), like=former)
         packed.definition.reloads = reloads
+        packed.definition.fixed_executors = fixed_executors
         if former is not None and packed.definition != former.definition:
             self._version += 1
         self._dataset = packed
+
+    def fork_program(self, plan: Plan, classes: list[type]) -> ProgramTemplate:
+        """Takes the program as it is now, for `use_forked`. A batch may hold objects of `classes`."""
+        template = ProgramTemplate(self._plan_for_job(plan), classes)
+        self._templates.add(template)
+        return template
+
+    def use_forked(self, plan: Plan, template: ProgramTemplate, fixed_executors: bool) -> None:
+        if template.name != self._template:
+            self._plan = plan
+            self._job_plan = template.plan
+            self._dataset = pack_forked(self._job_plan, template.name)
+            self._dataset.definition.fixed_executors = fixed_executors
+
+    def release(self, template: ProgramTemplate) -> None:
+        """Ends the template and its job. Safe in a finalizer."""
+        if self.job is not None and self._template_of_job == template.name and not self.is_forked:
+            self.job.close(awaits_last_report=True)
+        template.close()
+
+    @property
+    def _template(self) -> str:
+        """The name of the fork of the program that the next job will use, if any."""
+        return self._dataset.definition.template if isinstance(self._dataset, PackedDataset) else ""
+
+    def work(self) -> pb.JobOverview | None:
+        """What the workers have done for this loader, in all its jobs."""
+        if self.job is None:
+            return None
+        total = pb.JobOverview()
+        total.CopyFrom(self.job.work())
+        for earlier in (self._earlier_work, *(job.work() for job in (*self._closed_jobs, *self._former))):
+            _add_work(total, earlier)
+        return total
 
     def beside(self, plan: Plan) -> "Connector":
         """For reading all of another plan on the same workers."""
@@ -121,8 +174,9 @@ class Connector:
         other.use(plan)
         return other
 
-    def _computes_rank_slice(self, plan: Plan) -> bool:
-        return self.settings.in_rounds and self._by_machine and plan.indexed and not self._is_sampled
+    def _plan_for_job(self, plan: Plan) -> Plan:
+        is_sliced = self.settings.in_rounds and self._by_machine and plan.indexed
+        return with_rank_slice(plan) if is_sliced and not isinstance(plan.steps[0], Sampled) else plan
 
     @property
     def _is_sampled(self) -> bool:
@@ -168,6 +222,8 @@ class Connector:
 
     def _readers(self, share: Share, world: World) -> range:
         """The consumers that read from the same workers."""
+        if self._template:
+            return range(share.index, share.index + 1)
         as_launched = shares_machine(world) and (share.index, share.consumers) == (world.rank, world.size)
         if self._by_machine and as_launched:
             return world.neighbours
@@ -188,18 +244,23 @@ class Connector:
         """At the start of an epoch."""
         world = current_world()
         options, creation = self._arrange(world)
-        wanted = options, creation, self._version, self._service is None and shares_machine(world)
+        wanted = options, creation, self._version, self._template, self._service is None and shares_machine(world)
         if not self.inline and wanted != self._made_for:
             job = self._start(options, creation, world)
             self._former += [self.job] if self.job else []
             self.job = job
             self._made_for = wanted
+            self._template_of_job = self._template
         return options
 
     def close_unread_jobs(self) -> None:
         for job in [job for job in self._former if not job.links.wakeups]:  # no open epoch reads from it
             self._former.remove(job)
-            job.close()
+            self._closed_jobs.append(job)
+            job.close(awaits_last_report=True)
+        for job in [job for job in self._closed_jobs if job.has_ended]:
+            self._closed_jobs.remove(job)
+            _add_work(self._earlier_work, job.work())
 
     def _start(self, options: ReadOptions, creation: pb.GetOrCreateJobRequest, world: World) -> Job:
         settings = self.settings
@@ -209,7 +270,7 @@ class Connector:
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
         service = self._service
         service_address = (
-            address_on_demand(world, self.executors, self.meter)
+            address_on_demand(world, self.executors, self.meter, bool(self._template))
             if service is None
             else address_of_service(service, options.timeout)
         )
@@ -240,9 +301,21 @@ class Connector:
 
     def close(self) -> None:
         """Safe in a finalizer."""
-        jobs = [job for job in [*self._former, self.job] if job is not None and job.process == os.getpid()]
+        jobs = [
+            job
+            for job in [*self._closed_jobs, *self._former, self.job]
+            if job is not None and job.process == os.getpid()
+        ]
         for job in jobs:
             job.close()
         for job in jobs:
             job.join()
+        for template in list(self._templates):
+            template.close()
         self._dataset = ""
+
+
+def _add_work(total: pb.JobOverview, more: pb.JobOverview) -> None:
+    total.worker_seconds += more.worker_seconds
+    for account, seconds in more.step_seconds.items():
+        total.step_seconds[account] += seconds

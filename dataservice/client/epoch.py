@@ -27,7 +27,7 @@ from dataservice.dataset.run.feeder import Chunks, SkipLog
 from dataservice.dataset.run.inline import inline_chunks
 from dataservice.dataset.state.resume import Place, place_at, verify
 from dataservice.dataset.state.split_log import NOT_DETERMINISTIC, SplitLog
-from dataservice.errors import FailedPrecondition
+from dataservice.errors import DataServiceError, FailedPrecondition, UserCodeError
 
 MAX_UNCONSUMED = 1024
 
@@ -82,6 +82,8 @@ class Epoch:
         self.open = True
         self.finished = False
         """Whether the loop has received the last element."""
+        self.has_failed_batch = False
+        """Whether user code has raised for the loop's next element, and the later ones do not depend on it."""
         self._has_last_chunk = False
         self._error: BaseException | None = None
         self._must_verify_origin = origin.position > 0
@@ -162,6 +164,9 @@ class Epoch:
         """Waits for it. None at the end of the epoch."""
         self.count_round()
         if self._error is not None:
+            self.has_failed_batch = (
+                self.plan.indexed and self.plan.last.split_length == 1 and _is_from_user_code(self._error)
+            )
             raise self._error
         own_position = self._taken + self._share.index
         if self.counted < self._taken + self._share.least_round:
@@ -310,6 +315,10 @@ class Epoch:
             return Place(self.origin.epoch + 1, after_end=True)
         return self.origin if position == self.origin.position else place_at(self._log, position, self.origin)
 
+    def place_after_failure(self) -> Place:
+        """With `has_failed_batch`: the round after the one that has failed."""
+        return place_at(self._log, self.position + self._share.consumers, self.origin)
+
     # Closing
 
     def close(self) -> None:
@@ -332,3 +341,9 @@ class Epoch:
     def close_if_asked(self) -> None:
         if not self.open:
             self.close()
+
+
+def _is_from_user_code(error: BaseException) -> bool:
+    return isinstance(error, Exception) and (
+        isinstance(error, UserCodeError) or not isinstance(error, DataServiceError)
+    )

@@ -36,6 +36,9 @@ from dataservice.wire.definition import PackedDataset
 
 logger = logging.getLogger("dataservice")
 
+LAST_REPORT_SECONDS = 0.15
+"""Within this time, workers report an epoch that has ended."""
+
 _FIRST_TRY_SECONDS = 2.0
 _POLL_SECONDS = 1.0
 _PAUSED_POLL_SECONDS = 3.0
@@ -86,6 +89,7 @@ class Job:
         self._staffed_at = time.monotonic()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._closing = False
+        self._must_hurry = threading.Event()
         self._failures = 0
         self._is_cancelled = False
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
@@ -162,7 +166,7 @@ class Job:
 
     def work(self) -> pb.JobOverview:
         """What the workers have done since this client joined, or the last that was heard of that."""
-        if (latest := self._overview(_CLOSE_SECONDS)) is not None:
+        if not self.has_ended and (latest := self._overview(_CLOSE_SECONDS)) is not None:
             latest.worker_seconds = max(0.0, latest.worker_seconds - self._work_before.worker_seconds)
             for account, seconds in self._work_before.step_seconds.items():
                 latest.step_seconds[account] = max(0.0, latest.step_seconds[account] - seconds)
@@ -317,6 +321,7 @@ class Job:
         self.links.close(_CLOSE_SECONDS)
         if self.client.id:
             if self._unreachable is None and self.meter.bytes:
+                self._must_hurry.wait(LAST_REPORT_SECONDS)
                 self.work()  # for stats() after close()
             with contextlib.suppress(DataServiceError):
                 request = pb.ReleaseJobClientRequest(job_client_id=self.client.id)
@@ -325,9 +330,15 @@ class Job:
         self._dataset = ""
         self._tend = None
 
-    def close(self) -> None:
+    @property
+    def has_ended(self) -> bool:
+        return self._closing and not self._thread.is_alive()
+
+    def close(self, awaits_last_report: bool = False) -> None:
         """Safe in a finalizer. The job's thread does the work."""
         self._closing = True
+        if not awaits_last_report:
+            self._must_hurry.set()
         self.links.fail(Cancelled("the loader was closed"))
         self._events.put(None)
 

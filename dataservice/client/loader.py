@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from dataservice import arguments
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
-from dataservice.client.job import Job
+from dataservice.client.job import LAST_REPORT_SECONDS, Job
 from dataservice.client.prefetch.prefetcher import Prefetcher
 from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import SameDataCheck, is_sharded
@@ -25,14 +25,14 @@ from dataservice.dataset.snapshot.by_shard import SnapshotShards
 from dataservice.dataset.state.resume import Place, place_of, state_of
 from dataservice.dataset.steps.step import known_length
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
+from dataservice.integrations import lightning_hook
 from dataservice.integrations.world import current_world
 from dataservice.rpc.modes import COPY_BITS
 
 logger = logging.getLogger("dataservice")
 
-_PEEK_ROUNDS = 10
+PEEK_ROUNDS = 10
 _MAX_CLAIMED_EPOCH = 1 << 40
-_LAST_REPORT_SECONDS = 0.15  # within which workers report an epoch that has ended
 
 Value = TypeVar("Value")
 
@@ -52,7 +52,7 @@ def _close(prefetcher: Prefetcher, connector: Connector) -> None:
     connector.close()
 
 
-class Loader:
+class Loader(lightning_hook.ResumedByLightning):
     """Made by `Dataset.distribute` and `from_dataset_id`. Each iterator runs the next epoch."""
 
     def __init__(self, connector: Connector) -> None:
@@ -71,6 +71,7 @@ class Loader:
         self._same_data: SameDataCheck | None = None
         self._prefetcher = Prefetcher(connector.settings.converter, connector.meter)
         self._finalizer = weakref.finalize(self, _close, self._prefetcher, connector)
+        lightning_hook.install()
 
     @property
     def _job(self) -> Job | None:
@@ -155,12 +156,12 @@ class Loader:
         moved = self._epoch_was_set and not unconsumed and not (run and run.open)
         if place is None or (moved and not (place.after_end and place.epoch == self._epoch)):
             place = self._next_place()
-        return state_of(self._plan(), place)
+        return state_of(self._plan_in_state(), place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator go on from a position that `state_dict` gave, in any process and on any rank."""
         self._check_ordered()
-        self._restore(place_of(state, self._plan()))
+        self._restore(place_of(state, self._plan_in_state()))
 
     def get_state(self) -> dict[str, Any]:
         """`state_dict()`, under the name that JAX's loaders give it."""
@@ -170,6 +171,7 @@ class Loader:
         self.load_state_dict(state)
 
     def __len__(self) -> int:
+        lightning_hook.install()
         if self._options.claiming:
             raise TypeError("with a job_name alone, a client's share of an epoch depends on how fast the others read")
         if self._options.parallel and not self._connector.inline:
@@ -184,7 +186,11 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._check_usable()
-        _iterators.add(iterator := self._run_epoch())
+        return self._start_epoch()
+
+    def _start_epoch(self, on_begin: Callable[[Epoch], object] | None = None) -> Generator[Any, None, None]:
+        iterator = self._run_epoch(on_begin)
+        _iterators.add(iterator)
         return iterator
 
     def stats(self) -> dict[str, Any]:
@@ -192,11 +198,11 @@ class Loader:
         job = self._job
         meter = self._meter
         if job is not None and not self._closed and (idle := meter.between_epochs_for) is not None:
-            time.sleep(max(0.0, _LAST_REPORT_SECONDS - idle))
+            time.sleep(max(0.0, LAST_REPORT_SECONDS - idle))
         usage = meter.usage()
         budgeted = self._options.prefetch_bytes is not None
         startup = usage.waited_seconds if meter.startup_seconds is None else meter.startup_seconds
-        stats = Stats(self._connector.plan, usage, startup, job.work() if job else None, budgeted)
+        stats = Stats(self._connector.plan, usage, startup, self._connector.work(), budgeted)
         return stats.as_dict() | {"skipped": self._run.skips.total if self._run else 0}
 
     def close(self) -> None:
@@ -239,6 +245,9 @@ class Loader:
         assert self._job is not None
         return self._await(self._job, lambda: self._connector.plan)
 
+    def _plan_in_state(self) -> Plan:
+        return self._plan()
+
     def _next_place(self) -> Place:
         """A loop that sets the epoch in which its state was saved, after the last batch, must not get that again."""
         restored = self._restored
@@ -247,7 +256,7 @@ class Loader:
             return restored
         return Place(epoch)
 
-    def _run_epoch(self) -> Generator[Any, None, None]:
+    def _run_epoch(self, on_begin: Callable[[Epoch], object] | None) -> Generator[Any, None, None]:
         options = self._connect()
         plan = self._plan()
         epoch = self.epoch
@@ -265,6 +274,8 @@ class Loader:
             self._meter.following(run),
             self._prefetcher.reading(run, partial(self._may_open_next, run)) as (take, make),
         ):
+            if on_begin is not None:
+                on_begin(run)
             claims = run.undelivered
             while (ready := take()) is not None:
                 content, indices, made = ready
@@ -286,7 +297,7 @@ class Loader:
             if self._epoch == run.number:
                 self._epoch_was_set = False
         if came_late and not run.rounds:
-            yield from self._run_epoch()
+            yield from self._run_epoch(on_begin)
         else:
             self._report(plan, run, options)
 
@@ -327,7 +338,7 @@ class Loader:
             if former is not None and former.open and run.rounds < former.rounds and self._run is run:
                 self._run = former  # this was a peek from within that loop
             if ranks is not None:
-                ranks.end(place.epoch, was_peek=not run.finished and run.rounds <= _PEEK_ROUNDS)
+                ranks.end(place.epoch, was_peek=not run.finished and run.rounds <= PEEK_ROUNDS)
 
     def _report(self, plan: Plan, run: Epoch, options: ReadOptions) -> None:
         epoch = run.origin.epoch

@@ -77,11 +77,12 @@ def shares_machine(world: World) -> bool:
     return linux.IS_LINUX and world.size > 1 and bool(world.run)
 
 
-def address_on_demand(world: World, executors: int | None, meter: Meter) -> ServiceAddress:
-    if shares_machine(world):
+def address_on_demand(world: World, executors: int | None, meter: Meter, is_for_forks: bool) -> ServiceAddress:
+    """With `is_for_forks`, the executors will be forks of this program, so the cluster is this rank's own."""
+    if shares_machine(world) and not is_for_forks:
         shared = node_cluster(world.run, executors)
         return ServiceAddress(shared.ensure(), _tending(meter, shared.note_progress, shared.ensure))
-    cluster = embedded_cluster(executors)
+    cluster = embedded_cluster(executors, is_for_forks)
     return ServiceAddress(cluster.address, _tending(meter, cluster.note_progress, cluster.revive))
 
 

@@ -216,7 +216,9 @@ class EmbeddedCluster(LocalCluster):
     With more, the two would compete for one GIL. Unlike those of other LocalClusters, its servers are restarted.
     """
 
-    def __init__(self, executors: int | None) -> None:
+    def __init__(self, executors: int | None, is_for_forks: bool = False) -> None:
+        self.is_for_forks = is_for_forks
+        """Whether its loaders bring forks of their program. It then serves one rank, so one process is enough."""
         self.failure: restarts.ServerFailed | None = None
         """Why a server is no longer restarted."""
         super().__init__(1, executors)
@@ -259,7 +261,10 @@ class EmbeddedCluster(LocalCluster):
 
     @property
     def _together(self) -> bool:
-        return self._executors <= _MOST_EXECUTORS_TOGETHER
+        return self._executors <= _MOST_EXECUTORS_TOGETHER or self.is_for_forks
+
+    def _worker(self) -> _Server:
+        return _Server("worker", f"--executors={self._executors}", *["--forked-programs"] * self.is_for_forks)
 
 
 def check_open(cluster: LocalCluster) -> None:

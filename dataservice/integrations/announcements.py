@@ -1,4 +1,4 @@
-"""Lets a rank announce a name, and see whether another rank has announced it too. No call waits for another rank."""
+"""Lets a rank announce a name or a number, and see what other ranks have announced. No call waits for another."""
 
 import contextlib
 import hashlib
@@ -23,6 +23,13 @@ class Announcements(Protocol):
         """For a name that this rank has added."""
 
 
+class ValueAnnouncements(Announcements, Protocol):
+    def publish(self, name: str, value: int) -> None: ...
+
+    def published(self, name: str) -> dict[int, int]:
+        """By rank, for a name that this rank has published."""
+
+
 class _InTorchStore:
     """The store fails once the rank that holds it has gone. Nothing can be told then."""
 
@@ -32,9 +39,12 @@ class _InTorchStore:
         self._world = world
         self._store = store
 
+    def _key(self, name: str) -> str:
+        return f"dataservice/{self._world.run}/{name}"
+
     def _count(self, name: str, more: int) -> int:
         with contextlib.suppress(RuntimeError):
-            return int(self._store.add(f"dataservice/{self._world.run}/{name}", more))
+            return int(self._store.add(self._key(name), more))
         return 0
 
     def add(self, name: str) -> None:
@@ -45,6 +55,16 @@ class _InTorchStore:
     def is_shared(self, name: str) -> bool:
         return self._count(name, 0) > 1
 
+    def publish(self, name: str, value: int) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._store.append(self._key(name), f"{self._world.rank}:{value} ")
+
+    def published(self, name: str) -> dict[int, int]:
+        with contextlib.suppress(RuntimeError):
+            entries = (entry.split(b":") for entry in self._store.get(self._key(name)).split())
+            return {int(rank): int(value) for rank, value in entries}
+        return {}
+
 
 class _InJaxStore:
     reach_others = True
@@ -54,10 +74,17 @@ class _InJaxStore:
         self._client = client
 
     def add(self, name: str) -> None:
-        self._client.key_value_set(f"dataservice/{name}/{self._world.rank}", "1", allow_overwrite=True)
+        self.publish(name, 1)
 
     def is_shared(self, name: str) -> bool:
-        return len(self._client.key_value_dir_get(f"dataservice/{name}/")) > 1
+        return len(self.published(name)) > 1
+
+    def publish(self, name: str, value: int) -> None:
+        self._client.key_value_set(f"dataservice/{name}/{self._world.rank}", str(value), allow_overwrite=True)
+
+    def published(self, name: str) -> dict[int, int]:
+        entries = self._client.key_value_dir_get(f"dataservice/{name}/")
+        return {int(key.rpartition("/")[2]): int(value) for key, value in entries}
 
 
 class _OnThisMachine:
@@ -84,10 +111,15 @@ class _OnThisMachine:
 
 
 def announcements_of(world: World) -> Announcements:
+    return value_announcements_of(world) or _OnThisMachine(world)
+
+
+def value_announcements_of(world: World) -> ValueAnnouncements | None:
+    """None for ranks without a process group."""
     torch: Any = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():
         return _InTorchStore(world, torch.distributed_c10d._get_default_store())
     jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if jax is not None and jax.client is not None:
         return _InJaxStore(world, jax.client)
-    return _OnThisMachine(world)
+    return None

@@ -1,5 +1,6 @@
 """A Hugging Face Trainer that takes a loader for a dataset, and resumes it without replay."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ except ImportError as error:
     ) from error
 
 import dataservice
+from dataservice.integrations import versions
 
 __all__ = ["Trainer"]
 
@@ -33,10 +35,24 @@ class _OwnEpochs:
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Wherever it takes a dataset, it also takes a `Loader`, whose batches go to the model as they are."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        versions.check_imported("transformers")
+        super().__init__(*args, **kwargs)
+
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataset, dataservice.Loader):
             return super()._get_dataloader(dataset, *args, **kwargs)
-        return dataset if has_length(dataset) else _OwnEpochs(dataset)
+        loader: Any = dataset
+        if self.accelerator.num_processes > 1 and not getattr(loader, "_chose_share", True):
+            if loader not in self._divided:
+                self._divided[loader] = self.accelerator.prepare(loader)
+            loader = self._divided[loader]
+        return loader if has_length(loader) else _OwnEpochs(loader)
+
+    @functools.cached_property
+    def _divided(self) -> dict[Any, Any]:
+        """What Accelerate has made of each `ds.DataLoader` that does not deal out its own batches."""
+        return {}
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(self.train_dataset, dataservice.Loader):
@@ -53,13 +69,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is None or not isinstance(self.train_dataset, dataservice.Loader):
             return
-        if not hasattr(transformers.Trainer, "get_resumed_dataloader") and not self.args.ignore_data_skip:
-            raise dataservice.errors.FailedPrecondition(
-                f"Transformers {transformers.__version__} would replay batches. Upgrade it, or set ignore_data_skip"
-            )
+        may_skip = not self.args.ignore_data_skip
+        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            self.args.ignore_data_skip = True  # an older Trainer has no other way to leave the skipping to the loader
         if (file := Path(checkpoint, _STATE_FILE)).exists():
             self.train_dataset.load_state_dict(json.loads(file.read_text()))
-        elif not self.args.ignore_data_skip:
+        elif may_skip:
             raise dataservice.errors.FailedPrecondition(
                 f"{checkpoint} has no {_STATE_FILE}, so the loader's position is unknown. "
                 "To start its epoch afresh, set ignore_data_skip=True"

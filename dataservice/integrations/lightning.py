@@ -1,107 +1,20 @@
-"""Keeps loaders in step with Lightning's epochs and checkpoints."""
-
-import contextlib
-from typing import TYPE_CHECKING, Any
+"""The callback that keeps loaders in step with Lightning's epochs and checkpoints."""
 
 try:
     from lightning.pytorch import Callback
 except ImportError as error:
     raise ImportError("dataservice.integrations.lightning needs Lightning: pip install lightning") from error
 
-import dataservice
-
-if TYPE_CHECKING:
-    from dataservice.client.loader import Loader
+from dataservice.integrations.lightning_hook import ResumeHooks
 
 __all__ = ["ResumeLoaders"]
 
-_KEY = "dataservice"
-_VERSION = 1
 
+class ResumeLoaders(ResumeHooks, Callback):  # type: ignore[misc]
+    """Makes a run go on from any checkpoint with the same training batches.
 
-def _loaders(trainer: Any) -> "list[Loader]":
-    combined = trainer.fit_loop._combined_loader
-    return [one for one in getattr(combined, "flattened", ()) if isinstance(one, dataservice.Loader)]
+    A Trainer that fits a loader adds this callback by itself.
 
-
-def _epoch(trainer: Any) -> int:
-    """The one that Lightning gives samplers. After a resume, `current_epoch` can be one behind."""
-    return int(trainer.fit_loop.epoch_progress.current.processed)
-
-
-def _progress(trainer: Any) -> dict[str, Any]:
-    fit = trainer.fit_loop
-    batches = trainer.fit_loop.epoch_loop.batch_progress.current
-    fetcher = fit._data_fetcher
-    held = batches.ready - batches.processed
-    if hasattr(fetcher, "batches"):  # an interrupt while it reads ahead loses the batch in hand, which it has counted
-        held = max(held + len(fetcher.batches), fetcher.fetched - batches.processed)
-    return {
-        "version": _VERSION,
-        "epoch": fit.epoch_progress.current.started - 1,
-        "over": fit.epoch_loop._num_ready_batches_reached() and batches.ready == batches.processed,
-        "loaders": [loader.state_dict(unconsumed=held) for loader in _loaders(trainer)],
-    }
-
-
-def _enter_epoch(fit: Any, epoch: int, midway: bool) -> None:
-    """Lightning counts an epoch that was stopped as done, and may begin the next with the last one's batch index."""
-    for counts in (fit.epoch_progress.total, fit.epoch_progress.current):
-        counts.ready = counts.started = counts.processed = counts.completed = epoch
-    if fit.epoch_loop.restarted_on_train_batch_end:
-        fit.epoch_loop.batch_progress.increment_completed()
-        fit.epoch_loop._batches_that_stepped += 1
-    fit.reset_restart_stage()
-    fit.epoch_loop.restarting = midway
-    fit.epoch_loop.update_restart_stage()
-
-
-class ResumeLoaders(Callback):  # type: ignore[misc]
-    """With this among a Trainer's callbacks, a run goes on from any checkpoint with the same training batches."""
-
-    def __init__(self) -> None:
-        self._loaded: dict[str, Any] | None = None
-        self._at_end: dict[str, Any] | None = None
-        """Lightning drops the batch that it has read ahead when a fit ends."""
-
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.fit_loop._data_fetcher is not None:
-            checkpoint[_KEY] = _progress(trainer)
-        elif (progress := self._at_end or self._loaded) is not None:
-            checkpoint[_KEY] = progress
-
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        self._loaded = checkpoint.get(_KEY)
-        self._at_end = None
-        if self._loaded is not None and self._loaded["version"] > _VERSION:
-            raise dataservice.errors.FailedPrecondition("the checkpoint is from a later release. Upgrade dataservice")
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        fit = trainer.fit_loop
-        loaders = _loaders(trainer)
-        saved = self._loaded
-        self._loaded = self._at_end = None
-        if saved is not None and fit.is_resuming:
-            if len(saved["loaders"]) != len(loaders):
-                raise dataservice.errors.FailedPrecondition(
-                    f"the checkpoint has states for {len(saved['loaders'])} loaders, and this run has {len(loaders)}"
-                )
-            if 0 <= saved["epoch"] < _epoch(trainer):
-                _enter_epoch(fit, saved["epoch"] + saved["over"], midway=not saved["over"])
-            for loader, state in zip(loaders, saved["loaders"], strict=True):
-                loader.load_state_dict(state)
-        self.on_train_epoch_start(trainer, module)
-        if loaders and (_epoch(trainer) or saved is not None):
-            iter(fit._data_fetcher)  # it may have read ahead from another position
-
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        for loader in _loaders(trainer):
-            loader.set_epoch(_epoch(trainer))
-
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._at_end = _progress(trainer)
-
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        if trainer.fit_loop._data_fetcher is not None and trainer.fit_loop.epoch_progress.current.started:
-            with contextlib.suppress(dataservice.errors.DataServiceError):  # it must not hide the exception
-                self._at_end = _progress(trainer)
+    Example:
+        trainer = lightning.Trainer(callbacks=[ResumeLoaders()])
+    """

@@ -21,16 +21,27 @@ from numpy.typing import NDArray
 from dataservice import moved_modules, pickling, tensors
 from dataservice._native.memory import Buffer
 from dataservice._protos import types_pb2
+from dataservice.dataset.plan.code_walk import CodeWalk
 from dataservice.dataset.plan.plan import Plan
 from dataservice.errors import FailedPrecondition, InvalidArgument
 from dataservice.redaction import SecretDict
-from dataservice.wire import environment, lost_variables, modules, pickle_errors, secret_parts
+from dataservice.wire import (
+    environment,
+    library_switches,
+    lost_variables,
+    main_script,
+    module_settings,
+    modules,
+    pickle_errors,
+    secret_parts,
+)
 from dataservice.wire.blobs import StoredBlob
 
 _BLOB_FROM = 1024
 _OWN_BLOB_FROM = 32 << 20  # so that datasets which share a large array share its blob
 _LARGE_PICKLE = 64 << 20
 _CHUNK_BYTES = 1 << 20
+_SLOW_IMPORTS = {"torch"}
 _CODE_BLOB = 0
 _SMALL_ARRAYS_BLOB = 1
 
@@ -106,16 +117,32 @@ def _view_of_file(path: str, size: int, offset: int, layout: tuple[Any, ...], ki
 
 
 class _DatasetPickler(pickling.CodePickler):
-    def __init__(self) -> None:
+    """With `outer`, it makes a pickle that lies within that pickler's, and shares its blobs and secrets."""
+
+    def __init__(self, outer: "_DatasetPickler | None" = None) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
-        self.blobs = [BlobSource(), BlobSource()]
+        self.blobs: list[BlobSource] = outer.blobs if outer else [BlobSource(), BlobSource()]
+        self.secrets: secret_parts.Finder = outer.secrets if outer else secret_parts.Finder()
         self.classes: dict[str, type] = {}
         self.lines: dict[str, Any] = {}
-        self.secrets = secret_parts.Finder()
+        self.of_main_script: list[Any] = []
+        self.packages: set[str] = set()
+        """The top-level packages of the objects that it has met."""
+
+    def dump_setting(self, value: Any) -> module_settings.Pickled | None:
+        inner = _DatasetPickler(self)
+        blob_bytes = sum(blob.size for blob in self.blobs)
+        try:
+            inner.dump(value)
+        except Exception:
+            return None
+        self.classes |= inner.classes
+        return module_settings.Pickled(inner.file.getvalue(), blob_bytes == sum(blob.size for blob in self.blobs))
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        self.packages.add(str(kind.__module__).partition(".")[0])
         if kind in (np.ndarray, np.memmap) and value.nbytes >= _BLOB_FROM and not value.dtype.hasobject:
             return self._reduce_array(value)
         if kind is SecretDict or value is os.environ:
@@ -123,6 +150,8 @@ class _DatasetPickler(pickling.CodePickler):
         if tensors.is_plain_tensor(value):
             return tensors.from_array, tensors.as_array(value)
         reduced = super().reducer_override(value)
+        if (kind is types.FunctionType or isinstance(value, type)) and main_script.is_defined_there(value):
+            self.of_main_script.append(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes[pickling.token_of(value)] = value
         elif reduced is not NotImplemented and kind is types.FunctionType:
@@ -169,7 +198,12 @@ def _pickled_size(value: Any) -> int | None:
 
 def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = None) -> PackedDataset:
     """With `like`, it keeps that one's modules: the program still runs those, whatever has been edited since."""
+    main_script.send_by_value()
     pickler = _DatasetPickler()
+    walk = CodeWalk({f"step {step.number}": step.code for step in plan.steps}, enters_pipelines=True)
+    captured = module_settings.Capture(walk, pickler.dump_setting)
+    pickler.secrets.add_values(captured.secret_values)
+    pickler.dump((library_switches.capture(), list(map(tuple, captured.settings))))
     try:
         pickler.dump([step.code for step in plan.steps])
     except Exception as error:
@@ -182,12 +216,16 @@ def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = 
     if (size := pickler.file.tell()) > _LARGE_PICKLE:
         _warn_of_size(plan, size)
     pickler.dump((dict(pickler.classes), pickler.lines))
+    first_states = [stage.held.first_states() for stage in plan.stages]
+    pickler.dump((first_states, main_script.path(), list(pickler.of_main_script), library_switches.capture_filters()))
     code, code_cuts = pickler.secrets.cut_code(pickler.file.getvalue())
     pickler.blobs[_CODE_BLOB].append(memoryview(code))
     names = [blob.describe() for blob in pickler.blobs]
     blobs: dict[str, BlobSource | StoredBlob] = {n.digest: blob for n, blob in zip(names, pickler.blobs, strict=True)}
     if like is None:
         surroundings, text = environment.capture(with_variables)
+        surroundings.flags.extend(library_switches.interpreter_flags())
+        surroundings.libraries.extend(sorted(_SLOW_IMPORTS & (walk.libraries | pickler.packages)))
         secrets = environment.capture_variables() if with_variables else types_pb2.Secrets()
         text, source_cuts = pickler.secrets.cut_sources(text, code_cuts)
         secrets.source_cuts.extend(source_cuts)
@@ -204,9 +242,14 @@ def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = 
     secrets.code_cuts.extend(code_cuts)
     secret_parts.assign_id(secrets)
     definition = types_pb2.DatasetDef(
-        outline=plan.outline, blobs=names, environment=surroundings, secrets_id=secrets.id
+        outline=plan.outline, blobs=names, environment=surroundings, secrets_id=secrets.id, has_settings=True
     )
     return PackedDataset(definition, blobs, secrets)
+
+
+def pack_forked(plan: Plan, template: str) -> PackedDataset:
+    """For a dataset whose code is in a fork of the program. `template` is the name of that fork's socket."""
+    return PackedDataset(types_pb2.DatasetDef(outline=plan.outline, template=template), {}, types_pb2.Secrets())
 
 
 def pack_to_register(plan: Plan, with_variables: bool) -> PackedDataset:
@@ -221,29 +264,43 @@ def _warn_of_size(plan: Plan, size: int) -> None:
     step = max(plan.steps, key=lambda step: _pickled_size(step.code) or 0)
     blamed = pickle_errors.describe(step.code, lambda part: (_pickled_size(part) or 0) > size // 2)
     warnings.warn(
-        f"{step.label} brings a pickle of {size / 1e6:,.0f} MB, of which each executor will hold a copy: "
+        f"{step.label} brings a pickle of {size / 1e6:,.0f} MB, of which each executor may come to hold a copy: "
         f"{blamed}. NumPy arrays and read-only memmaps are held once per host",
         stacklevel=5,
     )
 
 
 def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer], secrets: types_pb2.Secrets) -> Plan:
-    """Runs user code: only executors call it. The blobs must be private copies, since the secrets go into them."""
+    """Runs user code, in a template or an executor. The blobs must be private copies, since secrets go into them."""
     environment.use_variables(definition, secrets)
     environment.enter(definition.environment)
     secret_parts.restore(memoryview(blobs[_CODE_BLOB]), secrets.code_cuts)
     secret_parts.restore(memoryview(blobs[-1]), secrets.source_cuts)
     if definition.environment.has_sources:
         modules.install(memoryview(blobs[-1]))
-    unpickler = moved_modules.Unpickler(io.BytesIO(blobs[_CODE_BLOB]))
     token = _blobs.set(blobs)
     try:
-        code = unpickler.load()
-        classes, lines = unpickler.load()
+        return _load_plan(definition, moved_modules.Unpickler(io.BytesIO(blobs[_CODE_BLOB])))
     finally:
         _blobs.reset(token)
+
+
+def _load_plan(definition: types_pb2.DatasetDef, unpickler: pickle.Unpickler) -> Plan:
+    """The first blob holds several pickles. A dataset of the first release lacks the first and the last."""
+    if definition.has_settings:
+        switches, settings = unpickler.load()
+        library_switches.apply(switches)
+        module_settings.apply([module_settings.Setting(*one) for one in settings], _DatasetPickler().dump_setting)
+    plan = Plan.from_outline(definition.outline, unpickler.load())
+    classes, lines = unpickler.load()
     for name, kind in classes.items():
         pickling.remember(name, kind)
     for file, text in lines.items():
         linecache.cache[file] = (sum(map(len, text)), None, text, file)
-    return Plan.from_outline(definition.outline, code)
+    if definition.has_settings:
+        first_states, script_path, of_main_script, filters = unpickler.load()
+        for stage, states in zip(plan.stages, first_states, strict=True):
+            stage.held.restore_first_states(states)
+        main_script.install(script_path, of_main_script)
+        library_switches.apply_filters(filters)
+    return plan

@@ -109,7 +109,7 @@ _finder = _Finder()
 
 
 def install(data: memoryview) -> None:
-    """In an executor. All its datasets have the same files."""
+    """In a template, or in an executor that loads its dataset."""
     end = len(data) - _INDEX_SIZE
     index = json.loads(bytes(data[end - int.from_bytes(data[end:], "little") : end]))
     for name, entry in index.items():

@@ -28,6 +28,9 @@ class Finder:
         self._pickles: list[bytes] = []
         self._values = set(redaction.credential_variables())
 
+    def add_values(self, values: Iterable[str]) -> None:
+        self._values.update(values)
+
     def add_pickle(self, pickled: bytes, options: object = None) -> None:
         """Marks a pickle within the code as secret. The strings of `options` are secret wherever else they occur."""
         self._pickles.append(pickled)

@@ -58,7 +58,7 @@ def _parse(flags: list[str] | None) -> argparse.Namespace:
         type=serving.whole_number(1, 4096),
         default=linux.usable_cores(),
         metavar="N",
-        help="how many processes run user code (default: the cores that this process may use, %(default)s)",
+        help="how many processes run user code at once (default: the cores that this process may use, %(default)s)",
     )
     parser.add_argument(
         "--gpus",
@@ -87,6 +87,7 @@ def _parse(flags: list[str] | None) -> argparse.Namespace:
         metavar="SECONDS",
         help="on SIGTERM, the longest wait for readers to use up what only this worker has (default: %(default)g)",
     )
+    parser.add_argument("--forked-programs", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args(flags)
 
 
@@ -107,7 +108,9 @@ def main(flags: list[str] | None = None) -> None:
         sys.exit("dataservice worker: with TLS, elements go through --port. Leave out --data-port")
     try:
         dispatcher = _resolve(options.dispatcher, stopped)
-        server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes, options.gpus)
+        server = WorkerServer(
+            shell, options.data_port, options.executors, options.cache_bytes, options.gpus, options.forked_programs
+        )
     except DataServiceError as error:
         sys.exit(f"dataservice worker: {error}")
     if options.parent_pipe is None:

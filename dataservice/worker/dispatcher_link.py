@@ -242,6 +242,7 @@ class DispatcherLink:
                 self._has_work.wait(_RESTING_TICK_SECONDS)
             else:
                 self._stopped.wait(_TICK_SECONDS)
+            self._shell.starters.stop_idle()
             samples = self._shell.current_samples()
             with self._core as supervisor:
                 if self._stopped.is_set():

@@ -8,10 +8,10 @@ from google.protobuf.message import DecodeError
 
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataServiceError, Unavailable
+from dataservice.executor import early_reads
 from dataservice.rpc.limits import HANDSHAKE_SECONDS
 from dataservice.wire.compression import Compressor
 from dataservice.wire.messages import check_version, error_message
-from dataservice.worker import early_reads
 from dataservice.worker.core.requests import ASK_FOR_FRAMES
 from dataservice.worker.frame_sender import FrameSender, ServedLink
 from dataservice.worker.shell import CoreShell

@@ -31,6 +31,7 @@ from dataservice.worker.frame_sender import ServedLink
 from dataservice.worker.gpus import Gpus
 from dataservice.worker.reader_connection import ReaderConnection
 from dataservice.worker.shell import CoreShell
+from dataservice.worker.starters import Starters
 from dataservice.worker.thread_group import ThreadGroup
 
 _MAX_GRPC_CALLS = limits.MAX_READERS + 1024  # so that a full worker can still say so
@@ -39,7 +40,11 @@ _GOODBYE_SECONDS = 0.5
 
 
 class WorkerServer:
-    def __init__(self, shell: Shell, data_port: int, executors: int, cache_bytes: int, listing: str | None) -> None:
+    """With `forked_programs`, its loaders bring their own templates, so it needs no starter."""
+
+    def __init__(
+        self, shell: Shell, data_port: int, executors: int, cache_bytes: int, listing: str | None, forked_programs: bool
+    ) -> None:
         self._gpus = gpus = Gpus(listing)
         if listing is not None:
             gpus.allowed()  # a wrong list is refused before anything starts
@@ -71,7 +76,8 @@ class WorkerServer:
             executors=executors,
             machine=linux.machine(),
         )
-        self._shell = CoreShell(self._info, cache_bytes, self._auth.token, gpus, self._get_split, self._note_work)
+        starters = Starters(self._auth.token, start_early=not forked_programs)
+        self._shell = CoreShell(self._info, cache_bytes, starters, gpus, self._get_split, self._note_work)
 
     def look_for_gpus(self) -> None:
         """So that the dispatcher can show them before any job asks for one."""

@@ -13,8 +13,7 @@ from dataservice._protos.types_pb2 import Count
 from dataservice._protos.worker_pb2 import WorkerStatus
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError
-from dataservice.rpc.tokens import Token
-from dataservice.worker import early_reads
+from dataservice.executor import early_reads
 from dataservice.worker.core import commands
 from dataservice.worker.core.commands import Command, ExecutorId, FileId, ReaderId
 from dataservice.worker.core.supervisor import Supervisor
@@ -22,10 +21,14 @@ from dataservice.worker.core_lock import CoreLock
 from dataservice.worker.executor_process import ExecutorProcess
 from dataservice.worker.frame_sender import FrameSender
 from dataservice.worker.gpus import Gpus
+from dataservice.worker.starters import Starters
 from dataservice.worker.task_files import TaskFiles
+from dataservice.worker.templates import File, ForkedProgram, PickledDataset, Template
 from dataservice.worker.thread_group import ThreadGroup
 
 logger = logging.getLogger("dataservice.worker")
+
+_EXECUTORS_END_SECONDS = 0.3
 
 
 class CoreShell:
@@ -38,18 +41,20 @@ class CoreShell:
         self,
         info: WorkerInfo,
         cache_bytes: int,
-        token: Token,
+        starters: Starters,
         gpus: Gpus,
         get_split: Callable[[commands.CallGetSplit], None],
         on_run_ended: Callable[[], None],
     ) -> None:
-        self._token = token
+        self.starters = starters
         self._gpus = gpus
         self._on_run_ended = on_run_ended
         self._numbers = itertools.count()
         self._files: dict[FileId, TaskFiles] = {}
         self._senders: dict[ReaderId, FrameSender] = {}
         self._processes: dict[ExecutorId, ExecutorProcess] = {}
+        self._templates: dict[int, Template] = {}
+        """By pool."""
         self._process_threads = ThreadGroup()
         self._handlers: dict[type, Callable[[Any], object]] = {
             commands.AddSlot: self._add_slot,
@@ -63,7 +68,7 @@ class CoreShell:
             commands.ForgetReader: self._forget_reader,
             commands.StartExecutor: self._start_executor,
             commands.StopExecutor: self._stop_executor,
-            commands.LoadTask: self._load_task,
+            commands.StopTemplate: self._stop_template,
             commands.StartRun: self._start_run,
             commands.TellExecutor: self._tell_executor,
             commands.RequestStack: self._request_stack,
@@ -93,6 +98,8 @@ class CoreShell:
 
     def join_executors(self) -> None:
         """After the supervisor has stopped."""
+        self._process_threads.join(_EXECUTORS_END_SECONDS)
+        self.starters.stop()
         self._process_threads.join()
 
     # Memory files
@@ -155,10 +162,18 @@ class CoreShell:
     # Executors. One that has just died has no process here, and its commands are dropped.
 
     def current_samples(self) -> dict[ExecutorId, int]:
-        return {number: process.current_sample() for number, process in self._processes.copy().items()}
+        return {number: process.record.current_sample for number, process in self._processes.copy().items()}
 
     def _start_executor(self, command: commands.StartExecutor) -> None:
-        process = self._processes[command.executor] = ExecutorProcess(self._token, command.gpus)
+        task_files = self._files[command.file]
+        files: list[File] = [task_files.main_file, *task_files.blobs]
+        if command.pool not in self._templates:
+            name = command.message.load.dataset.template
+            self._templates[command.pool] = (
+                ForkedProgram(name) if name else PickledDataset(self.starters, command.message, files, command.gpus)
+            )
+        process = self._processes[command.executor] = ExecutorProcess(self._templates[command.pool])
+        process.send(command.message, files)
         self._process_threads.start("executor-results", functools.partial(self._supervise, command.executor, process))
 
     def _supervise(self, number: ExecutorId, process: ExecutorProcess) -> None:
@@ -182,10 +197,9 @@ class CoreShell:
         if process := self._processes.get(command.executor):
             process.stop()
 
-    def _load_task(self, command: commands.LoadTask) -> None:
-        files = self._files[command.file]
-        if process := self._processes.get(command.executor):
-            process.send(command.message, [files.main_file, *files.blobs])
+    def _stop_template(self, command: commands.StopTemplate) -> None:
+        if template := self._templates.pop(command.pool, None):
+            template.close()
 
     def _start_run(self, command: commands.StartRun) -> None:
         own_file = self._files[command.slot.file].own_files.get(command.slot.number)
@@ -198,11 +212,11 @@ class CoreShell:
 
     def _request_stack(self, command: commands.RequestStack) -> None:
         if process := self._processes.get(command.executor):
-            process.request_stack()
+            process.record.request_stack()
 
     def _read_stack(self, command: commands.ReadStack) -> None:
         if process := self._processes.get(command.executor):
-            stack = process.stack()
+            stack = process.record.stack()
             with self.core as supervisor:
                 supervisor.stack_read(command.executor, stack)
 

@@ -23,9 +23,9 @@ class ThreadGroup:
             thread.start()
             self._running.add(thread)
 
-    def join(self) -> None:
+    def join(self, seconds: float = _JOIN_SECONDS) -> None:
         """Call it after telling the threads to end. A stuck thread holds up the exit for a few seconds at most."""
-        deadline = time.monotonic() + _JOIN_SECONDS
+        deadline = time.monotonic() + seconds
         with self._lock:
             threads = list(self._running)
         for thread in threads:

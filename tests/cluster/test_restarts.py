@@ -81,9 +81,7 @@ def test_a_local_cluster_whose_worker_has_failed_raises_its_error_even_by_addres
     assert "KeyError: 'a bug in the worker'" in error
 
 
-@pytest.mark.parametrize(
-    "broken", ["dataservice.embedded_main", "dataservice.cluster.node", "dataservice.worker.executor"]
-)
+@pytest.mark.parametrize("broken", ["dataservice.embedded_main", "dataservice.cluster.node", "dataservice.executor"])
 def test_a_process_that_fails_in_an_import_raises_that_error(tmp_path, broken):
     customize_servers(tmp_path, f"if module == {broken!r}: sys.modules['numpy'] = None")
     error = error_in_loop(tmp_path, "executors=1, num_consumers=1", env=rank_variables())

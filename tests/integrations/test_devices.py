@@ -70,8 +70,8 @@ def test_an_error_comes_at_its_place_and_a_break_ends_the_thread(cluster, tmp_pa
 
 
 def test_the_sampler_and_unpickling_run_in_the_loops_thread_and_leave_its_draws_alone(cluster, monkeypatch):
-    monkeypatch.setattr("dataservice.client.sampler._READ_LATER", 8)
-    monkeypatch.setattr("dataservice.client.sampled_epoch._PART_BATCHES", (4, 4))
+    monkeypatch.setattr("dataservice.client.pytorch.sampler._READ_LATER", 8)
+    monkeypatch.setattr("dataservice.client.pytorch.sampled_epoch._PART_BATCHES", (4, 4))
     threads = []
 
     class Endless:

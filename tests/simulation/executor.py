@@ -11,8 +11,8 @@ from dataservice.dataset.plan.stage import OpenShard
 from dataservice.dataset.primitives.inputs import Inputs
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.errors import DataServiceError, Unavailable
+from dataservice.executor.fetch_plan import FetchPlan
 from dataservice.wire.messages import address_of, error_message, notes_message
-from dataservice.worker.fetch_plan import FetchPlan
 from simulation.connection import Connection
 from simulation.dispatcher import WORKER_TIMEOUT
 from simulation.world import Party
@@ -59,10 +59,8 @@ class SimulatedExecutor(Party):
             if message.HasField("run"):
                 self._current = command
                 self._begin(message.run)
-            elif message.HasField("close_shard"):
+            else:
                 self._shards.pop((message.close_shard.session, address_of(message.close_shard.address)), None)
-            elif message.unload:
-                self._shards.clear()
 
     # Fetching
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from dataservice.client.read.core.sequence_policies import _SequencePolicy
+from dataservice.executor.verdict import ReadsVerdict
 from dataservice.worker.core.requests import Requests
 from dataservice.worker.core.session import LocalSession
 from dataservice.worker.core.slots import SlotTable
-from dataservice.worker.core.verdict import ReadsVerdict
 from simulation import scenario
 
 SCHEDULES = 200

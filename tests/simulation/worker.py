@@ -13,12 +13,12 @@ from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.dataset.primitives import executor_hook
 from dataservice.errors import DataServiceError, Unavailable
+from dataservice.executor.verdict import ReadsVerdict
 from dataservice.wire.messages import selected
 from dataservice.worker.core.crashes import Death
 from dataservice.worker.core.requests import ASK_FOR_FRAMES
 from dataservice.worker.core.supervisor import Supervisor
 from dataservice.worker.core.task import TaskDescription
-from dataservice.worker.core.verdict import ReadsVerdict
 from simulation.budgets import BudgetCheck
 from simulation.connection import Message, drop
 from simulation.dispatcher import WORKER_TIMEOUT
@@ -306,6 +306,7 @@ class SimulatedWorker(Party):
         del self._served[command.reader]
 
     def StartExecutor(self, command):
+        assert command.file in self.files
         self.executors[command.executor] = SimulatedExecutor(self, command.executor)
 
     def StopExecutor(self, command):
@@ -320,8 +321,8 @@ class SimulatedWorker(Party):
         if command.executor in self.executors:
             self.executors[command.executor].send(command.message)
 
-    def LoadTask(self, command):
-        assert command.file in self.files
+    def StopTemplate(self, command):
+        pass
 
     def RequestStack(self, command):
         pass

@@ -129,7 +129,7 @@ def run_python(*arguments, **options):
 def customize_servers(folder, source):
     """Runs `source` first in every server and executor that a script in `folder` starts.
 
-    It sees `module`, the one that the process runs, such as "dataservice.worker.executor".
+    It sees `module`, the one that the process runs, such as "dataservice.executor".
     """
     prelude = "import sys\nmodule = sys.orig_argv[2] if sys.orig_argv[1:2] == ['-m'] else None\n"
     write_script(folder, prelude + textwrap.dedent(source), "sitecustomize.py")

@@ -47,7 +47,7 @@ def _hash(*parts: Any) -> bytes:
     return digest.digest()
 
 
-def _is_library(module_name: object) -> bool:
+def is_library(module_name: object) -> bool:
     name = module_name if isinstance(module_name, str) else ""
     if name.partition(".")[0] in {"dataservice", *sys.builtin_module_names}:
         return True
@@ -64,14 +64,14 @@ def is_installed(path: str) -> bool:
 
 def class_name(kind: type) -> str:
     """Without the user's module, since a script has another name when it is imported."""
-    return f"{first_name(kind.__module__)}.{kind.__qualname__}" if _is_library(kind.__module__) else kind.__qualname__
+    return f"{first_name(kind.__module__)}.{kind.__qualname__}" if is_library(kind.__module__) else kind.__qualname__
 
 
-def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _mapped_file(array: Any) -> Any:
@@ -218,9 +218,9 @@ class Fingerprints:
             with contextlib.suppress(ValueError):  # it is empty
                 cells.append(cell.cell_contents)
         home = function.__globals__.get("__name__")
-        if _is_library(home):  # a decorator's wrapper holds the user's function in a cell
+        if is_library(home):  # a decorator's wrapper holds the user's function in a cell
             return self._all([first_name(str(home)), function.__qualname__, cells])
-        codes = list(_with_nested(function.__code__))
+        codes = list(with_nested(function.__code__))
         loads = [one for code in codes for one in dis.get_instructions(code)]
         self._note_code(codes, loads)
         wanted = sorted({one.argval for one in loads if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
@@ -254,13 +254,13 @@ class Fingerprints:
         reached = list(values)
         seen = set()
         for value in reached:
-            if isinstance(value, types.ModuleType) and id(value) not in seen and not _is_library(value.__name__):
+            if isinstance(value, types.ModuleType) and id(value) not in seen and not is_library(value.__name__):
                 seen.add(id(value))
                 reached += [vars(value)[name] for name in attributes if name in vars(value)]
         return reached[len(values) :]
 
     def _class(self, kind: type) -> bytes:
-        if _is_library(kind.__module__):
+        if is_library(kind.__module__):
             return _hash(class_name(kind))
         self.classes.setdefault(class_name(kind), []).append(kind)
         members = {name: member for name, member in sorted(vars(kind).items()) if name not in _BOOKKEEPING}
@@ -276,7 +276,7 @@ class Fingerprints:
         """By what a pickle would hold, or else by its attributes."""
         kind = type(value)
         # A library's code may read any attribute of an object whose class it defines.
-        is_users = not any(_is_library(base.__module__) for base in kind.__mro__[:-1])
+        is_users = not any(is_library(base.__module__) for base in kind.__mro__[:-1])
         if is_users or kind in (argparse.Namespace, types.SimpleNamespace):
             self._note_settings(getattr(value, "__dict__", {}))
         try:
@@ -289,7 +289,7 @@ class Fingerprints:
             else:
                 parts = [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
         except Exception:
-            parts = None if _is_library(kind.__module__) else getattr(value, "__dict__", None)
+            parts = None if is_library(kind.__module__) else getattr(value, "__dict__", None)
         return self._all([kind, parts])
 
 

@@ -14,6 +14,7 @@ from dataservice.dataset.steps.index import DeclareLength, Shuffle
 from dataservice.dataset.steps.merge import Repeat
 from dataservice.dataset.steps.mix import Mix
 from dataservice.dataset.steps.revised import Revised
+from dataservice.dataset.steps.sampled import Fetch
 from dataservice.dataset.steps.shards import Interleave
 from dataservice.dataset.steps.step import KINDS, MAX_STEPS, Step
 from dataservice.errors import FailedPrecondition, InvalidArgument
@@ -21,7 +22,7 @@ from dataservice.errors import FailedPrecondition, InvalidArgument
 SEQUENCE_VERSION = 2
 
 _KEPT_VARIANTS = 3
-_NEW_IN_VERSION_2 = (InterleaveIndexedFiles, Revised)
+_NEW_IN_VERSION_2 = (Fetch, InterleaveIndexedFiles, Revised)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +81,10 @@ class Plan:
                 self.over_named_mix.add(step.number)
 
     def _add_stage(self, last: Step, stage: Stage | None = None) -> int:
-        self.stages.append(stage := stage or Stage(len(self.stages), last, self.options.split_size))
+        stage = stage or Stage(len(self.stages), last, self.options.split_size)
+        if self.sequence > 1 and any(isinstance(step, Fetch) for step in stage.steps):
+            stage.split_length = 1  # a DataLoader's split is one batch
+        self.stages.append(stage)
         stage.seed_number = last.seed_number(stage.number)
         return stage.number
 
@@ -177,6 +181,8 @@ class Plan:
         own = {number: carried[path] for number, path in self.paths.items() if path in carried}
         plan = Plan(self._description, self.options, [step.code for step in self.steps], own, self.sequence)
         plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.seed_number)
+        for varied, whole in zip(plan.stages, self.stages, strict=True):
+            varied.held = whole.held
         for step in plan.steps:
             if isinstance(step, Boundary):
                 stage = plan.stages[step.stage]
@@ -204,6 +210,11 @@ class Plan:
     @property
     def has_declared_length(self) -> bool:
         return any(isinstance(step, DeclareLength) for step in self.steps)
+
+    def find_generators(self) -> None:
+        """Before a fork, so that each executor need not look."""
+        for stage in self.stages:
+            stage.held.find()
 
     def check_fresh(self) -> None:
         for step in self.steps:

@@ -8,8 +8,8 @@ from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.steps.sampled import Sampled
 
 
-def with_order(plan: Plan, order: Sequence[bytes]) -> Plan:
-    carried = {plan.paths[0]: [len(order), zlib.crc32(b"".join(order))]}
+def with_order(plan: Plan, order: Sequence[bytes], rounds_before: int) -> Plan:
+    carried = {plan.paths[0]: [len(order), zlib.crc32(b"".join(order)), rounds_before]}
     part = plan.variant(json.dumps({"floor": 0, "carried": carried, "draws": {}}))
     give_order(part, order, 0)
     return part

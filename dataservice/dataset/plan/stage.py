@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from dataservice._native.loops import Along, pour
 from dataservice._native.routing import consecutive
+from dataservice.dataset.plan.held_generators import HeldGenerators
 from dataservice.dataset.primitives import executor_hook, seeding
 from dataservice.dataset.primitives.addresses import ENDLESS, Address, Positions
 from dataservice.dataset.primitives.failure import USER_ERRORS, Failure, name_samples, record_origin
@@ -68,12 +69,20 @@ class Stage:
         usual = LONG_SPLIT_SIZE if any(step.wants_long_splits for step in self.tail) else SPLIT_SIZE
         self.split_length = divide_up(min(resplits, default=split_size or usual), self.head.weight)
         """How many positions of `head` make a split."""
-        known = self.head.indexed and self.head.length != ENDLESS
-        self.split_count = divide_up(self.head.length or 0, self.split_length) if known else None
         self.seed_number = number
         self.floor = 0
         """Both differ only after a resume with a change: the number that it had, and its first position since."""
+        self.splits_before = sum(step.splits_before for step in self.steps)
+        # What reads a shard may divide the data by its own generators, so those are left alone.
+        holders = () if self.reads_shards else (step for step in self.steps if not step.known_by_arguments)
+        self.held = HeldGenerators({f"step {step.number}": step.code for step in holders if step.code is not None})
+        self._may_make_generators = self.seeded and not self.reads_shards
         _mark_writers(last)
+
+    @property
+    def split_count(self) -> int | None:
+        is_known = self.head.indexed and self.head.length != ENDLESS
+        return divide_up(self.head.length or 0, self.split_length) if is_known else None
 
     def start_of(self, split: int) -> int:
         return max(split * self.split_length, self.floor)
@@ -87,6 +96,7 @@ class Stage:
         return consecutive(self.start_of(splits.start), min(splits.stop * self.split_length, end))
 
     def prepare(self) -> Failure | None:
+        self.held.find()
         for step in self.steps:
             try:
                 step.prepare()
@@ -96,7 +106,35 @@ class Stage:
 
     def run(self, splits: range, end: int, scope: Scope, sink: Sink, enough: Callable[[], bool]) -> Outcome:
         """Computes consecutive splits, up to the first that fails or after which there is `enough`."""
-        return self.write(self._items(splits, end, scope), splits, scope.address, sink, enough)
+        items = self._first_items if self._may_make_generators else self._items
+        return self.write(items(splits, end, scope), splits, scope.address, sink, enough)
+
+    def find_late_generators(self) -> bool:
+        """After an element has been made. Returns whether that made a generator, and so must be done again."""
+        if not self._may_make_generators:
+            return False
+        self._may_make_generators = False
+        maps = (step for step in self.steps if isinstance(step, Map) and step.has_setup)
+        return self.held.add_late({f"setup {step.number}": step.made_by_setup for step in maps})
+
+    def _first_items(self, splits: range, end: int, scope: Scope) -> Iterator[Items]:
+        """`_items`, for this stage's first run in a process."""
+        outputs = self._items(splits, end, scope)
+
+        def first_split() -> Items:
+            nonlocal outputs
+            items = iter(next(outputs))
+            taken = list(itertools.islice(items, 1))
+            if self.find_late_generators():
+                self.seed(scope.address, splits.start)
+                outputs = self._items(splits, end, scope)
+                items = next(outputs)
+            elif taken:
+                yield taken.pop()
+            yield from items
+
+        yield first_split()
+        yield from outputs
 
     def _items(self, splits: range, end: int, scope: Scope) -> Iterator[Items]:
         """Each split's elements with their source indices. Nothing runs until they are taken."""
@@ -128,7 +166,7 @@ class Stage:
             sink.end_split()
             outcome.splits = 1
             return outcome
-        with seeding.entered(address):
+        with self.held.entered(address):
             for split, items in zip(splits, outputs, strict=False):
                 if self.seeded:
                     self.seed(address, split)

@@ -36,7 +36,7 @@ class ExecutorHook(StepObserver):
     position: PoolPosition | None = None
     """None outside an executor."""
     epoch: int = 0
-    """The epoch for which the executor has last loaded a dataset."""
+    """The epoch of the executor's current run."""
     one_by_one: bool = False
     """Set after a crash. No two samples are then worked on at once, so that the next crash names its sample."""
 

@@ -5,23 +5,22 @@ import contextvars
 import importlib.util
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.random.bit_generator import ISpawnableSeedSequence
-from numpy.typing import NDArray
 
-from dataservice._native.keys import derive, expand
+from dataservice._native.keys import derive
 from dataservice.dataset.primitives import call_draws
 from dataservice.dataset.primitives.addresses import Address
+from dataservice.dataset.primitives.generators import KeySequence
 from dataservice.errors import FailedPrecondition
 
 # The first word of each kind of key. Part of the sequence.
-SPLIT, ELEMENT, SHUFFLE, SHARD_ORDER, PASS, COPY, CALL = range(1, 8)
+SPLIT, ELEMENT, SHUFFLE, SHARD_ORDER, PASS, COPY, CALL, HELD = range(1, 9)
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,9 @@ class Context:
 
 
 _current: contextvars.ContextVar[Address] = contextvars.ContextVar("dataservice context")
+_seed_held: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar(
+    "dataservice held generators", default=None
+)
 
 
 def context() -> Context:
@@ -52,18 +54,32 @@ def current_address() -> Address:
 
 
 @contextlib.contextmanager
-def entered(address: Address) -> Iterator[None]:
+def entered(address: Address, seed_held: Callable[[int], None] | None = None) -> Iterator[None]:
+    """Meanwhile, `seed_split` also calls `seed_held` with the split's key."""
     token = _current.set(address)
+    held_token = _seed_held.set(seed_held)
     try:
         yield
     finally:
+        _seed_held.reset(held_token)
         _current.reset(token)
 
 
 def seed_split(address: tuple[int, ...], split: int) -> None:
     key = derive(SPLIT, *address, split)
+    if (seed_held := _seed_held.get()) is not None:
+        seed_held(key)
+    _seed_globals(key, key >> 32)  # a longer seed takes NumPy seven times as long. torch uses the other half
+
+
+def seed_globals(seed: int) -> None:
+    """For seeds that may differ only in their last bits."""
+    _seed_globals(seed, derive(SPLIT, seed) >> 32)
+
+
+def _seed_globals(key: int, numpy_key: int) -> None:
     random.seed(key)
-    np.random.seed(key >> 32)  # a longer seed takes seven times as long. torch uses the other half
+    np.random.seed(numpy_key)
     generator = _torch_generator()
     if generator is None:
         _torch_watcher.expect(key)
@@ -147,22 +163,6 @@ class _TorchWatcher:
 _torch_watcher = _TorchWatcher()
 
 
-class _KeySequence(ISpawnableSeedSequence):
-    """Seeds a bit generator five times faster than NumPy's SeedSequence."""
-
-    def __init__(self, key: int) -> None:
-        self._key = key
-        self._spawned = 0
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
-        words = expand(self._key, n_words)
-        return words if dtype is np.uint64 else words.astype(dtype)
-
-    def spawn(self, n_children: int) -> list["_KeySequence"]:
-        self._spawned += n_children
-        return [_KeySequence(derive(self._key, n)) for n in range(self._spawned - n_children, self._spawned)]
-
-
 def element_generator(key: int) -> np.random.Generator:
-    seeds: Any = _KeySequence(key)
+    seeds: Any = KeySequence(key)
     return np.random.Generator(np.random.PCG64(seeds))

@@ -141,11 +141,11 @@ def element_at(plan: Plan, epoch: int, position: int) -> Any:
     with seeding.generators_kept():
         element: Any = stage.prepare()
         if element is None:
-            with seeding.entered(scope.address):
+            with stage.held.entered(scope.address):
                 stage.seed(scope.address, split)
                 untouched = seeding.generator_states()
                 element = next(stage.head.read(np.array([position], np.int64), scope))
-                if seeding.generator_states() != untouched:
+                if stage.find_late_generators() or stage.held or seeding.generator_states() != untouched:
                     stage.seed(scope.address, split)
                     elements = stage.head.read(stage.positions(range(split, split + 1), plan.length or 0), scope)
                     element = next(itertools.islice(elements, offset, None))

@@ -54,6 +54,11 @@ class TakeTurns(DeclareLength):
     def reads_ahead(self) -> bool:
         return bool(self.carried)
 
+    @property
+    def splits_before(self) -> int:
+        rank_slice = RankSlice(*self.carried["turns"]) if self.carried else None
+        return rank_slice.first // rank_slice.consumers if rank_slice else 0
+
     def _measure(self) -> int:
         length = self.input.length or 0
         return RankSlice(*self.carried["turns"]).before(length) if self.carried and length != ENDLESS else length

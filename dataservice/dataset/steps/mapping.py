@@ -93,6 +93,10 @@ class Map(CallStep):
         if self._extra is None:
             self._extra = () if self.code[1] is None else (loops.call(_run_once, self.code[1]),)
 
+    @property
+    def made_by_setup(self) -> tuple[Any, ...]:
+        return self._extra or ()
+
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         if type(self).transform is Map.transform and self.threads == 1 and not self.random:
             elements = self.input.read(positions, scope)

@@ -16,7 +16,7 @@ from dataservice.dataset.steps.step import Step
 class Sampled(Step):
     """The sampler stays in the training program, which sends its *order* part by part, one entry to a split.
 
-    In the variant for a part, `carried` is the number of entries and their checksum.
+    In the variant for a part, `carried` is the number of entries, their checksum, and the number of earlier rounds.
     """
 
     def __post_init__(self) -> None:
@@ -31,6 +31,10 @@ class Sampled(Step):
     @property
     def has_code(self) -> bool:
         return True
+
+    @property
+    def splits_before(self) -> int:
+        return int(self.carried[2]) if self.carried else 0
 
     def _measure(self) -> int:
         return int(self.carried[0]) if self.carried else ENDLESS

@@ -134,6 +134,11 @@ class Step:
         """Whether `read` may run such code for a position before the ones before it are taken."""
         return False
 
+    @property
+    def splits_before(self) -> int:
+        """In a variant that numbers the rest of an epoch from 0: how many splits this rank has had before."""
+        return 0
+
     def check_fresh(self) -> None:
         """Runs in the training program before each epoch, and raises if the step would give stale data."""
 

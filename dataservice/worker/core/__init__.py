@@ -15,7 +15,7 @@ A split goes through these states. Each state is a collection of its `LeasedStre
     leased (queue) --a run starts--> running --the run ends--> held --the reader's ack--> dropped
 
 A *task* is one job on this worker. A *session* is one reading of a stream of that job. The session decides when to ask
-for a lease, and how many splits its budget lets start. A *pool* decides which session each executor serves next. Each
-run fills one *slot* of the task's memory file with one *frame*. `slots.py` says when a slot may be used again, and
-`readers.py` lends slots to readers on this host.
+for a lease, and how many splits its budget lets start. A *pool* holds the task's executors, and decides which session
+each serves next. Each run fills one *slot* of the task's memory file with one *frame*. `slots.py` says when a slot may
+be used again, and `readers.py` lends slots to readers on this host.
 """

@@ -87,22 +87,26 @@ class ForgetReader(NamedTuple):
 
 
 class StartExecutor(NamedTuple):
-    """Answered by `executor_ended`, whenever the process ends."""
+    """Answered by `executor_ended`, whenever the process ends. The first of a pool also starts the pool's template.
+
+    The executor is sent the message, and then the descriptors of the task's memory file and of its blobs.
+    """
 
     executor: ExecutorId
+    pool: int
     gpus: list[str]
+    message: executor_pb2.Command
+    file: FileId
 
 
 class StopExecutor(NamedTuple):
     executor: ExecutorId
 
 
-class LoadTask(NamedTuple):
-    """The descriptors of the task's memory file and of its blobs follow the message."""
+class StopTemplate(NamedTuple):
+    """The pool wants no further executor. The template ends with the last one that it has forked."""
 
-    executor: ExecutorId
-    message: executor_pb2.Command
-    file: FileId
+    pool: int
 
 
 class StartRun(NamedTuple):
@@ -167,7 +171,7 @@ class Log(NamedTuple):
 FileCommand: TypeAlias = AddSlot | FreeSlotMemory | WriteSlot | CheckBorrowers | CloseFile
 ReaderCommand: TypeAlias = Send | SendFrame | ShareFile | ForgetReader
 ExecutorCommand: TypeAlias = (
-    StartExecutor | StopExecutor | LoadTask | StartRun | TellExecutor | RequestStack | ReadStack
+    StartExecutor | StopExecutor | StopTemplate | StartRun | TellExecutor | RequestStack | ReadStack
 )
 GpuCommand: TypeAlias = AssignGpus | MarkGpusStopping | ReleaseGpus
 Command: TypeAlias = FileCommand | ReaderCommand | ExecutorCommand | GpuCommand | CallGetSplit | Log

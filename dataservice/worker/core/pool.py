@@ -1,8 +1,11 @@
-"""The executors of one environment, and the choice of what each runs next.
+"""The executors of one task, and the choice of what each runs next.
 
-An executor has at most two runs: one that it computes, and one queued behind that if the first is short. The task that
-has used the least time goes first. While a reader waits, an idle executor runs a *duplicate* of a late run. The first
+An executor has at most two runs: one that it computes, and one queued behind that if the first is short. Its process is
+forked when it gets its first run. While a reader waits, an idle executor runs a *duplicate* of a late run. The first
 of the two to finish wins, and the other is *abandoned*.
+
+An executor is *renewed* when it holds state that the next run must not see: its process is stopped, and the next run
+forks another.
 """
 
 import collections
@@ -49,17 +52,29 @@ class Run:
 class Executor:
     pool: "Pool"
     number: ExecutorId
+    position: int
+    """In its pool."""
     has_process: bool = False
+    is_stopping: bool = False
+    is_stale: bool = False
+    """Whether its user code may have cached a file that has changed since."""
+    epoch: int | None = None
+    """That of its process's latest run."""
+    shard_epoch: int | None = None
+    """That of its process's latest run of a shard."""
     runs: collections.deque[Run] = field(default_factory=collections.deque)
-    loaded: set[int] = field(default_factory=set)
-    """The tasks whose datasets it has."""
-    prepared: set[tuple[int, int]] = field(default_factory=set)
-    """The tasks and stages whose `setup` has run."""
+    prepared: set[int] = field(default_factory=set)
+    """The stages whose `setup` has run."""
     began_at: float = 0.0
     """When it began the first of its runs."""
     sample: int = 0
     """Its current sample at the latest tick."""
     sample_since: float = 0.0
+
+    def forget_process(self) -> None:
+        self.has_process = self.is_stopping = self.is_stale = False
+        self.epoch = self.shard_epoch = None
+        self.prepared.clear()
 
 
 class PoolContext(NamedTuple):
@@ -76,56 +91,76 @@ class PoolContext(NamedTuple):
 class Pool:
     """With `gpus`, it runs only the stages that ask for that many, once they are granted. Else it runs the others."""
 
-    def __init__(self, context: PoolContext, gpus: int = 0) -> None:
+    def __init__(self, context: PoolContext, task: LocalTask, sessions: dict[int, LocalSession], gpus: int) -> None:
         self._context = context
         self._clock = context.clock
         self._queue = context.queue
+        self._dataset = task.description.dataset
         self.number = next(context.numbers)
+        self.task = task
+        self.sessions = sessions
         self.gpus = gpus
         self.owner = f"executor pool {self.number}"
         """The name that holds the grant of GPUs. One program's pools share it."""
-        self.program = ""
         self.devices: list[str] = []
         self.refusal = ""
-        self.environment: str | None = None
-        self.tasks: dict[LocalTask, dict[int, LocalSession]] = {}
-        """Each with its sessions."""
-        self.idle_since = 0.0
         self.executors: list[Executor] = []
-        self._virtual_time = 0.0
 
-    def start_executors(self, count: int) -> None:
-        self.executors = [Executor(self, next(self._context.numbers)) for _ in range(count)]
-        for executor in self.executors:
-            self._start_process(executor)
+    def add_executors(self, count: int) -> None:
+        """The first starts at once, so that the dataset is loaded before a reader asks."""
+        self.executors = [Executor(self, next(self._context.numbers), position) for position in range(count)]
+        self._start_process(self.executors[0])
 
     def _start_process(self, executor: Executor) -> None:
         executor.has_process = True
         self._context.running[executor.number] = executor
-        self._queue.append(commands.StartExecutor(executor.number, self.devices))
+        load = Command.Load(
+            dataset=self._dataset,
+            secrets=self.task.description.secrets,
+            worker_address=self._context.worker_address,
+            executor=executor.position,
+            executors=len(self.executors),
+        )
+        message = Command(load=load)
+        self._queue.append(
+            commands.StartExecutor(executor.number, self.number, self.devices, message, self.task.slots.file)
+        )
 
-    def _tell(self, executor: Executor, message: Command) -> None:
-        if executor.has_process:
-            self._queue.append(commands.TellExecutor(executor.number, message))
+    def stop_process(self, executor: Executor) -> None:
+        if executor.has_process and not executor.is_stopping:
+            executor.is_stopping = True
+            self._queue.append(commands.StopExecutor(executor.number))
 
     def idle_executors(self) -> list[Executor]:
         return [executor for executor in self.executors if not executor.runs]
 
+    @property
+    def busy_count(self) -> int:
+        return sum(bool(executor.runs) for executor in self.executors)
+
     # Starting runs
 
     def _candidates(self) -> Iterator[_Candidate]:
-        for sessions in self.tasks.values():
-            for session in sessions.values():
-                for stream in session.busy_streams():
-                    if stream.queue and stream.gpus == self.gpus:
-                        yield session, stream
+        for session in self.sessions.values():
+            for stream in session.busy_streams():
+                if stream.queue and stream.gpus == self.gpus:
+                    yield session, stream
 
-    def start_runs(self) -> None:
+    def start_runs(self, most_busy: int) -> None:
         candidates = list(self._candidates())
-        for runs_so_far in 0, 1:
-            for executor in self.executors:
-                if candidates and len(executor.runs) == runs_so_far:
-                    self._start_next(executor, candidates)
+        if not candidates:
+            return
+        if self._dataset.fixed_executors:
+            self._start_in_turn(candidates)
+            return
+        room = most_busy - self.busy_count
+        for executor in self.executors:
+            if candidates and room > 0 and not executor.runs:
+                self._start_next(executor, candidates)
+                room -= len(executor.runs)
+        for executor in self.executors:
+            if candidates and room >= 0 and len(executor.runs) == 1:
+                self._start_next(executor, candidates)
 
     def _ends_soon(self, executor: Executor) -> bool:
         """A second run is queued behind a short one, so that the executor does not wait for the worker.
@@ -148,49 +183,64 @@ class Pool:
             if not length:
                 candidates.remove(candidate)
                 continue
-            self._start(executor, session, stream, stream.start(length))
+            if self._make_ready(executor, stream):
+                self._start(executor, session, stream, stream.start(length))
             if not stream.queue:
                 candidates.remove(candidate)
             return
 
+    def _start_in_turn(self, candidates: list[_Candidate]) -> None:
+        """Shard n and split n go to executor n, counted round. A stage without user code goes to any."""
+        for session, stream in sorted(candidates, key=_urgency):
+            stage = session.plan.stages[stream.address.stage]
+            while stream.queue and (length := session.run_length(stream)):
+                if stream.is_shard:
+                    executor = self.executors[stream.address.shard % len(self.executors)]
+                elif stage.has_code:
+                    executor = self.executors[(stage.splits_before + stream.queue[0].first) % len(self.executors)]
+                    length = 1
+                else:
+                    executor = min(self.executors, key=lambda executor: (len(executor.runs), not executor.has_process))
+                if len(executor.runs) > 1 or not self._make_ready(executor, stream):
+                    break
+                self._start(executor, session, stream, stream.start(length))
+
+    def _make_ready(self, executor: Executor, stream: LeasedStream) -> bool:
+        """Returns whether the executor may run the stream now. If it must be renewed first, that is begun."""
+        epoch = stream.address.epoch
+        is_of_other_epoch = self._dataset.reloads and executor.epoch not in (None, epoch)
+        # With fixed executors, reading a shard may have changed the executor's only copy of the dataset.
+        opens_shard = self._dataset.fixed_executors and stream.is_shard and stream.executor is None
+        repeats_shard = opens_shard and executor.shard_epoch is not None and executor.shard_epoch >= epoch
+        if executor.is_stale or is_of_other_epoch or repeats_shard:
+            if not executor.runs:
+                self.stop_process(executor)
+            return False
+        return not executor.is_stopping
+
     def _start(self, executor: Executor, session: LocalSession, stream: LeasedStream, work: Work) -> Run:
-        task = session.task
-        slot = task.slots.take(stream.address.stage, executor.number)
+        slot = self.task.slots.take(stream.address.stage, executor.number)
         run = Run(session, stream, work, slot, expected_seconds=len(work) * stream.pace.seconds)
-        # Time that a task did not ask for is not saved up.
-        self._virtual_time = max(self._virtual_time, task.seconds_used)
-        task.seconds_used = self._virtual_time + max(run.expected_seconds, 1e-4)
-        if stream.is_shard:
-            stream.executor = executor.number
         if not executor.has_process:
             self._start_process(executor)
-        if task.id not in executor.loaded:
-            self._load(executor, task)
+        executor.epoch = stream.address.epoch
+        if stream.is_shard:
+            stream.executor = executor.number
+            executor.shard_epoch = stream.address.epoch
         if not executor.runs:
             executor.began_at = self._clock()
         executor.runs.append(run)
         self._queue.append(commands.StartRun(executor.number, _message_of(run), slot.address))
         return run
 
-    def _load(self, executor: Executor, task: LocalTask) -> None:
-        executor.loaded.add(task.id)
-        load = Command.Load(
-            dataset=task.description.dataset,
-            secrets=task.description.secrets,
-            worker_address=self._context.worker_address,
-            executor=self.executors.index(executor),
-            executors=len(self.executors),
-        )
-        self._queue.append(commands.LoadTask(executor.number, Command(task_id=task.id, load=load), task.slots.file))
-
     # Late and needless runs
 
     def duplicate_late_runs(self, session: LocalSession) -> None:
         """For a reader that waits: runs again, on idle executors, what is in or behind a late run."""
-        idle = self.idle_executors()
+        idle = [] if self._dataset.fixed_executors else self.idle_executors()
         for executor in [executor for executor in self.executors if self._is_late(executor)]:
             for run in executor.runs:
-                if idle and run.session is session and _may_duplicate(run):
+                if idle and run.session is session and _may_duplicate(run) and self._make_ready(idle[-1], run.stream):
                     run.duplicate = self._start(idle.pop(), session, run.stream, run.work)
                     run.duplicate.duplicate = run
 
@@ -227,12 +277,9 @@ class Pool:
                 return False
             # If it is merely as slow as the winner, it ends by itself.
             return now - run.abandoned_at > _OVERTAKEN_SECONDS + 2 * (run.abandoned_at - executor.began_at)
-        task = run.session.task
-        if task.has_ended:
-            return now - closed_at > _CLOSED_SECONDS
         # The next epoch would have to run `setup` again, so only if work is waiting, and not in mid-setup.
         stage = run.stream.address.stage
-        is_in_setup = run.session.plan.stages[stage].has_setup and (task.id, stage) not in executor.prepared
+        is_in_setup = run.session.plan.stages[stage].has_setup and stage not in executor.prepared
         if now - closed_at <= (_CLOSED_IN_SETUP_SECONDS if is_in_setup else _CLOSED_SECONDS):
             return False
         return any(self._candidates()) or any(not run.session.is_closed for run in executor.runs)
@@ -245,26 +292,18 @@ class Pool:
                 continue
             shard = Command.CloseShard(session=session.wire_number, address=stream.address_message)
             for executor in self.executors:
-                if executor.number == stream.executor:
-                    self._tell(executor, Command(task_id=session.task.id, close_shard=shard))
+                if executor.number == stream.executor and executor.has_process:
+                    self._queue.append(commands.TellExecutor(executor.number, Command(close_shard=shard)))
 
-    def remove(self, task: LocalTask) -> None:
-        del self.tasks[task]
-        self.idle_since = self._clock()
-        self.unload(task)
-
-    def unload(self, task: LocalTask) -> None:
-        """After the runs that they have, the executors forget the task's dataset. A later run loads it again."""
+    def renew(self) -> None:
+        """After the runs that they have, the executors start again from the template."""
         for executor in self.executors:
-            if task.id in executor.loaded:
-                executor.loaded.remove(task.id)
-                executor.prepared = {(task_id, stage) for task_id, stage in executor.prepared if task_id != task.id}
-                self._tell(executor, Command(task_id=task.id, unload=True))
+            executor.is_stale = executor.has_process
 
     def stop(self) -> None:
         for executor in self.executors:
-            if executor.has_process:
-                self._queue.append(commands.StopExecutor(executor.number))
+            self.stop_process(executor)
+        self._queue.append(commands.StopTemplate(self.number))
 
 
 def _may_duplicate(run: Run) -> bool:
@@ -273,13 +312,13 @@ def _may_duplicate(run: Run) -> bool:
     return not run.work.crashes  # duplicates of work that kills its executors would replace each other without end
 
 
-def _urgency(candidate: _Candidate) -> tuple[float, bool, bool, bool, int]:
-    """The task that has had the least time. In it, first what a reader waits for, then the earlier stages."""
+def _urgency(candidate: _Candidate) -> tuple[bool, bool, bool, int]:
+    """First what a reader waits for, then the earlier stages."""
     session, stream = candidate
     is_root = stream is session.root
     is_awaited = is_root and stream.is_awaited
     rank = stream.held_splits if is_root else stream.address.stage
-    return session.task.seconds_used, session.is_early, not is_awaited, is_root, rank
+    return session.is_early, not is_awaited, is_root, rank
 
 
 def _message_of(run: Run) -> Command:
@@ -304,4 +343,4 @@ def _message_of(run: Run) -> Command:
         timeout_seconds=session.task.description.timeout_seconds,
         order=session.order[work.first : work.stop],
     )
-    return Command(task_id=session.task.id, run=message)
+    return Command(run=message)

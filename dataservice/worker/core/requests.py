@@ -6,6 +6,7 @@ from dataservice import random_ids
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
+from dataservice.executor.verdict import ReadsVerdict
 from dataservice.wire.messages import Selection, address_of
 from dataservice.worker.core.readers import Reader
 from dataservice.worker.core.session import LocalSession
@@ -14,7 +15,6 @@ from dataservice.worker.core.sole_sessions import Pull, PullSession, PushSession
 from dataservice.worker.core.stuck_reports import StuckReports
 from dataservice.worker.core.task import LocalTask
 from dataservice.worker.core.tasks import Tasks
-from dataservice.worker.core.verdict import ReadsVerdict
 
 ASK_FOR_FRAMES = ("subscribe", "fetch", "read")
 

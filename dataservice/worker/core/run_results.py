@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable
 
 from dataservice._protos import types_pb2
+from dataservice.executor.verdict import ReadsVerdict
 from dataservice.wire.messages import error_of
 from dataservice.worker.core import commands, crashes
 from dataservice.worker.core.commands import Commands
 from dataservice.worker.core.crashes import Death
 from dataservice.worker.core.pool import Executor, Run
 from dataservice.worker.core.tasks import Tasks
-from dataservice.worker.core.verdict import ReadsVerdict
 
 
 class RunResults:
@@ -25,7 +25,7 @@ class RunResults:
 
     def run_ended(self, executor: Executor, count: types_pb2.Count, verdict: ReadsVerdict) -> None:
         run = executor.runs.popleft()
-        executor.prepared.add((run.session.task.id, run.stream.address.stage))
+        executor.prepared.add(run.stream.address.stage)
         executor.began_at = self._clock()
         self._account(executor, run, count)
         if count.HasField("reads") and run.session.is_early:
@@ -46,7 +46,6 @@ class RunResults:
         elif lacked_inputs:
             self._report_missing_inputs(run, count)
         else:
-            run.session.task.seconds_used += count.seconds - run.expected_seconds
             self._use(run, count)
 
     def _account(self, executor: Executor, run: Run, count: types_pb2.Count) -> None:

@@ -9,6 +9,7 @@ from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse, WorkerStatus
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError, InvalidArgument, NotFound, Unavailable
+from dataservice.executor.verdict import ReadsVerdict
 from dataservice.wire.messages import error_message, error_of
 from dataservice.wire.pace import LINGER_SECONDS
 from dataservice.worker.core import commands
@@ -25,7 +26,6 @@ from dataservice.worker.core.slots import FileState, SlotTable
 from dataservice.worker.core.stuck_reports import StuckReports
 from dataservice.worker.core.task import LocalTask, TaskDescription
 from dataservice.worker.core.tasks import Tasks
-from dataservice.worker.core.verdict import ReadsVerdict
 
 _IDLE_SESSIONS = 4
 
@@ -190,9 +190,7 @@ class Supervisor:
 
     def executor_ended(self, number: ExecutorId, death: Death) -> None:
         executor = self._executors.pop(number)
-        executor.has_process = False
-        executor.loaded.clear()
-        executor.prepared.clear()
+        executor.forget_process()
         self._stuck.executor_ended(number)
         self._pools.release_if_ended(executor.pool)
         self._results.executor_ended(executor, death)
@@ -252,7 +250,7 @@ class Supervisor:
             executor.sample = sample
             executor.sample_since = now
         if executor.pool.is_wasted(executor, now):
-            self.commands.append(commands.StopExecutor(executor.number))
+            executor.pool.stop_process(executor)
 
     def status(self) -> WorkerStatus:
         """All but the executors' process ids."""
@@ -298,4 +296,3 @@ class Supervisor:
     def stop(self) -> None:
         for task_id in list(self.tasks.by_id):
             self.delete_task(task_id)
-        self._pools.stop()

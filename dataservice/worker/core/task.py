@@ -50,8 +50,6 @@ class LocalTask:
         """By stage."""
         self.long_lease = 0
         """The size of a lease while no other worker shares the job."""
-        self.seconds_used = 0.0
-        """Its share of the executors' time. The task that has used the least runs next."""
         self.progress = dispatcher_pb2.TaskProgress(task_id=self.id)
         self.has_unreported_progress = False
         self.gpus = dispatcher_pb2.GpuGrants()

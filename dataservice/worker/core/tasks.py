@@ -4,13 +4,13 @@ import itertools
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.errors import DataServiceError
+from dataservice.executor.verdict import ReadsVerdict
 from dataservice.worker.core import commands
 from dataservice.worker.core.commands import Commands
 from dataservice.worker.core.pool import Pool
 from dataservice.worker.core.pools import Pools
 from dataservice.worker.core.session import LocalSession
 from dataservice.worker.core.task import LocalTask
-from dataservice.worker.core.verdict import ReadsVerdict
 
 
 class Tasks:
@@ -48,27 +48,28 @@ class Tasks:
             self.pools.of(session.task)[0].close_shards(session, list(session.streams.values()))
 
     def advance(self, *pools: Pool) -> None:
-        """Starts the runs that may start in these pools, and makes the calls that their sessions need."""
+        """Starts the runs that may start in these pools of one task, and makes the calls that their sessions need."""
+        if pools[0].task.has_ended:
+            return
         for pool in pools:
-            pool.start_runs()
-        for sessions in pools[0].tasks.values():
-            for session in sessions.values():
-                request = session.next_call()
-                if request is not None:
-                    call = next(self._call_numbers)
-                    self.calls[call] = session, request
-                    self._queue.append(commands.CallGetSplit(call, request))
+            pool.start_runs(self.pools.most_busy(pool))
+        for session in pools[0].sessions.values():
+            request = session.next_call()
+            if request is not None:
+                call = next(self._call_numbers)
+                self.calls[call] = session, request
+                self._queue.append(commands.CallGetSplit(call, request))
 
     def abandon_overtaken_runs(self, session: LocalSession) -> None:
         for pool in self.pools.of(session.task):
             pool.abandon_overtaken_runs(session)
 
     def note_wasted_early_work(self, session: LocalSession, verdict: ReadsVerdict) -> None:
-        """User code may have cached a changed file, so the executors then load the dataset again.
+        """User code may have cached a changed file, so the executors are then renewed.
 
         That runs `setup` again, which is too costly for work that merely could not be checked.
         """
         session.task.wasted_sessions.add(session.number)
         if verdict is ReadsVerdict.CHANGED:
             for pool in self.pools.of(session.task):
-                pool.unload(session.task)
+                pool.renew()

@@ -75,7 +75,7 @@ def await_workers(cluster, count, without=None):
 
 
 def await_end():
-    wait_until(lambda: not servers("dispatcher") + servers("worker") + servers("worker.executor"), 120)
+    wait_until(lambda: not servers("dispatcher") + servers("worker") + servers("executor"), 120)
 
 
 def test_workers_come_while_the_trainer_waits_and_drain_when_it_stops():

@@ -18,7 +18,7 @@ from dataservice.dataset.plan.fingerprint import QuickWalk, is_installed
 from dataservice.dataset.plan.named_files import NamedFiles
 from dataservice.dataset.plan.stage import Stage
 from dataservice.dataset.primitives.file_reads import FileReads, Stamp, counted_paths, descriptors, stamp_of
-from dataservice.worker.core.verdict import ReadsVerdict
+from dataservice.executor.verdict import ReadsVerdict
 
 _MAX_FILES = 20_000
 _MAX_WALKED_VALUES = 5000

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dataservice.dataset.primitives import generators
 from dataservice.errors import FailedPrecondition
 
 logger = logging.getLogger("dataservice")
@@ -21,10 +22,9 @@ logger = logging.getLogger("dataservice")
 _READ_AT_ONCE = 1 << 21  # indices of a sampler with a length
 _READ_LATER = 1 << 14
 _CHECKED_BATCHES = 64
-_NESTING = 4
+_NESTING = 5
 _numbers = itertools.count()
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class _Seen(int):
@@ -38,25 +38,12 @@ class _Seen(int):
 
 
 def _state(generator: Any) -> str:
-    if isinstance(generator, torch.Generator):
-        state: Any = generator.get_state().numpy().tobytes().hex()
-    elif isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
-    else:
-        state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.getstate()
-    return base64.b85encode(zlib.compress(json.dumps(state, default=np.ndarray.tolist).encode(), 1)).decode()
+    text = generators.as_json(generators.state_of(generator))
+    return base64.b85encode(zlib.compress(text.encode(), 1)).decode()
 
 
 def _set_state(generator: Any, text: str) -> None:
-    state = json.loads(zlib.decompress(base64.b85decode(text)))
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
-    else:
-        generator.setstate((state[0], tuple(state[1]), state[2]))
+    generators.set_state(generator, json.loads(zlib.decompress(base64.b85decode(text))))
 
 
 _GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
@@ -117,14 +104,14 @@ class Order:
         if batches:
             self.length = self._ready_from + len(self._ready)
 
-    def between(self, start: int, stop: int) -> list[Any]:
-        """Forgets the batches before `start`. It reads one further, to know of an end there."""
+    def between(self, start: int, stop: int, kept_from: int | None = None) -> list[Any]:
+        """Forgets the batches before `kept_from`, or else before `start`. It reads one further, to know of an end."""
         while True:
-            passed = min(start - self._ready_from, len(self._ready))
+            passed = min((start if kept_from is None else kept_from) - self._ready_from, len(self._ready))
             del self._ready[:passed]
             self._ready_from += passed
             if self.length is not None or self._ready_from + len(self._ready) > stop:
-                return self._ready[: stop - start]
+                return self._ready[start - self._ready_from : stop - self._ready_from]
             with _borrowed(self.global_states):
                 self._read(_READ_LATER, _READ_LATER)
 
@@ -137,21 +124,34 @@ def _plain_batch(batch: Any) -> list[Any]:
 class Sampling:
     """`source` yields each batch's indices. A *memo* is JSON from which an epoch's order can be made again."""
 
-    def __init__(self, source: Iterable[Any], batched: bool, generator: torch.Generator | None) -> None:
+    def __init__(self, source: Iterable[Any], batched: bool) -> None:
         self.source = source
         self._batched = batched
-        self._generator = generator
-        self._layers: list[Any] = [source]
+        self.find_layers()
+        self._number = next(_numbers)
+        self._first_states = self._left_states = self._own_states()
+        self._origin = checksum(self._first_states)
+        self._history: list[int] | None = []
+        """The epochs of the passes so far. None if more than those passes has moved the sampler's generators."""
+
+    def find_layers(self) -> None:
+        """The sampler, and those that it wraps. A trainer may have replaced one since the last call."""
+        self._layers: list[Any] = [self.source]
         while len(self._layers) < _NESTING:
             inner = (getattr(self._layers[-1], name, None) for name in ("batch_sampler", "sampler"))
             if (found := next((one for one in inner if one is not None), None)) is None:
                 break
             self._layers.append(found)
-        self._number, self._origin = next(_numbers), checksum(self._own_states())
-        self._first_states = self._left_states = self._own_states()
-        self._history: list[int] | None = []
-        """The epochs of the passes so far. None if more than those passes has moved the sampler's generators."""
         self._epochal = next((one for one in self._layers if callable(getattr(one, "set_epoch", None))), None)
+
+    def peek(self, batches: int) -> list[Any]:
+        """The first batches of a pass. It leaves every generator as it was."""
+        states = self._own_states()
+        with _borrowed(_global_states()):
+            first = list(itertools.islice(self.source, batches))
+        for name, generator in self._own_generators().items():
+            _set_state(generator, states.get(name) or _state(generator))
+        return list(map(_plain_batch if self._batched else _plain, first))
 
     @property
     def replicas(self) -> int | None:
@@ -188,7 +188,7 @@ class Sampling:
             f"{depth}.{name}": value
             for depth, layer in enumerate(self._layers)
             for name, value in getattr(layer, "__dict__", {}).items()
-            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+            if generators.is_generator(value)
         }
 
     def _own_states(self) -> dict[str, str]:
@@ -201,7 +201,9 @@ class Sampling:
             memo["history"] = self._history if states == self._left_states else None
         return memo
 
-    def with_own_generators(self, memo: dict[str, Any], epoch: int, read: Callable[[int], object]) -> dict[str, Any]:
+    def with_own_generators(
+        self, memo: dict[str, Any], epoch: int, read: Callable[[int], object], draw_seed: Callable[[], object]
+    ) -> dict[str, Any]:
         """For a state of another rank, whose sampler was seeded otherwise. With its generators, all would draw alike.
 
         This rank's generators are brought to the same point by going through the earlier passes with `read(epoch)`.
@@ -224,7 +226,7 @@ class Sampling:
         for earlier in history:
             read(earlier)
         if "shape" in memo:  # it was saved within an epoch
-            self._draw_workers_seed(checked=False)
+            draw_seed()
         return memo | {"own": self._own_states(), "origin": self._origin}
 
     def restore_generators(self, memo: dict[str, Any]) -> None:
@@ -246,15 +248,10 @@ class Sampling:
         self._left_states = self._own_states()
         return order
 
-    def _draw_workers_seed(self, checked: bool) -> None:
-        """PyTorch draws its workers' seed first, and a random sampler gives the same order only after that."""
-        if checked or self._generator is not None:
-            torch.empty((), dtype=torch.int64).random_(generator=self._generator)
-
-    def begin(self, epoch: int, checked: bool) -> tuple[Order, dict[str, Any]]:
+    def begin(self, epoch: int, checked: bool, draw_seed: Callable[[], object]) -> tuple[Order, dict[str, Any]]:
         """`checked` is False where ranks have orders of their own, and yet must be able to share one state."""
         history = self.memo_between_epochs().get("history")
-        self._draw_workers_seed(checked)
+        draw_seed()
         memo = self.memo_between_epochs()
         if memo["own"]:
             memo["history"] = history

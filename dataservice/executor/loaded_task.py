@@ -1,16 +1,11 @@
-"""The process that runs user code: it computes splits and writes them into its tasks' shared files."""
+"""An executor's task: it computes splits, and writes them into the task's shared file."""
 
 import collections
-import contextlib
-import gc
-import io
 import os
-import socket
-import sys
 import time
 from collections.abc import Callable
 
-from dataservice import last_error, linux, pickling
+from dataservice import pickling
 from dataservice._native import loops
 from dataservice._native.encode import FrameWriter
 from dataservice._native.frame import Frame
@@ -28,19 +23,15 @@ from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.run.stopwatch import Stopwatch
 from dataservice.dataset.steps.boundary import Boundary
 from dataservice.errors import DataServiceError, Unavailable
+from dataservice.executor import early_reads
+from dataservice.executor.input_fetcher import Fetcher
 from dataservice.wire import definition, environment, lost_variables
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
 from dataservice.wire.messages import address_of, error_message, notes_message
 from dataservice.wire.pace import run_seconds
-from dataservice.worker import crash_record, early_reads
-from dataservice.worker.input_fetcher import Fetcher
 
 _MAPPED_SLOTS = 256
-_YOUNG_OBJECTS = 5000  # a long split holds thousands of elements, which the collector would scan again and again
-
-
-_arena_in_use: Arena | None = None
 
 
 class _FetchFailed(Exception):
@@ -51,70 +42,85 @@ class _RunTooLarge(Exception):
     """The splits of a run did not fit into one slot together. Each may still fit alone."""
 
 
+class TaskSource:
+    """The first command to an executor or a template, with the files that follow it."""
+
+    def __init__(self, link: Link) -> None:
+        self.message = Command.FromString(link.receive()[0]).load
+        self.frames_file = link.receive_descriptor()
+        self._blobs = [BlobFile(link.receive_descriptor()) for _ in self.message.dataset.blobs]
+        self.place = f"on the worker at {self.message.worker_address}"
+
+    def load(self) -> Plan | Failure:
+        """Unpickles the dataset, which runs user code."""
+        dataset = self.message.dataset
+        blobs = [_map_blob(file, blob.size) for file, blob in zip(self._blobs, dataset.blobs, strict=True)]
+        try:
+            plan: Plan = loops.call_with(definition.unpack, (dataset, blobs, self.message.secrets))
+        except BaseException as error:
+            return Failure(error, f"while the dataset was loaded {self.place_of(error)}")
+        return plan
+
+    def place_of(self, error: BaseException) -> str:
+        return self.place + environment.differences(self.message.dataset.environment, error)
+
+
 class LoadedTask:
-    def __init__(self, load: Command.Load, link: Link) -> None:
-        self._file = link.receive_descriptor()
+    """`plan` is the template's. Without one, the dataset is loaded for the first run."""
+
+    def __init__(self, source: TaskSource, link: Link, plan: Plan | None) -> None:
+        self._source = source
         self._link = link
+        self._plan: Plan | Failure | None = plan
         self._arenas: dict[int, Arena] = {}
+        self._arena_in_use: Arena | None = None
         self._own_files: dict[int, int] = {}
         """The descriptors of the mapped slots that lie outside the shared file."""
         self._shards: dict[tuple[int, Address], OpenShard] = {}
         self._named_files: dict[int, list[str]] = {}
         self._fetcher = Fetcher(early_reads.own_connection)
         self._stopwatches: dict[int, Stopwatch] = collections.defaultdict(Stopwatch)
-        self.environment = load.dataset.environment
-        self._place = f"on the worker at {load.worker_address}"
-        self._dataset = load.dataset
-        self._secrets = load.secrets
-        self._blobs = [BlobFile(link.receive_descriptor()) for _ in load.dataset.blobs]
-        self._plan: Plan | Failure
-        self._loaded_for: int | None = None
-        """The epoch."""
+        self._place = source.place
+        load = source.message
         executor_hook.installed().position = executor_hook.PoolPosition(load.executor, load.executors)
 
-    def use_variables(self) -> None:
-        environment.use_variables(self._dataset, self._secrets)
-
-    def _load(self, epoch: int) -> None:
-        if self._loaded_for is not None:
-            self._close_shards()
-            del self._plan
-            gc.collect()
-        self._loaded_for = executor_hook.installed().epoch = epoch
-        blobs = [_map_blob(file, blob.size) for file, blob in zip(self._blobs, self._dataset.blobs, strict=True)]
-        try:
-            self._plan = loops.call_with(definition.unpack, (self._dataset, blobs, self._secrets))
-        except BaseException as error:
-            self._plan = Failure(error, f"while the dataset was loaded {self._place_of(error)}")
-
-    def _place_of(self, error: BaseException) -> str:
-        return self._place + environment.differences(self.environment, error)
+    def _loaded_plan(self) -> Plan | Failure:
+        if self._plan is None:
+            executor_hook.installed().note_sample(executor_hook.IN_SETUP)
+            self._plan = self._source.load()
+        return self._plan
 
     def run(self, run: Command.Run) -> types_pb2.Count:
-        global _arena_in_use
-        arena = _arena_in_use = self._arena(run)
+        arena = self._arena_in_use = self._arena(run)
         run.enough_bytes = min(run.enough_bytes, arena.limit // 2)
+        if self._source.message.dataset.template:  # a fork of the program cannot use gRPC, and has only one worker
+            run.transport = "auto"
         try:
             return self._fill(arena, run)
         except _RunTooLarge:
             run.splits = 1  # the supervisor queues the others again
             return self._fill(arena, run)
         finally:
-            _arena_in_use = None
+            self._arena_in_use = None
+
+    def stop_sharing(self) -> None:
+        """For a child that user code has forked. What it writes must not reach the frame."""
+        if self._arena_in_use is not None:
+            self._arena_in_use.stop_sharing()
 
     def _fill(self, arena: Arena, run: Command.Run) -> types_pb2.Count:
         address = address_of(run.address)
         writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
         executor_hook.installed().note_sample(executor_hook.IN_SETUP)
         executor_hook.installed().one_by_one = run.one_by_one
-        if self._loaded_for is None or (self._dataset.reloads and self._loaded_for != address.epoch):
-            self._load(address.epoch)
+        executor_hook.installed().epoch = address.epoch
+        plan = self._loaded_plan()
         stage: Stage | None = None
         setup_failure: Failure | None
-        if isinstance(self._plan, Failure):
-            setup_failure = self._plan
+        if isinstance(plan, Failure):
+            setup_failure = plan
         else:
-            stage = self._stage(run)
+            stage = _stage_of(plan, run)
             try:
                 setup_failure = stage.prepare()
             except lost_variables.LostValueRead as error:
@@ -140,7 +146,7 @@ class LoadedTask:
             if failure is not None:
                 failure.error = lost_variables.error_to_report(failure.error)
             if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
-                failure.place += f", {self._place_of(failure.error)}"
+                failure.place += f", {self._source.place_of(failure.error)}"
             notes = notes_message(outcome)
             size = writer.finish(notes.SerializeToString())
         except _FetchFailed as error:
@@ -170,22 +176,10 @@ class LoadedTask:
 
     def named_files(self, run: Command.Run) -> list[str]:
         """Those of the run's stage. An epoch that is begun early has no changes."""
-        if self._loaded_for is None:
-            self._load(run.address.epoch)
-        if isinstance(self._plan, Plan) and run.address.stage not in self._named_files:
-            self._named_files[run.address.stage] = early_reads.named_files(self._plan.stages[run.address.stage])
+        plan = self._loaded_plan()
+        if isinstance(plan, Plan) and run.address.stage not in self._named_files:
+            self._named_files[run.address.stage] = early_reads.named_files(plan.stages[run.address.stage])
         return self._named_files.get(run.address.stage, [])
-
-    def _stage(self, run: Command.Run) -> Stage:
-        assert isinstance(self._plan, Plan)
-        plan = self._plan.variant(run.changes)
-        give_order(plan, run.order, run.first_split)
-        stage = plan.stages[run.address.stage]
-        if stage.has_code:
-            for step in stage.steps:
-                if step.counted and (isinstance(step, Boundary) or not step.inputs):
-                    executor_hook.installed().attach(step)
-        return stage
 
     def _run_stage(
         self,
@@ -223,7 +217,7 @@ class LoadedTask:
             else:
                 os.close(descriptor)
         elif arena is None:
-            arena = Arena(self._file, run.slot * SLOT_STRIDE)
+            arena = Arena(self._source.frames_file, run.slot * SLOT_STRIDE)
         self._arenas[run.slot] = arena
         if len(self._arenas) > _MAPPED_SLOTS:
             self._unmap(next(iter(self._arenas)))
@@ -238,76 +232,18 @@ class LoadedTask:
         if (session, address) in self._shards:
             self._shards.pop((session, address)).close()
 
-    def _close_shards(self) -> None:
-        for key in list(self._shards):
-            self.close_shard(*key)
 
-    def close(self) -> None:
-        self._close_shards()
-        self._fetcher.close()
-        for slot in list(self._arenas):
-            self._unmap(slot)
-        os.close(self._file)
+def _stage_of(whole: Plan, run: Command.Run) -> Stage:
+    plan = whole.variant(run.changes)
+    give_order(plan, run.order, run.first_split)
+    stage = plan.stages[run.address.stage]
+    if stage.has_code:
+        for step in stage.steps:
+            if step.counted and (isinstance(step, Boundary) or not step.inputs):
+                executor_hook.installed().attach(step)
+    return stage
 
 
 def _map_blob(file: BlobFile, size: int) -> Buffer:
     """Copy on write: the host holds it once, and a write by user code reaches no other process."""
     return Buffer.map(file.descriptor, 0, size, copy_on_write=True) if size else Buffer.allocate(0)
-
-
-def _run(task: LoadedTask, run: Command.Run) -> types_pb2.Count:
-    if not run.early:
-        return task.run(run)
-    reads = early_reads.RunReads(task.named_files(run))
-    with reads.noting():
-        count = task.run(run)
-    count.reads.CopyFrom(reads.message())
-    return count
-
-
-def serve(link: Link) -> None:
-    early_reads.note_own_sockets()
-    tasks: dict[int, LoadedTask] = {}
-    current = None
-    while True:
-        executor_hook.installed().note_sample(executor_hook.FETCHING)
-        command = Command.FromString(link.receive()[0])
-        action = command.WhichOneof("action")
-        if action == "run":
-            if command.task_id != current:
-                tasks[command.task_id].use_variables()
-                current = command.task_id
-            link.send(_run(tasks[command.task_id], command.run).SerializeToString())
-        elif action == "load":
-            tasks[command.task_id] = LoadedTask(command.load, link)
-        elif action == "close_shard" and command.task_id in tasks:
-            tasks[command.task_id].close_shard(command.close_shard.session, address_of(command.close_shard.address))
-        elif action == "unload":
-            tasks.pop(command.task_id).close()
-            gc.collect()  # functions and their globals form cycles, which hold the task's arrays
-
-
-def _detach_forked_child(link_descriptor: int) -> None:
-    """Runs in each process that user code forks."""
-    # The child must not keep the socket open, or the executor's death would go unseen.
-    os.dup2(os.open(os.devnull, os.O_RDWR), link_descriptor, inheritable=False)
-    if _arena_in_use is not None:
-        _arena_in_use.stop_sharing()
-
-
-def main() -> None:
-    linux.die_with_parent()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
-    crash_record.install(int(sys.argv.pop()))
-    os.register_at_fork(after_in_child=lambda: _detach_forked_child(descriptor))
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    with contextlib.suppress(Unavailable):
-        serve(Link(socket.socket(fileno=descriptor)))
-
-
-if __name__ == "__main__":
-    last_error.run(main)

@@ -9,8 +9,8 @@ from dataservice._protos.executor_pb2 import Command
 from dataservice.dataset.plan.stage import Stage
 from dataservice.dataset.primitives.inputs import Inputs
 from dataservice.errors import DataServiceError
+from dataservice.executor.fetch_plan import FetchPlan
 from dataservice.rpc.connection import Connection, connect
-from dataservice.worker.fetch_plan import FetchPlan
 
 _IDLE_SECONDS = 30.0
 _WATCH_SECONDS = 0.25

@@ -6,9 +6,9 @@ from typing import Any
 
 from dataservice.client.epoch import Epoch
 from dataservice.client.job import Job
+from dataservice.client.pytorch.sampler import Order, checksum
 from dataservice.client.ranks import Share
 from dataservice.client.read.options import ReadOptions
-from dataservice.client.sampler import Order, checksum
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.plan.sampler_order import with_order
 from dataservice.dataset.primitives.inputs import Chunk
@@ -25,14 +25,25 @@ _PART_BATCHES = (16, 2048)
 
 class SampledEpoch(Epoch):
     def __init__(
-        self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions, order: Order, memo: dict[str, Any]
+        self,
+        plan: Plan,
+        origin: Place,
+        job: Job | None,
+        options: ReadOptions,
+        order: Order,
+        memo: dict[str, Any],
+        first: list[Any] | None = None,
     ) -> None:
         self._order = order
         self.memo = memo
-        self._first = order.between(0, options.share.consumers)
+        self._first = order.between(0, options.share.consumers) if first is None else first
         """For padding."""
         order.between(origin.position, origin.position + options.share.consumers)
         super().__init__(plan, origin, job, options)
+
+    def sibling(self, origin: Place) -> "SampledEpoch":
+        """For a later place in the same epoch."""
+        return SampledEpoch(self._plan, origin, self._job, self.options, self._order, self.memo, self._first)
 
     @property
     def reshuffles(self) -> bool:
@@ -80,7 +91,7 @@ class SampledEpoch(Epoch):
     def _next_part(self, start: int, skips: SkipLog) -> tuple[Chunks, int]:
         size = len(self._first[0]) if self._first and isinstance(self._first[0], list) else 1
         rounds = min(max(_PART_INDICES // max(size, 1), _PART_BATCHES[0]), _PART_BATCHES[1])
-        batches = self._order.between(start, start + rounds * self._share.consumers)
+        batches = self._order.between(start, start + rounds * self._share.consumers, kept_from=self.position)
         return self._part(start, batches, self.options, skips), start + len(batches)
 
     def _part(self, start: int, batches: list[object], options: ReadOptions, skips: SkipLog) -> Chunks:
@@ -89,7 +100,9 @@ class SampledEpoch(Epoch):
         order = [sampled.entry(rank_slice.position(index), checksum(batch), batch) for index, batch in enumerate(own)]
         chunks = _nothing()
         if order:
-            split_log = SplitLog(with_order(self._plan, order), self._plan.address(self.origin.epoch))
+            split_log = SplitLog(
+                with_order(self._plan, order, start // options.share.consumers), self._plan.address(self.origin.epoch)
+            )
             chunks = super()._open(split_log, 0, replace(options, share=Share()), skips)
         if order and self._job is not None:
             chunks = _begun(chunks)
