@@ -4,10 +4,12 @@ Each figure stands beside what it is compared with. Those of a resume are median
 """
 
 import collections
+import functools
 import itertools
-import os
 import statistics
 import time
+
+import psutil
 
 import dataservice as ds
 
@@ -48,12 +50,18 @@ def resume():
         print(f"resume, {name}: the first batch takes {times}. state_dict() takes {saving * 1e3:.2f} ms")
 
 
+@functools.cache
+def worker_pid():
+    """In an executor. Its ancestors are its template, the starter and the worker."""
+    return psutil.Process().parents()[2].pid
+
+
 def straggler():
     """Three workers, and the same three with a fourth whose samples take 20 times as long."""
     with ds.LocalCluster(3, executors=1) as three, ds.LocalCluster(4, executors=1) as four:
-        with ds.Dataset.range(1).map(lambda _: os.getppid()).distribute(four) as loader:
+        with ds.Dataset.range(1).map(lambda _: worker_pid()).distribute(four) as loader:
             (slow,) = loader
-        dataset = ds.Dataset.range(24_000).map(lambda x: time.sleep(0.02 if os.getppid() == slow else 0.001) or x)
+        dataset = ds.Dataset.range(24_000).map(lambda x: time.sleep(0.02 if worker_pid() == slow else 0.001) or x)
         for name, data in {"one stage": dataset, "two stages": dataset.filter(bool).resplit(32).map(abs)}.items():
             with data.batch(32).distribute(three) as without, data.batch(32).distribute(four) as beside:
                 alone, slowed = medians(lambda: list(without), lambda: list(beside), rounds=1)

@@ -158,25 +158,25 @@ def test_a_small_dev_shm_is_not_even_used(tmp_path):
 def test_executors_inherit_no_thread_and_no_held_lock(tmp_path):
     write_script(tmp_path, "import threading\nlock, opened = threading.Lock(), []", "cloud.py")
     script = """
-        import threading
+        import socket, threading
         import cloud
         import dataservice as ds
 
         def hold():
             with cloud.lock:
-                cloud.opened.append("a connection")
+                cloud.opened.append(socket.socket())
                 held.set()
                 threading.Event().wait()
 
         def fetch(x):
-            return cloud.lock.acquire(blocking=False), cloud.opened
+            return cloud.lock.acquire(blocking=False), [bool(one) for one in cloud.opened]
 
         held = threading.Event()
         threading.Thread(target=hold, daemon=True).start()
         held.wait()
         print(list(ds.Dataset.range(1).map(fetch).distribute(executors=1)), fetch(0))
     """
-    assert run_python(write_script(tmp_path, script)).stdout == "[(True, [])] (False, ['a connection'])\n"
+    assert run_python(write_script(tmp_path, script)).stdout == "[(True, [])] (False, [True])\n"
 
 
 def test_executors_use_all_cores_although_openmp_has_pinned_the_trainer(tmp_path):

@@ -372,6 +372,7 @@ class Secrets(google.protobuf.message.Message):
     ARGUMENTS_FIELD_NUMBER: builtins.int
     CODE_CUTS_FIELD_NUMBER: builtins.int
     SOURCE_CUTS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     id: builtins.str
     @property
     def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -385,6 +386,9 @@ class Secrets(google.protobuf.message.Message):
     @property
     def source_cuts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Secrets.Cut]:
         """of the last blob"""
+    @property
+    def settings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """the pickles of the modules' variables that may hold a secret"""
     def __init__(
         self,
         *,
@@ -393,8 +397,9 @@ class Secrets(google.protobuf.message.Message):
         arguments: collections.abc.Iterable[builtins.str] | None = ...,
         code_cuts: collections.abc.Iterable[global___Secrets.Cut] | None = ...,
         source_cuts: collections.abc.Iterable[global___Secrets.Cut] | None = ...,
+        settings: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "code_cuts", b"code_cuts", "id", b"id", "source_cuts", b"source_cuts", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "code_cuts", b"code_cuts", "id", b"id", "settings", b"settings", "source_cuts", b"source_cuts", "variables", b"variables"]) -> None: ...
 
 global___Secrets = Secrets
 

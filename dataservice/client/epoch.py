@@ -315,9 +315,10 @@ class Epoch:
             return Place(self.origin.epoch + 1, after_end=True)
         return self.origin if position == self.origin.position else place_at(self._log, position, self.origin)
 
-    def place_after_failure(self) -> Place:
-        """With `has_failed_batch`: the round after the one that has failed."""
-        return place_at(self._log, self.position + self._share.consumers, self.origin)
+    def place_after_failure(self) -> Place | None:
+        """With `has_failed_batch`: the round after the one that has failed. None if that was the last."""
+        position = self.position + self._share.consumers
+        return None if self._is_over_at(position) else place_at(self._log, position, self.origin)
 
     # Closing
 

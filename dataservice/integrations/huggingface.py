@@ -35,6 +35,9 @@ class _OwnEpochs:
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Wherever it takes a dataset, it also takes a `Loader`, whose batches go to the model as they are."""
 
+    _checkpoint_with_generators: str | None = None
+    """That of a resume, until the generators have been restored from it."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         versions.check_imported("transformers")
         super().__init__(*args, **kwargs)
@@ -55,9 +58,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return {}
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(self.train_dataset, dataservice.Loader):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)
+        if not isinstance(self.train_dataset, dataservice.Loader):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        # The Trainer would restore the generators after the first batch, and so undo the draws of a new epoch.
+        self._load_rng_state(self._checkpoint_with_generators)
+        return dataloader
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._checkpoint_with_generators is not None or not isinstance(self.train_dataset, dataservice.Loader):
+            self._checkpoint_with_generators = None
+            super()._load_rng_state(checkpoint)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """The Trainer fetches a whole update's batches at once, and saves only when it has used them all."""
@@ -67,6 +77,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
+        self._checkpoint_with_generators = checkpoint
         if checkpoint is None or not isinstance(self.train_dataset, dataservice.Loader):
             return
         may_skip = not self.args.ignore_data_skip

@@ -4,11 +4,14 @@ import functools
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
 
 from dataservice import tensors
 from dataservice.errors import InvalidArgument
 from dataservice.integrations.converter import Converter
+
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # it moved in JAX 0.8
 
 
 class ToJax(Converter):
@@ -19,7 +22,25 @@ class ToJax(Converter):
             raise TypeError(f'for JAX, device must be a Device, a Sharding or a name like "gpu:0", not {device!r}')
         super().__init__(self._put)
         self._given = device
-        self.ahead = device is not None
+        self.sends_ahead = device is not None
+        self._has_x64 = False
+        """In the loop's thread, when that last looked. `jax.enable_x64()` holds only for the thread that calls it."""
+
+    def begin(self) -> None:
+        self._has_x64 = bool(jax.config.jax_enable_x64)
+
+    def send(self, element: Any) -> Any:
+        has_x64 = self._has_x64
+        with _enable_x64(has_x64):
+            try:
+                return element, has_x64, super().send(element)
+            except InvalidArgument:  # the loop's thread tries again, with the setting that it then has
+                return element, None, None
+
+    def receive(self, sent: Any) -> Any:
+        element, had_x64, converted = sent
+        self.begin()
+        return converted if had_x64 == self._has_x64 else super().send(element)
 
     @functools.cached_property
     def _device(self) -> Any:

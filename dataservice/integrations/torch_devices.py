@@ -13,19 +13,25 @@ from dataservice.integrations.converter import Converter
 Convert = Callable[[Any], Any]
 
 
-def _map_tensors(change: Convert, other: Convert, element: Any) -> Any:
-    """Also within mappings that are not dicts, such as a tokenizer's output."""
+def _map_tensors(change: Convert, other: Convert, method: str, value: Any, depth: int = 0) -> Any:
+    """Also within mappings that are not dicts, such as a tokenizer's output.
 
-    def leaf(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return change(value)
-        if not isinstance(value, MutableMapping):
-            return other(value)
-        changed = copy.copy(value)
-        changed.update({key: nest.map_leaves(leaf, part) for key, part in value.items()})
-        return changed
-
-    return nest.map_leaves(leaf, element)
+    A named tuple or a dataclass that has `method` goes to `other` whole. A `PackedSequence`, for one, keeps a part on
+    the CPU.
+    """
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    is_mapping = isinstance(value, MutableMapping)
+    parts = dict(value) if is_mapping else nest.children(value)
+    if parts is None or (not is_mapping and callable(getattr(value, method, None))):
+        return other(value)
+    nest.check_depth(depth)
+    parts = {key: _map_tensors(change, other, method, part, depth + 1) for key, part in parts.items()}
+    if not is_mapping or isinstance(value, dict):
+        return nest.rebuild(value, parts)
+    changed = copy.copy(value)
+    changed.update(parts)
+    return changed
 
 
 def _pinned(value: Any) -> Any:
@@ -40,7 +46,7 @@ class _Pin(Converter):
 
     def send(self, element: Any) -> Any:
         with torch.cuda.device(self._index):  # or every rank would make a context on the first GPU
-            return _map_tensors(_pinned, _pinned, super().send(element))
+            return _map_tensors(_pinned, _pinned, "pin_memory", super().send(element))
 
 
 class _Move(Converter):
@@ -54,7 +60,7 @@ class _Move(Converter):
         return value.to(self._device) if callable(getattr(value, "to", None)) else value
 
     def send(self, element: Any) -> Any:
-        return _map_tensors(self._move, self._move, super().send(element))
+        return _map_tensors(self._move, self._move, "to", super().send(element))
 
 
 class _MoveToCuda(_Move):
@@ -76,7 +82,7 @@ class _MoveToCuda(_Move):
             return copies[-1]
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            element = _map_tensors(upload, lambda value: value, Converter.send(self, element))
+            element = _map_tensors(upload, lambda value: value, "to", Converter.send(self, element))
             return element, copies, self._stream.record_event()
 
     def receive(self, sent: Any) -> Any:
@@ -85,7 +91,7 @@ class _MoveToCuda(_Move):
         stream.wait_event(done)
         for tensor in copies:
             tensor.record_stream(stream)  # or its memory could be reused while the loop's kernels still read it
-        return _map_tensors(lambda tensor: tensor, self._move, element)
+        return _map_tensors(lambda tensor: tensor, self._move, "to", element)
 
 
 def to_torch_device(convert: Convert | None, device: Any) -> Converter:

@@ -4,7 +4,6 @@ import collections
 import copy
 import io
 import itertools
-import json
 import pickle
 import types
 from collections.abc import Callable, Iterator
@@ -13,53 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, IterDataPipe, graph_settings
+from torch.utils.data import IterDataPipe, graph_settings
 
 from dataservice._native import loops
 from dataservice._native.keys import derive
-from dataservice.dataset.plan.code_walk import CodeWalk, attributes_of, facts_of
-from dataservice.dataset.primitives import executor_hook, generators, seeding
+from dataservice.dataset.primitives import executor_hook, seeding
 from dataservice.errors import FailedPrecondition
 from dataservice.integrations.pass_history import FixedHistory, Pass, PassHistory
+from dataservice.integrations.pass_marks import PassMarks
 from dataservice.integrations.torch_datasets import collated
 from dataservice.integrations.torch_workers import AsWorker, as_rank
 
 _CODE = (type, types.FunctionType, types.ModuleType)
 _SHARED_FROM = 16 << 20
-_COMPARED_ITEMS = 64
-
-
-class _Marks:
-    """What a pass may change in a dataset, and in the datasets that it wraps: numbers, lists and generators."""
-
-    def __init__(self, dataset: Any, whole_lists: bool = False) -> None:
-        within = (one for one in CodeWalk({"": dataset}).objects if issubclass(type(one), IterableDataset))
-        self.owners = [dataset, *(one for one in within if one is not dataset)]
-        self.has_generator = False
-        self._values: list[tuple[Any, str, Any]] = []
-        for owner in self.owners:
-            for name, value in attributes_of(owner).items():
-                if generators.is_generator(value):
-                    self.has_generator = True
-                    self._values.append((owner, name, generators.as_json(generators.state_of(value))))
-                elif type(value) is list:
-                    self._values.append((owner, name, value[: None if whole_lists else _COMPARED_ITEMS]))
-                elif type(value) is int:
-                    self._values.append((owner, name, value))
-
-    def _comparable(self) -> list[Any]:
-        return [list(map(id, value[:_COMPARED_ITEMS])) if type(value) is list else value for *_, value in self._values]
-
-    def equal(self, other: "_Marks") -> bool:
-        return self._comparable() == other._comparable()
-
-    def restore(self) -> None:
-        """Needs `whole_lists`."""
-        for owner, name, value in self._values:
-            if type(value) is str:
-                generators.set_state(getattr(owner, name), json.loads(value))
-            else:
-                setattr(owner, name, value)
 
 
 @dataclass(eq=False)
@@ -70,7 +35,7 @@ class Replica:
     collate_fn: Callable[[Any], Any] | None
     passes: int = 0
     """How many it has begun."""
-    before_last_pass: _Marks | None = None
+    before_last_pass: PassMarks | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -113,7 +78,7 @@ class IterableReader:
                     dataset, torch.Generator().manual_seed(derive(context.seed, context.epoch))
                 )
             if replica is self.original and not is_worker:
-                replica.before_last_pass = _Marks(dataset, whole_lists=True)
+                replica.before_last_pass = PassMarks(dataset, whole_lists=True)
             replica.passes = len(earlier) + 1
             samples = loops.Guarded(dataset)
         while True:
@@ -146,7 +111,7 @@ class IterableReader:
         marks = replica.before_last_pass
         if marks is None or hasattr(replica.dataset, "set_epoch"):
             return
-        if passes > 1 and not marks.equal(_Marks(replica.dataset)):
+        if passes > 1 and not marks.equal(PassMarks(replica.dataset)):
             raise FailedPrecondition(
                 f"each pass changes this {type(replica.dataset).__name__}, and it is {passes} passes beyond the loaded "
                 "state. Load the state into a loader of a new dataset"
@@ -168,24 +133,21 @@ class IterableReader:
         Most datasets change as a pass starts, or not at all. So a pass is read to its end only where that may matter.
         """
         address = seeding.current_address()
+        changes_late = None
         for epoch, was_finished in passes:
-            before = _Marks(replica.dataset)
+            before = PassMarks(replica.dataset)
             earlier = address._replace(epoch=epoch)
             with seeding.generators_kept(), seeding.entered(earlier):
                 seeding.seed_split(earlier, 0)
                 samples = loops.Guarded(replica.dataset)
                 next(samples, None)
-                may_change_later = before.equal(_Marks(replica.dataset)) and any(map(_assigns_in_iter, before.owners))
-                if was_finished and (before.has_generator or may_change_later):
+                if changes_late is None:
+                    changes_late = before.may_change_after(PassMarks(replica.dataset))
+                if was_finished and changes_late:
                     collections.deque(samples, maxlen=0)
                 del samples
-            if (was_finished or not may_change_later) and before.equal(_Marks(replica.dataset)):
+            if (was_finished or not changes_late) and before.equal(PassMarks(replica.dataset)):
                 return
-
-
-def _assigns_in_iter(dataset: Any) -> bool:
-    code = getattr(type(dataset).__iter__, "__code__", None)
-    return code is not None and bool(facts_of(code).assigned_on_self)
 
 
 def _own_copy(dataset: Any, collate_fn: Any) -> Any:

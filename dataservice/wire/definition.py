@@ -237,9 +237,11 @@ def pack(plan: Plan, with_variables: bool = False, like: PackedDataset | None = 
         secrets = types_pb2.Secrets()
         secrets.CopyFrom(like.secrets)
         secrets.ClearField("code_cuts")
+        secrets.ClearField("settings")
         names.append(like.definition.blobs[-1])
         blobs[names[-1].digest] = like.blobs[names[-1].digest]
     secrets.code_cuts.extend(code_cuts)
+    secrets.settings.extend(captured.secret_pickles)
     secret_parts.assign_id(secrets)
     definition = types_pb2.DatasetDef(
         outline=plan.outline, blobs=names, environment=surroundings, secrets_id=secrets.id, has_settings=True
@@ -253,10 +255,12 @@ def pack_forked(plan: Plan, template: str) -> PackedDataset:
 
 
 def pack_to_register(plan: Plan, with_variables: bool) -> PackedDataset:
-    """For a dataset that may outlive its program. If its only secrets are variables, it can run after their loss."""
+    """For a dataset that may outlive its program. Unless it has cuts, it may be able to run without its secrets."""
     packed = pack(plan, with_variables)
-    if with_variables and not packed.secrets.code_cuts and not packed.secrets.source_cuts:
-        packed.definition.variable_checksums.CopyFrom(lost_variables.checksums_of(packed.secrets))
+    if packed.secrets.id and not packed.secrets.code_cuts and not packed.secrets.source_cuts:
+        packed.definition.variable_checksums.SetInParent()
+        if with_variables:
+            packed.definition.variable_checksums.CopyFrom(lost_variables.checksums_of(packed.secrets))
     return packed
 
 
@@ -280,17 +284,19 @@ def unpack(definition: types_pb2.DatasetDef, blobs: Sequence[Buffer], secrets: t
         modules.install(memoryview(blobs[-1]))
     token = _blobs.set(blobs)
     try:
-        return _load_plan(definition, moved_modules.Unpickler(io.BytesIO(blobs[_CODE_BLOB])))
+        return _load_plan(definition, secrets, moved_modules.Unpickler(io.BytesIO(blobs[_CODE_BLOB])))
     finally:
         _blobs.reset(token)
 
 
-def _load_plan(definition: types_pb2.DatasetDef, unpickler: pickle.Unpickler) -> Plan:
+def _load_plan(definition: types_pb2.DatasetDef, secrets: types_pb2.Secrets, unpickler: pickle.Unpickler) -> Plan:
     """The first blob holds several pickles. A dataset of the first release lacks the first and the last."""
     if definition.has_settings:
         switches, settings = unpickler.load()
         library_switches.apply(switches)
-        module_settings.apply([module_settings.Setting(*one) for one in settings], _DatasetPickler().dump_setting)
+        module_settings.apply(
+            [module_settings.Setting(*one) for one in settings], secrets.settings, _DatasetPickler().dump_setting
+        )
     plan = Plan.from_outline(definition.outline, unpickler.load())
     classes, lines = unpickler.load()
     for name, kind in classes.items():

@@ -193,7 +193,7 @@ def use_variables(definition: types_pb2.DatasetDef, program: types_pb2.Secrets) 
     """Changes only what differs from the last dataset's, so that a variable set by user code stays."""
     global _applied_variables
     lost_variables.remove_guard()
-    are_lost = definition.HasField("variable_checksums") and not program.id
+    are_lost = bool(definition.variable_checksums.salt) and not program.id
     variables: Mapping[str, str] = program.variables or _own_variables
     if are_lost:
         variables = lost_variables.unchanged(_own_variables, definition.variable_checksums)

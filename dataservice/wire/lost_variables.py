@@ -23,7 +23,7 @@ _OF_THE_WORKER = re.compile(
 )
 """The variables that describe where a process runs. The worker's values are used, whatever the program had."""
 
-_SALT = secrets.token_bytes(16)
+SALT = secrets.token_bytes(16)
 _PLAIN_ENVIRON = type(os.environ)
 
 
@@ -41,10 +41,10 @@ def _value_checksum(salt: bytes, name: str, value: str) -> int:
 
 
 def checksums_of(program: Secrets) -> VariableChecksums:
-    checksums = VariableChecksums(salt=_SALT, had_arguments=len(program.arguments) > 1)
+    checksums = VariableChecksums(salt=SALT, had_arguments=len(program.arguments) > 1)
     for name, value in program.variables.items():
         if not _OF_THE_WORKER.fullmatch(name):
-            checksums.values[_name_checksum(_SALT, name)] = _value_checksum(_SALT, name, value)
+            checksums.values[_name_checksum(SALT, name)] = _value_checksum(SALT, name, value)
     return checksums
 
 
@@ -66,11 +66,14 @@ def error_to_report(error: BaseException) -> BaseException:
     """What an executor reports for an error that ended a run."""
     if not isinstance(error, LostValueRead):
         return error
-    reported = FailedPrecondition(
-        f"the dataset reads {error}. The dispatcher keeps that only in memory, and has restarted. "
+    return lost_error(str(error)).with_traceback(error.__traceback__)
+
+
+def lost_error(what: str) -> FailedPrecondition:
+    return FailedPrecondition(
+        f"the dataset reads {what}. The dispatcher keeps that only in memory, and has restarted. "
         "Register the dataset again, and use the id that register_dataset returns"
     )
-    return reported.with_traceback(error.__traceback__)
 
 
 class _GuardedEnviron(_PLAIN_ENVIRON):  # type: ignore[valid-type, misc]

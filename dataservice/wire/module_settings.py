@@ -6,25 +6,33 @@ variable therefore stays the object that the import made, as a sentinel or a reg
 
 A value that cannot be pickled is taken apart into its attributes or items. A part may still have no pickle, as a lock
 has none. The template then checks that its import has made an object of the same type. If not, the load fails.
+
+A module may have read a password into a variable. So a small value that may hold text travels among the dataset's
+secrets, which reach no disk, and the dataset holds only its checksum. If a restart loses the secrets, the dataset still
+loads as long as the import gives the same values.
 """
 
 import enum
+import hmac
 import importlib
 import io
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dataservice import pickling, redaction
 from dataservice.dataset.plan.code_walk import CodeWalk, Variable, attributes_of
 from dataservice.dataset.plan.fingerprint import is_library
 from dataservice.errors import FailedPrecondition
+from dataservice.wire import lost_variables
 from dataservice.wire.main_script import MAIN_NAMES
 
 _MAX_DEPTH = 3
 _MAX_PARTS = 1000
+_MAX_SECRET_BYTES = 64 << 10
+_NEVER_SECRET = (type(None), bool, int, float, complex, type, types.ModuleType)
 _MISSING = object()
 
 ATTRIBUTE, ITEM, DEFAULT = "attribute", "item", "default"
@@ -47,10 +55,12 @@ class Setting(NamedTuple):
 
     module: str
     route: Route
-    data: bytes | None
-    """None if the value cannot be pickled."""
-    is_whole: bool
     type_name: str
+    data: bytes | int | None = None
+    """The pickle, or its index in `Secrets.settings`. None if the value cannot be pickled."""
+    is_whole: bool = False
+    checksum: tuple[bytes, int] | None = None
+    """With an index: a salt, and the pickle's checksum."""
 
     @property
     def name(self) -> str:
@@ -62,14 +72,16 @@ class Setting(NamedTuple):
 
 
 class Capture:
-    """`secret_values` are the strings of the settings whose names say that they hold a credential."""
+    """`secret_pickles` are for `Secrets.settings`. `secret_values` are the credentials within the other settings."""
 
     def __init__(self, walk: CodeWalk, dump: Dump) -> None:
         self._walk = walk
         self._dump = dump
         self._dumped: dict[int, tuple[Any, Pickled | None]] = {}
         self.settings: list[Setting] = []
+        self.secret_pickles: list[bytes] = []
         self.secret_values: set[str] = set()
+        self._secret_indices: dict[int, int] = {}
         for variable in walk.variables:
             self._add_variable(variable)
         for function in walk.functions:
@@ -101,13 +113,24 @@ class Capture:
             self._dumped[id(value)] = value, None if isinstance(value, io.IOBase) else self._dump(value)
         pickled = self._dumped[id(value)][1]
         type_name = type(value).__qualname__
-        if pickled is not None:
+        if pickled is None:
+            self._add_parts(Setting(module, route, type_name), value, depth)
+        elif not _may_be_secret(value, pickled):
             self.secret_values.update(_credentials(str(route[-1][1]), value, _MAX_DEPTH))
-            self.settings.append(Setting(module, route, *pickled, type_name))
-            return
+            self.settings.append(Setting(module, route, type_name, *pickled))
+        else:
+            if id(value) not in self._secret_indices:
+                self._secret_indices[id(value)] = len(self.secret_pickles)
+                self.secret_pickles.append(pickled.data)
+            checksum = lost_variables.SALT, _checksum(lost_variables.SALT, pickled.data)
+            index = self._secret_indices[id(value)]
+            self.settings.append(Setting(module, route, type_name, index, pickled.is_whole, checksum))
+
+    def _add_parts(self, setting: Setting, value: Any, depth: int) -> None:
+        module, route = setting[:2]
         if self._is_cache(route):
             return
-        self.settings.append(Setting(module, route, None, False, type_name))
+        self.settings.append(setting)
         for step, part in _parts(value) if depth else ():
             if step[0] == ITEM or step[1] in self._walk.names or "getattr" in self._walk.names:
                 self._add(module, (*route, step), part, depth - 1)
@@ -118,6 +141,17 @@ class Capture:
         if kind == ATTRIBUTE:
             return key in self._walk.assigned or (len(route) > 1 and key in self._walk.changed_attributes)
         return route[-2][1] in self._walk.filled_containers
+
+
+def _may_be_secret(value: Any, pickled: Pickled) -> bool:
+    is_imported_function = type(value) is types.FunctionType and _route_to(value) is not None
+    is_small = pickled.is_whole and len(pickled.data) <= _MAX_SECRET_BYTES
+    return is_small and not is_imported_function and not isinstance(value, _NEVER_SECRET)
+
+
+def _checksum(salt: bytes, data: bytes) -> int:
+    """Has only 32 bits, so that it says little about the value."""
+    return int.from_bytes(hmac.digest(salt, data, "sha256")[:4], "little")
 
 
 def _route_to(owner: Any) -> Route | None:
@@ -181,24 +215,37 @@ def _assign(holder: Any, step: tuple[str, Any], value: Any) -> None:
         holder.__defaults__ = (*holder.__defaults__[:key], value, *holder.__defaults__[key + 1 :])
 
 
-def apply(settings: list[Setting], dump: Dump) -> None:
-    """Imports the modules, which runs user code."""
+def apply(settings: list[Setting], secret_pickles: Sequence[bytes], dump: Dump) -> None:
+    """Imports the modules, which runs user code. `secret_pickles` is empty if the secrets are lost."""
     modules = {setting.module: importlib.import_module(setting.module) for setting in settings}
+    pickles = list(secret_pickles)
     loaded: dict[int, Any] = {}  # an object that has two names has one pickle
     for setting in settings:
-        present = _follow(modules[setting.module], setting.route)
+        module = modules[setting.module]
+        present = _follow(module, setting.route)
         if setting.data is None:
             if present is _MISSING or type(present).__qualname__ != setting.type_name:
                 raise _cannot_travel(setting, "cannot be pickled, and importing the module does not make it")
-        elif present is _MISSING or not setting.is_whole or dump(present) != (setting.data, True):
+            continue
+        own = dump(present) if present is not _MISSING and setting.is_whole else None
+        if isinstance(setting.data, int) and not pickles:
+            _check_unchanged(setting, own)
+            continue
+        data = pickles[setting.data] if isinstance(setting.data, int) else setting.data
+        if own != (data, True):
             try:
-                if id(setting.data) not in loaded:
-                    loaded[id(setting.data)] = pickling.loads_stored(setting.data)
-                _assign(
-                    _follow(modules[setting.module], setting.route[:-1]), setting.route[-1], loaded[id(setting.data)]
-                )
+                if id(data) not in loaded:
+                    loaded[id(data)] = pickling.loads_stored(data)
+                _assign(_follow(module, setting.route[:-1]), setting.route[-1], loaded[id(data)])
             except Exception as error:
                 raise _cannot_travel(setting, f"could not be set ({type(error).__name__}: {error})") from error
+
+
+def _check_unchanged(setting: Setting, own: Pickled | None) -> None:
+    assert setting.checksum is not None
+    salt, checksum = setting.checksum
+    if own is None or _checksum(salt, own.data) != checksum:
+        raise lost_variables.lost_error(f"{setting.name}, which had another value when it was registered")
 
 
 def _cannot_travel(setting: Setting, reason: str) -> FailedPrecondition:

@@ -93,7 +93,7 @@ class Starters:
         self._by_kind: dict[Kind, Starter] = {}
         self._unused: Starter | None = None
         if start_early:
-            with contextlib.suppress(OSError, DataServiceError):  # the first task tries again, and reports it
+            with contextlib.suppress(OSError):  # the first task tries again, and reports it
                 self._unused = Starter(Kind(), token)
 
     def acquire(self, load: Command, gpus: list[str]) -> Starter:

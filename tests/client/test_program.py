@@ -13,6 +13,7 @@ from support.processes import is_gone, run_python, wait_until, write_script
 def test_a_script_needs_no_main_guard_and_may_use_modules_beside_it(tmp_path):
     module = """
         import dataclasses
+        from pathlib import Path
 
         @dataclasses.dataclass
         class Sample:
@@ -20,7 +21,7 @@ def test_a_script_needs_no_main_guard_and_may_use_modules_beside_it(tmp_path):
 
         class Lines:
             def __len__(self): return 3
-            def __getitem__(self, index): return Sample(open("lines.txt").read().split()[index])
+            def __getitem__(self, index): return Sample(Path("lines.txt").read_text().split()[index])
     """
     script = """
         import functools, os
@@ -72,10 +73,14 @@ def test_an_edited_module_and_another_of_the_same_name_get_fresh_executors(clust
 
 def test_loaders_share_one_embedded_cluster_with_one_math_thread_each(tmp_path):
     script = """
-        import os
+        import os, psutil
         import dataservice as ds
 
-        place = ds.Dataset.range(200).map(lambda _: (os.getppid(), os.environ["OMP_NUM_THREADS"]))
+        def worker():
+            template, starter, worker, *_ = psutil.Process().parents()
+            return worker.pid
+
+        place = ds.Dataset.range(200).map(lambda _: (worker(), os.environ["OMP_NUM_THREADS"]))
         train, validation = iter(place.repeat().distribute()), place.distribute()
         print(len({next(train), *validation, next(train)}), next(train)[1])
     """

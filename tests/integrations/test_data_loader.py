@@ -418,7 +418,7 @@ def test_seeds_that_worker_init_fn_sets_leave_an_iterables_sequence_alone(cluste
         def __iter__(self):
             return (random.random() for _ in range(4))
 
-    plain, seeded = (ds.DataLoader(Draws(), worker_init_fn=fn, service=cluster) for fn in (None, random.seed))
+    plain, seeded = (ds.DataLoader(Draws(), worker_init_fn=fn, service=cluster, seed=1) for fn in (None, random.seed))
     assert flat(plain) == flat(seeded)
 
 
@@ -572,11 +572,8 @@ def test_a_state_can_be_saved_after_any_number_of_peeks():
         assert step == 1 or loader.state_dict()["position"] == step
 
 
-def test_a_second_loader_with_the_same_order_says_so_and_a_loaders_shape_is_fixed(caplog):
-    samples = list(range(9))
-    torch.manual_seed(4242)  # which no earlier dataset at this address has had
-    first, second = (ds.DataLoader(samples, 2, shuffle=True, num_workers=0) for _ in range(2))
-    assert flat(first) == flat(second)
-    assert "same order and random draws" in caplog.text
+def test_two_loaders_are_independent_and_a_loaders_shape_is_fixed():
+    first, second = (ds.DataLoader(range(99), 2, shuffle=True, num_workers=0) for _ in range(2))
+    assert flat(first) != flat(second)
     with pytest.raises(errors.InvalidArgument, match="batch_size cannot be changed"):
         first.batch_size = 4

@@ -1,6 +1,7 @@
 """`device=` with PyTorch. Its "meta" device takes the path of an accelerator, without the copies."""
 
 import collections
+import dataclasses
 import itertools
 import random
 import threading
@@ -33,6 +34,24 @@ def test_every_tensor_arrives_on_the_device(cluster, inline):
         (True, rows, "a") for rows in (1, 2, 3)
     ]
     assert batches[0]["text"]["ids"][0].is_meta
+
+
+def test_a_named_tuple_or_a_dataclass_moves_by_its_own_method(cluster):
+    @dataclasses.dataclass
+    class Labelled:
+        image: torch.Tensor
+        label: torch.Tensor
+
+        def to(self, device):
+            return Labelled(self.image.to(device), self.label)
+
+    def sample(x):
+        return torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)]), Labelled(torch.ones(1), torch.ones(1))
+
+    with Dataset.range(1).map(sample).distribute(cluster, device="meta") as loader:
+        ((packed, labelled),) = loader
+    assert (packed.data.is_meta, packed.batch_sizes.tolist()) == (True, [2, 2, 1])
+    assert (labelled.image.is_meta, labelled.label.is_meta) == (True, False)
 
 
 def test_batches_are_moved_ahead_and_the_state_stays_at_the_loop(cluster):

@@ -30,6 +30,16 @@ def test_the_hugging_face_trainer_and_accelerate_resume_with_the_same_batches(ru
     run("huggingface_trainers")
 
 
+@needs("lightning")
+def test_lightning_divides_a_data_loader_among_ranks_as_it_does_pytorchs(tmp_path):
+    run_offline(tmp_path, torchrun(PROGRAMS / "lightning_ranks.py"))
+
+
+@needs("transformers", "accelerate")
+def test_accelerate_and_the_trainer_divide_a_data_loader_among_ranks_as_they_do_pytorchs(tmp_path):
+    run_offline(tmp_path, torchrun(PROGRAMS / "accelerate_ranks.py"))
+
+
 @needs("torch")
 def test_under_torchrun_ranks_share_a_pool_take_equal_steps_and_one_may_evaluate_alone(tmp_path):
     run_offline(tmp_path, torchrun(PROGRAMS / "torchrun_ranks.py"))

@@ -1,6 +1,7 @@
 """Real server processes, and waiting on what they do."""
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -98,7 +99,7 @@ def statuses(service):
 def shared_bytes(pid, name="dataservice-frames"):
     """The memory behind the process's memory files of this name."""
     files = {}
-    for link in Path(f"/proc/{pid}/fd").iterdir():
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
         with contextlib.suppress(OSError):
             if name in os.readlink(link):
                 files[link.stat().st_ino] = link.stat().st_blocks * 512
@@ -139,3 +140,9 @@ def rank_variables(rank=0, size=2):
     """The environment of a rank of a run on one machine, whose ranks share a cluster."""
     launcher = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size}
     return os.environ | {name: str(value) for name, value in (launcher | {"MASTER_PORT": os.getpid()}).items()}
+
+
+@functools.cache
+def worker_pid():
+    """In an executor. Its ancestors are its template, the starter and the worker."""
+    return psutil.Process().parents()[2].pid

@@ -102,7 +102,7 @@ def test_a_command_that_hangs_holds_up_no_event_and_the_later_commands_keep_thei
         assert may_go_on.wait(60)
         done.append(type(command))
 
-    core = CoreLock(new_supervisor(), carry_out)
+    core = CoreLock(with_task(Dataset.range(9)), carry_out)
     stuck = threading.Thread(target=core.carry_out_commands)
     stuck.start()
     assert reached.wait(60)
@@ -111,4 +111,4 @@ def test_a_command_that_hangs_holds_up_no_event_and_the_later_commands_keep_thei
     assert done == []
     may_go_on.set()
     stuck.join()
-    assert done == [commands.StartExecutor, commands.StopExecutor]
+    assert done[:3] == [commands.StartExecutor, commands.StopExecutor, commands.StopTemplate]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from support.equality import assert_same
 from support.faults import FaultyCluster
-from support.processes import Gate, Tally, free_port, run_python, statuses, wait_until
+from support.processes import Gate, Tally, free_port, run_python, statuses, wait_until, worker_pid
 
 import dataservice as ds
 from dataservice import Dataset, errors
@@ -174,8 +174,8 @@ def test_a_worker_that_is_20_times_slower_is_soon_left_out(servers, finish, tmp_
     slow, _ = (servers.worker(dispatcher).pid for _ in range(2))
 
     def load(x):
-        time.sleep(0.1 if tally.add(os.getppid()) == slow else 0.005)
-        return x, os.getppid()
+        time.sleep(0.1 if tally.add(worker_pid()) == slow else 0.005)
+        return x, worker_pid()
 
     with finish(Dataset.range(800).map(load)).with_options(split_size=4).distribute(dispatcher.address) as loader:
         numbers, workers = zip(*loader, strict=True)

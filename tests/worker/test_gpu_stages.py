@@ -55,9 +55,10 @@ def test_only_the_gpu_stage_sees_a_gpu_and_jobs_share_the_grant_until_the_last_e
     )
     channel = Channel("Dispatcher", dispatcher.address)
     with dataset.distribute(dispatcher.address) as train, dataset.take(9).distribute(dispatcher.address) as validation:
-        ((executor, *seen),) = {*train, *validation, *train}
-        assert seen == ["", uuid_of(1), ""]
-        assert loads.lines == [str(executor)] * 2
+        ((executor, *seen),) = {*train, *train}
+        ((other_executor, *other_seen),) = set(validation)
+        assert seen == other_seen == ["", uuid_of(1), ""]
+        assert loads.lines == [str(executor), str(other_executor)]
         assert free_count() == 2
 
         def shown():

@@ -1,7 +1,6 @@
 """Separately started servers that come and go."""
 
 import itertools
-import os
 import signal
 import subprocess
 import sys
@@ -12,7 +11,17 @@ import numpy as np
 import psutil
 import pytest
 from support.equality import assert_same
-from support.processes import Gate, Tally, free_port, is_gone, run_python, shared_bytes, statuses, wait_until
+from support.processes import (
+    Gate,
+    Tally,
+    free_port,
+    is_gone,
+    run_python,
+    shared_bytes,
+    statuses,
+    wait_until,
+    worker_pid,
+)
 
 import dataservice as ds
 from dataservice import Dataset
@@ -38,14 +47,14 @@ def test_servers_bind_loopback_print_one_line_and_exit_cleanly_on_sigterm(server
     worker = servers.worker(dispatcher, executors=2)
     elements = iter(Dataset.range(9).repeat().distribute(dispatcher.address))
     next(elements)
-    executors = psutil.Process(worker.pid).children()
+    executors = psutil.Process(worker.pid).children(recursive=True)
     for server, role in ((worker, "worker"), (dispatcher, "dispatcher")):
         assert server.ready_line == f"dataservice {role} listening on {server.address}\n"
         sockets = psutil.Process(server.pid).net_connections("tcp")
         assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
         server.terminate()
         assert (server.wait(20), server.stdout.read()) == (0, "")
-    assert len(executors) == 2
+    assert len(executors) in (3, 4), "the starter, the template, and the executors that have had a run"
     assert all(map(is_gone, executors))
 
 
@@ -68,7 +77,7 @@ def test_the_client_may_start_first_and_the_dispatcher_last(servers):
 
 def test_a_worker_that_joins_in_mid_epoch_takes_its_share():
     with ds.LocalCluster(1, executors=1) as cluster:
-        elements = iter(Dataset.range(10**9).map(lambda x: (x, os.getppid())).distribute(cluster))
+        elements = iter(Dataset.range(10**9).map(lambda x: (x, worker_pid())).distribute(cluster))
         first = next(elements)[1]
         cluster.add_worker()
         for position, (value, worker) in enumerate(elements, 1):

@@ -11,7 +11,7 @@ class Reading(Protocol):
     def __len__(self) -> int: ...
 
     def batches(self) -> Generator[Any, None, None]:
-        """The epoch's batches. A later call gives those behind the batch that has raised."""
+        """The epoch's batches. A later call gives those behind the batch that has raised, or raises StopIteration."""
 
     def close(self) -> None: ...
 
@@ -35,11 +35,11 @@ class Batches:
         return True
 
     def __next__(self) -> Any:
-        if not self._open:
-            if not self.close.alive:
-                raise StopIteration
-            self._open.append(self._reading.batches())
         try:
+            if not self._open:
+                if not self.close.alive:
+                    raise StopIteration
+                self._open.append(self._reading.batches())
             return next(self._open[0])
         except StopIteration:
             self.close()

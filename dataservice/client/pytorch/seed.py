@@ -48,6 +48,8 @@ class LoaderSeed:
         self._by_rank: dict[int, int] = {}
         self._announcements: ValueAnnouncements | None = None
         self._is_unspent = False
+        """Whether the draw of the seed stands for that of the next epoch."""
+        self.has_begun_epoch = False
 
     def value(self, generator: torch.Generator | None, advances: bool = True) -> int:
         """Draws it if need be. Without `advances`, the generator stays as it is, because a sampler reads it too."""
@@ -63,11 +65,12 @@ class LoaderSeed:
             return self._first_ranks()
         return self._by_rank.get(world.rank, derive(self._first_ranks(), world.rank) % _SEEDS)
 
-    def draw_for_epoch(self, generator: torch.Generator | None) -> None:
-        """Moves the generator on as PyTorch does for each epoch, so that the program's later draws are the same."""
-        if not self._is_unspent:
+    def draw_for_epoch(self, generator: torch.Generator | None, is_persistent: bool) -> None:
+        """Moves the generator on as PyTorch does when it starts workers, so that later draws are the same."""
+        if not self._is_unspent and not (is_persistent and self.has_begun_epoch):
             draw(generator)
         self._is_unspent = False
+        self.has_begun_epoch = True
 
     def _announce(self, world: World) -> None:
         assert self._drawn is not None

@@ -348,14 +348,14 @@ class TorchLoader(Loader):
     def _draw_for_sampler(self) -> None:
         """PyTorch draws its workers' seed first, and a random sampler gives the same order only after that."""
         if self.generator is not None or not (self._has_own_order or self._options.share.consumers > 1):
-            self._seed.draw_for_epoch(self.generator)
+            self._seed.draw_for_epoch(self.generator, self.persistent_workers)
         elif not self._has_own_order:
             draw(None)  # from the generator that `_own_generators` has seeded
 
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
         if self._sampling is None and not self._is_pipeline and not place.position:
-            self._seed.draw_for_epoch(self.generator)
+            self._seed.draw_for_epoch(self.generator, self.persistent_workers)
             if self._shuffle and self.generator is None:
                 draw(None)  # as PyTorch's RandomSampler does
         with super()._begin(place, options) as run:
@@ -394,11 +394,15 @@ class TorchLoader(Loader):
             self._may_overlap = False
             warn_of_same_data(world)
 
-    def _skip_failed_batch(self, run: Epoch) -> None:
-        """Makes the next iterator go on behind the batch that has raised."""
+    def _skip_failed_batch(self, run: Epoch) -> bool:
+        """Makes the next iterator go on behind the batch that has raised. False if that was the epoch's last."""
         place = run.place_after_failure()
+        if place is None:
+            run.finished = True
+            return False
         self._restore(place)
         self._prefetcher.restored_epoch(lambda: run.sibling(place))
+        return True
 
     # State
 
@@ -432,6 +436,7 @@ class TorchLoader(Loader):
         except BaseException:
             self._seed, self._built, self._shards = before
             raise
+        self._seed.has_begun_epoch = False
         if self._history is not None:
             self._history.restore(memo.get("passes", []))
             self._peeks = memo.get("peeks", 0)
@@ -443,6 +448,7 @@ class TorchLoader(Loader):
             self._loaded_memo = memo
             self._sampling.restore_generators(self._loaded_memo)
             self._sampling.set_epoch(self._restored.epoch)
+        self._seed.has_begun_epoch = bool(self._restored and (self._restored.epoch or self._restored.position))
 
     def _read_sampler(self, epoch: int) -> None:
         assert self._sampling is not None
@@ -464,14 +470,14 @@ class _Reading:
         return len(self._loader)
 
     def batches(self) -> Generator[Any, None, None]:
-        """The epoch's batches. A later call gives those behind the batch that has raised."""
         loader = self._loader
         loader._check_usable()
         self._taken = loader._read_from(self._taken)
         if self._has_begun:
             if self._run is None or not self._run.has_failed_batch:
                 raise FailedPrecondition("this iterator has raised an error that it cannot go on from. Make another")
-            loader._skip_failed_batch(self._run)
+            if not loader._skip_failed_batch(self._run):
+                raise StopIteration
         self._has_begun = True
         self._run = None
         return loader._start_epoch(self._note_run)

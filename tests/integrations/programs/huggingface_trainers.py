@@ -35,7 +35,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 numbers = ds.Dataset.range(9).shuffle()
 LOADERS = {
-    "DataLoader": lambda: ds.DataLoader(list(map(sample, range(9))), 2, shuffle=True, num_workers=0),
+    "DataLoader": lambda: ds.DataLoader(list(map(sample, range(9))), 2, shuffle=True, num_workers=0, seed=1),
     "iterable": lambda: ds.DataLoader(Stream(), 2, num_workers=0),
     "Loader": lambda: numbers.batch(2).map(plain).distribute(cluster, framework="torch"),
     "filtered": lambda: numbers.filter(lambda x: x < 8).batch(2).map(plain).distribute(cluster, framework="torch"),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 
@@ -66,6 +67,12 @@ with pytest.raises(ds.errors.InvalidArgument, match="1099511627776, which does n
 jax.config.update("jax_enable_x64", True)
 assert first(ids).tolist() == [1, 2**40]
 jax.config.update("jax_enable_x64", False)
+with ds.Dataset.range(8).map(lambda x: np.full(1, x / 3)).distribute(cluster, device=jax.devices()[0]) as loader:
+    thirds = iter(loader)
+    with jax.enable_x64():  # which holds for this thread alone
+        assert [next(thirds).dtype for _ in range(4)] == [np.float64] * 4
+        assert "dataservice-transfer" in [thread.name for thread in threading.enumerate()]
+    assert [third.dtype for third in thirds] == [np.float32] * 4
 
 if importlib.util.find_spec("torch"):
     import torch

@@ -15,6 +15,7 @@ if len(sys.argv) == 1:
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -31,7 +32,7 @@ assert [batch.tolist() for batch in early] == expected[rank::2].tolist()
 rows = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
 whole = [process_allgather(batch, tiled=True).tolist() for batch in data.distribute(device=rows, **own)]
 assert whole == expected.reshape(-1, 8).tolist()
-worker = next(iter(ds.Dataset.range(2).map(lambda _: os.getppid()).distribute(**own)))
+worker = next(iter(ds.Dataset.range(2).map(lambda _: psutil.Process().parents()[2].pid).distribute(**own)))
 assert len(set(process_allgather(worker).tolist())) == 1
 
 same_data._WAIT_SECONDS = 120  # so that a slow process cannot be missed

@@ -34,7 +34,7 @@ def interrupt(cell):
 try:
     Path("steps.py").write_text("def scale(x):\n    return x\n")
     run("""
-import os, time
+import os, psutil, time
 import dataservice as ds
 import steps
 
@@ -46,7 +46,7 @@ def hold(x):
     return x
 
 def worker():
-    return next(iter(ds.Dataset.range(1).map(lambda _: os.getppid()).distribute(executors=1)))
+    return next(iter(ds.Dataset.range(1).map(lambda _: psutil.Process().parents()[2].pid).distribute(executors=1)))
 
 before = worker()
 numbers = ds.Dataset.range(64).map(steps.scale)

@@ -86,7 +86,7 @@ class SaveEverywhere(lightning.Callback):
             self.save(trainer, module, "epoch")
 
 
-def fit(make, *callbacks, checkpoint=None, validate=False, glue=True, **options):
+def fit(make, *callbacks, checkpoint=None, validate=False, glue=False, **options):
     trainer = lightning.Trainer(
         accelerator="cpu",
         accumulate_grad_batches=2,
@@ -103,7 +103,9 @@ def fit(make, *callbacks, checkpoint=None, validate=False, glue=True, **options)
 
 def check_resumes(name, twice=False, **options):
     saver = SaveEverywhere()
+    torch.manual_seed(0)
     _, whole = fit(LOADERS[name], saver, **options)
+    torch.manual_seed(0)
     with LOADERS[name]() as loader:
         epochs = [[batch.tolist() for batch in loader][: options.get("limit_train_batches")] for _ in range(3)]
     assert whole.seen == [(e, i, batch) for e in range(3) for i, batch in enumerate(epochs[e])], (name, options)
@@ -123,12 +125,13 @@ for name in LOADERS:
     whole = check_resumes(name, twice=name == "iterable")
     check_resumes(name, validate=True, max_steps=9, max_epochs=-1)
     for steps, done in ((4, 7), (6, 10)):  # a fit that has ended, within an epoch and at its end
+        torch.manual_seed(0)
         fit(LOADERS[name], max_steps=steps)[0].save_checkpoint("stopped.ckpt")
         assert fit(LOADERS[name], checkpoint="stopped.ckpt")[1].seen == whole.seen[done:], (name, steps)
 check_resumes("filtered", limit_train_batches=2)
 check_resumes("filtered", validate=True)
 check_resumes("Loader", max_steps=9)
-check_resumes("DataLoader", glue=False)
+check_resumes("filtered", glue=True)
 
 
 class Interrupted(Stream):
