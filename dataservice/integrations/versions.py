@@ -1,4 +1,4 @@
-"""The oldest version of each framework that works."""
+"""The oldest version of each framework that works. `.ci/oldest` tests these."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ import sys
 from dataservice.errors import FailedPrecondition
 
 OLDEST = {
-    "accelerate": "1.0.0",
+    "accelerate": "1.3.0",
     "lightning": "2.5.3",
     "pytorch_lightning": "2.5.3",
     "torch": "2.4.0",

@@ -237,7 +237,9 @@ class Pool:
 
     def duplicate_late_runs(self, session: LocalSession) -> None:
         """For a reader that waits: runs again, on idle executors, what is in or behind a late run."""
-        idle = [] if self._dataset.fixed_executors else self.idle_executors()
+        if self._dataset.fixed_executors or self._dataset.template:  # PyTorch never fetches a sample twice
+            return
+        idle = self.idle_executors()
         for executor in [executor for executor in self.executors if self._is_late(executor)]:
             for run in executor.runs:
                 if idle and run.session is session and _may_duplicate(run) and self._make_ready(idle[-1], run.stream):

@@ -6,13 +6,14 @@ import traceback
 
 import pytest
 import torch
-import transformers
+import transformers.trainer
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import gather_object
 
 import dataservice as ds
 from dataservice.integrations.huggingface import Trainer
 
+transformers.trainer.check_torch_load_is_safe = lambda: None  # it refuses to load a checkpoint with torch 2.5 or older
 data = torch.utils.data
 rank = int(os.environ["RANK"])
 
