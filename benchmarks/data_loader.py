@@ -28,7 +28,9 @@ def folder(length: int) -> Any:
 
     class Folder(torch.utils.data.Dataset):
         def __init__(self) -> None:
-            self.samples = [(f"/data/train/n{i // 1300:08d}/n{i // 1300:08d}_{i}.JPEG", i // 1300) for i in range(PATHS)]
+            self.samples = [
+                (f"/data/train/n{i // 1300:08d}/n{i // 1300:08d}_{i}.JPEG", i // 1300) for i in range(PATHS)
+            ]
 
         def __len__(self) -> int:
             return length
@@ -102,7 +104,9 @@ def fresh(probe: Any, *arguments: Any) -> dict[str, float]:
 
 def medians(probe: Any, cases: list[tuple[Any, ...]], rounds: int) -> list[dict[str, float]]:
     results = [[fresh(probe, *case) for case in cases] for _ in range(rounds)]
-    return [{name: statistics.median(run[name] for run in runs) for name in runs[0]} for runs in zip(*results, strict=True)]
+    return [
+        {name: statistics.median(run[name] for run in runs) for name in runs[0]} for runs in zip(*results, strict=True)
+    ]
 
 
 def show(label: str, figures: dict[str, float]) -> None:

@@ -43,7 +43,7 @@ class Unauthenticated(DataServiceError):
     """This process and the server do not hold the same token, or a certificate was not accepted."""
 
 
-class UserCodeError(DataServiceError):
+class UserCodeError(DataServiceError, RuntimeError):
     """User code killed its executor, or raised something that cannot be raised in the loop."""
 
 
@@ -58,7 +58,7 @@ class Unavailable(DataServiceError, ConnectionError):
     """A server cannot be reached, or the connection to it broke."""
 
 
-class DeadlineExceeded(DataServiceError, TimeoutError):
+class DeadlineExceeded(DataServiceError, TimeoutError, RuntimeError):
     """The timeout passed."""
 
 

@@ -69,7 +69,7 @@ class Epoch:
         if job is not None and options.claiming:
             self.undelivered = UndeliveredClaims(lambda: self.position)
             job.undelivered.add(self.undelivered)
-        self._log = SplitLog(self.plan, self.plan.address(origin.epoch), origin.position, origin.cursor)
+        self._log = SplitLog(self.plan, self.plan.address(origin.drawn_as), origin.position, origin.cursor)
         self.skips = SkipLog()
         self._chunks = self._open(self._log, origin.position, options, self.skips)
         self.counted = self._log.first_position
@@ -279,6 +279,8 @@ class Epoch:
     def _admit(self, chunk: Chunk | None) -> None:
         counted = self.counted + (0 if chunk is None else chunk.count)
         if self._must_verify_origin and (counted > self.origin.position or chunk is _END):
+            if counted < self.origin.position:
+                raise self._log.mismatch("than before the state was saved")
             verify(self._log, self.origin)
             self._must_verify_origin = False
         if chunk is not None and chunk.count:

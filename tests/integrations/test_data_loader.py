@@ -577,3 +577,67 @@ def test_two_loaders_are_independent_and_a_loaders_shape_is_fixed():
     assert flat(first) != flat(second)
     with pytest.raises(errors.InvalidArgument, match="batch_size cannot be changed"):
         first.batch_size = 4
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"sampler": data.RandomSampler(range(20))}])
+def test_seeding_torch_again_before_an_epoch_repeats_it_as_in_pytorch(options):
+    def epoch(loader, seed):
+        torch.manual_seed(seed)
+        return [[part.tolist() for part in batch] for batch in loader]
+
+    loader, resumed = (ds.DataLoader(noisy(20), 4, num_workers=0, **options) for _ in range(2))
+    first = epoch(loader, 1)
+    assert epoch(loader, 2) != first == epoch(loader, 1)
+    torch.manual_seed(1)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert (epoch(resumed, 1), epoch(resumed, 1), resumed.epoch) == (first[1:], first, 5)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_the_program_updates_is_read_only_a_few_batches_ahead(workers):
+    class Hardest:
+        def __init__(self):
+            self.losses = np.zeros(100)
+
+        def __len__(self):
+            return 60
+
+        def __iter__(self):
+            for _ in range(60):
+                yield [int(self.losses.argmax())]
+
+        def update(self, index, loss):
+            self.losses[index] = loss
+
+    sampler, seen = Hardest(), []
+    for step, batch in enumerate(ds.DataLoader(range(100), batch_sampler=sampler, num_workers=workers)):
+        seen.append(batch.item())
+        sampler.update(step, step)
+    assert len(seen) == 60
+    assert all(step - 2 * workers - 3 <= index <= step for step, index in enumerate(seen))
+
+
+def test_a_state_beyond_the_end_of_an_iterable_is_refused():
+    class Once(data.IterableDataset):
+        def __init__(self):
+            self.numbers = iter(range(5))
+
+        def __iter__(self):
+            return self.numbers
+
+    dataset = Once()
+    first, second = (ds.DataLoader(dataset, num_workers=0) for _ in range(2))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(errors.FailedPrecondition, match="before the state was saved"):
+        list(second)
+
+
+def test_a_workers_seed_is_torchs_and_fits_into_a_tensor():
+    class Seeds(list):
+        def __getitem__(self, _):
+            return torch.initial_seed(), data.get_worker_info().seed
+
+    torchs, workers = zip(*ds.DataLoader[int](Seeds(range(40)), num_workers=1), strict=True)
+    assert flat(torchs) == flat(workers)

@@ -1,6 +1,7 @@
 """The real frameworks. Importing them is the main cost, so each has one program that checks many things."""
 
 import importlib.util
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ def needs(*modules):
 
 @pytest.fixture
 def run(tmp_path):
+    shutil.copy(PROGRAMS / "older_torch.py", tmp_path)
     return lambda name: run_offline(tmp_path, (PROGRAMS / f"{name}.py").read_text())
 
 

@@ -161,3 +161,21 @@ def test_a_data_pipe_is_shuffled_and_sharded(options):
     first, second = list(loader), list(loader)
     assert sorted(first) == sorted(second) == list(range(50))
     assert first != second
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_check_takes_an_iterable_that_counts_its_passes(context):
+    class Counting(data.IterableDataset):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter([self.passes + data.get_worker_info().id] * 99)
+
+    class Erratic(data.IterableDataset):
+        def __iter__(self):
+            return iter([os.getpid()] * 99)
+
+    ds.check(loader_of(Counting, num_workers=2, multiprocessing_context=context))
+    with pytest.raises(errors.FailedPrecondition, match="is not deterministic"):
+        ds.check(loader_of(Erratic, multiprocessing_context=context))

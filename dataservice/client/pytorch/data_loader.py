@@ -275,6 +275,9 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
             raise InvalidArgument(f"{name} cannot be changed once the DataLoader is made. Make another")
         return self._worker_count(value) if name == "num_workers" else value
 
+    def __class_getitem__(cls, _: object) -> "type[DataLoader]":
+        return cls
+
     def __len__(self) -> int:
         self._has_told_length = True
         return super().__len__()

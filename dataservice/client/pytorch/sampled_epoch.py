@@ -90,7 +90,7 @@ class SampledEpoch(Epoch):
 
     def _next_part(self, start: int, skips: SkipLog) -> tuple[Chunks, int]:
         size = len(self._first[0]) if self._first and isinstance(self._first[0], list) else 1
-        rounds = min(max(_PART_INDICES // max(size, 1), _PART_BATCHES[0]), _PART_BATCHES[1])
+        rounds = self._order.lookahead or min(max(_PART_INDICES // max(size, 1), _PART_BATCHES[0]), _PART_BATCHES[1])
         batches = self._order.between(start, start + rounds * self._share.consumers, kept_from=self.position)
         return self._part(start, batches, self.options, skips), start + len(batches)
 
@@ -101,7 +101,8 @@ class SampledEpoch(Epoch):
         chunks = _nothing()
         if order:
             split_log = SplitLog(
-                with_order(self._plan, order, start // options.share.consumers), self._plan.address(self.origin.epoch)
+                with_order(self._plan, order, start // options.share.consumers),
+                self._plan.address(self.origin.drawn_as),
             )
             chunks = super()._open(split_log, 0, replace(options, share=Share()), skips)
         if order and self._job is not None:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dataservice.client.pytorch.sampler_updates import is_updated_by_program
 from dataservice.dataset.primitives import generators
 from dataservice.errors import FailedPrecondition
 
@@ -23,6 +24,7 @@ _READ_AT_ONCE = 1 << 21  # indices of a sampler with a length
 _READ_LATER = 1 << 14
 _CHECKED_BATCHES = 64
 _NESTING = 5
+_UNKNOWN_WORKERS = 16
 _numbers = itertools.count()
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
@@ -78,11 +80,16 @@ def _plain(index: Any) -> Any:
 
 
 class Order:
-    """One pass over a sampler. It may be endless, so it is read a stretch at a time."""
+    """One pass over a sampler. It may be endless, so it is read a stretch at a time.
 
-    def __init__(self, source: Iterable[Any], batched: bool) -> None:
+    With `lookahead`, the program may change the sampler during the pass. It is then read only as far as is asked, in
+    parts of that many rounds.
+    """
+
+    def __init__(self, source: Iterable[Any], batched: bool, lookahead: int | None) -> None:
         self._batches = iter(source)
         self._batched = batched
+        self.lookahead = lookahead
         self._ready: list[Any] = []
         self._ready_from = 0
         self.length: int | None = None
@@ -92,8 +99,11 @@ class Order:
             length = len(source)  # type: ignore[arg-type]
         except (TypeError, NotImplementedError, OverflowError):
             length = None
-        self._read(*((_READ_LATER, _READ_LATER) if length is None else (length + 1, _READ_AT_ONCE)))
-        self.check = checksum(self._ready[:_CHECKED_BATCHES])
+        if lookahead is not None:
+            self._read(1, _READ_AT_ONCE)
+        else:
+            self._read(*((_READ_LATER, _READ_LATER) if length is None else (length + 1, _READ_AT_ONCE)))
+        self.check = checksum(self._ready[:_CHECKED_BATCHES]) if lookahead is None else None
 
     def _read(self, batches: int, indices: int) -> None:
         for batch in itertools.islice(self._batches, batches):
@@ -112,6 +122,9 @@ class Order:
             self._ready_from += passed
             if self.length is not None or self._ready_from + len(self._ready) > stop:
                 return self._ready[start - self._ready_from : stop - self._ready_from]
+            if self.lookahead is not None:  # it draws from the program's generators, as under PyTorch
+                self._read(stop + 1 - self._ready_from - len(self._ready), _READ_LATER)
+                continue
             with _borrowed(self.global_states):
                 self._read(_READ_LATER, _READ_LATER)
 
@@ -127,6 +140,8 @@ class Sampling:
     def __init__(self, source: Iterable[Any], batched: bool) -> None:
         self.source = source
         self._batched = batched
+        self.workers: int | None = None
+        """How many executors the order must keep busy."""
         self.find_layers()
         self._number = next(_numbers)
         self._first_states = self._left_states = self._own_states()
@@ -241,7 +256,10 @@ class Sampling:
 
     def _read(self, epoch: int, history: list[int] | None) -> Order:
         before = _global_states()
-        order = Order(self.source, self._batched)
+        lookahead = None
+        if any(is_updated_by_program(type(layer)) for layer in self._layers):
+            lookahead = _UNKNOWN_WORKERS if self.workers is None else max(1, self.workers)
+        order = Order(self.source, self._batched, lookahead)
         order.global_states = {name: state for name, state in _global_states().items() if state != before[name]}
         self.mark_epoch()
         self._history = None if history is None or order.length is None else [*history, epoch]
@@ -271,7 +289,7 @@ class Sampling:
         self.restore_generators(memo)
         with _borrowed(dict(memo["global"])):
             order = self._read(epoch, memo.get("history"))
-        if memo["check"] not in (None, order.check):
+        if None not in (memo["check"], order.check) and memo["check"] != order.check:
             raise FailedPrecondition(
                 f"{type(self._layers[-1]).__name__} gives epoch {epoch} another order than when the state was saved. "
                 "Restore the sampler first, or make its order depend only on its epoch and its generators"

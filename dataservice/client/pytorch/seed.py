@@ -49,7 +49,27 @@ class LoaderSeed:
         self._announcements: ValueAnnouncements | None = None
         self._is_unspent = False
         """Whether the draw of the seed stands for that of the next epoch."""
+        self._is_drawn_ahead = False
         self.has_begun_epoch = False
+        self._reseeded: dict[int, int] = {}
+        """By the seed that the program gave its generator just before an epoch: the first such epoch."""
+        self._repeated: list[int] | None = None
+        """The latest of those pairs that came a second time."""
+
+    def fresh_seed(self, generator: torch.Generator | None) -> int | None:
+        """The generator's seed, if nothing has been drawn since it was seeded and this loader depends on it."""
+        if self.given is not None or (self._is_common and current_world().size > 1):
+            return None
+        generator = generator or torch.default_generator
+        fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+        return generator.initial_seed() if torch.equal(fresh.get_state(), generator.get_state()) else None
+
+    def repeated_epoch(self, fresh_seed: int | None, epoch: int) -> int | None:
+        """The earlier epoch that began with the same fresh seed. PyTorch would give its order and draws again."""
+        if fresh_seed is None or self._reseeded.setdefault(fresh_seed, epoch) == epoch:
+            return None
+        self._repeated = [fresh_seed, self._reseeded[fresh_seed]]
+        return self._reseeded[fresh_seed]
 
     def value(self, generator: torch.Generator | None, advances: bool = True) -> int:
         """Draws it if need be. Without `advances`, the generator stays as it is, because a sampler reads it too."""
@@ -67,10 +87,16 @@ class LoaderSeed:
 
     def draw_for_epoch(self, generator: torch.Generator | None, is_persistent: bool) -> None:
         """Moves the generator on as PyTorch does when it starts workers, so that later draws are the same."""
-        if not self._is_unspent and not (is_persistent and self.has_begun_epoch):
+        if not (self._is_unspent or self._is_drawn_ahead or (is_persistent and self.has_begun_epoch)):
             draw(generator)
-        self._is_unspent = False
+        self._is_unspent = self._is_drawn_ahead = False
         self.has_begun_epoch = True
+
+    def draw_ahead(self, is_persistent: bool) -> None:
+        """At `iter()`, where PyTorch draws from the global generator. It stands for the next `draw_for_epoch`."""
+        self._is_drawn_ahead = False
+        self.draw_for_epoch(None, is_persistent)
+        self._is_drawn_ahead = True
 
     def _announce(self, world: World) -> None:
         assert self._drawn is not None
@@ -109,10 +135,14 @@ class LoaderSeed:
         memo: dict[str, Any] = {"seed": self._first_ranks()}
         if len(set(self._by_rank.values())) > 1:
             memo["seeds"] = sorted(self._by_rank.items())
+        if self._repeated is not None and current_world().size == 1:
+            memo["repeated"] = self._repeated
         return memo
 
     def restore(self, memo: dict[str, Any]) -> None:
         if self.given is None and memo.get("seed") is not None:
             self._by_rank = dict(memo.get("seeds") or [(0, memo["seed"])])
             self._world = self._announcements = None
-            self._is_unspent = False
+            self._is_unspent = self._is_drawn_ahead = False
+            self._repeated = memo.get("repeated")
+            self._reseeded = {self._repeated[0]: self._repeated[1]} if self._repeated else {}

@@ -100,10 +100,11 @@ class TorchLoader(Loader):
         self._replica = Replica(self.dataset, None)
         """The program's own iterable, when it is read in this process."""
         self._peeks = 0
+        self._fresh_seed: int | None = None
+        """For the epoch that is beginning. See `LoaderSeed.fresh_seed`."""
         self._built: Plan | None = None
         self._copy: DatasetCopy | None = None
         self._follow_samplers()
-        self._may_overlap &= self._sampling is None and not self._iterable
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Lightning records what PyTorch's `__setattr__` sets, and sets that on the loader that it builds anew."""
@@ -308,7 +309,14 @@ class TorchLoader(Loader):
 
     def __iter__(self) -> Iterator[Any]:
         self._check_usable()
-        return Batches(_Reading(self, self._take_copy()))
+        # Persistent workers are seeded only once.
+        follows_generator = not self._is_pipeline and (self._shuffle or not self.persistent_workers)
+        fresh_seed = self._seed.fresh_seed(self.generator) if follows_generator else None
+        taken = self._take_copy()
+        is_mid_epoch = self._restored is not None and self._restored.position > 0
+        if self.generator is None and not self._is_pipeline and not is_mid_epoch:
+            self._seed.draw_ahead(self.persistent_workers)
+        return Batches(_Reading(self, taken, fresh_seed))
 
     def set_epoch(self, n: int) -> None:
         super().set_epoch(n)
@@ -333,11 +341,14 @@ class TorchLoader(Loader):
     def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
         if self._sampling is None:
             if self._history is not None:
-                self._history.begin(place.epoch, is_resumed=place is self._restored)
+                self._history.begin(place.drawn_as, is_resumed=place is self._restored)
             return super()._new_epoch(place, options)
         memo = self._loaded_memo
         is_resumed = place is self._restored and "shape" in memo
-        with self._own_generators(place.epoch, options):
+        if not is_resumed and self.generator is None and self._is_among_ranks:
+            self._seed.draw_for_epoch(None, self.persistent_workers)
+        self._sampling.workers = self._connector.executors if not self._connector.has_service else None
+        with self._own_generators(place.drawn_as):
             if is_resumed:
                 order = self._sampling.resume(memo, place.epoch)
             else:
@@ -347,13 +358,16 @@ class TorchLoader(Loader):
 
     def _draw_for_sampler(self) -> None:
         """PyTorch draws its workers' seed first, and a random sampler gives the same order only after that."""
-        if self.generator is not None or not (self._has_own_order or self._options.share.consumers > 1):
+        if self.generator is not None or not self._is_among_ranks:
             self._seed.draw_for_epoch(self.generator, self.persistent_workers)
         elif not self._has_own_order:
             draw(None)  # from the generator that `_own_generators` has seeded
 
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
+        repeats = None if place.position else self._seed.repeated_epoch(self._fresh_seed, place.epoch)
+        if repeats is not None:
+            place = dataclasses.replace(place, repeats=repeats)
         if self._sampling is None and not self._is_pipeline and not place.position:
             self._seed.draw_for_epoch(self.generator, self.persistent_workers)
             if self._shuffle and self.generator is None:
@@ -372,11 +386,15 @@ class TorchLoader(Loader):
         """Whether it is one of several ranks, each with its own sampler."""
         return current_world().size > 1 and not self._connector.settings.in_rounds
 
+    @property
+    def _is_among_ranks(self) -> bool:
+        return self._has_own_order or self._options.share.consumers > 1
+
     @contextlib.contextmanager
-    def _own_generators(self, epoch: int, options: ReadOptions) -> Iterator[None]:
+    def _own_generators(self, epoch: int) -> Iterator[None]:
         """Among ranks a sampler's global generators are seeded by us, so that one state can restore every order."""
         assert self._sampling is not None
-        if options.share.consumers == 1 and not self._has_own_order:
+        if not self._is_among_ranks:
             yield
             return
         address = self._plan().address(epoch)
@@ -389,8 +407,8 @@ class TorchLoader(Loader):
             yield
 
     def _check_ranks(self, plan: Plan, epoch: int) -> None:
-        """PyTorch's loader gives every rank all of its data too, so a script may rely on that."""
-        if self._may_overlap and (world := current_world()).size > 1 and not is_sharded(plan):
+        """PyTorch's loader gives every rank all of its data, and a script may rely on that."""
+        if self._is_pipeline and self._may_overlap and (world := current_world()).size > 1 and not is_sharded(plan):
             self._may_overlap = False
             warn_of_same_data(world)
 
@@ -419,7 +437,7 @@ class TorchLoader(Loader):
             if self._connector.inline or self.persistent_workers:
                 memo["passes"] = self._history.runs_before(state["epoch"])
         seeds = {"seed": self._plan().options.seed} if self._is_pipeline else self._seed.memo()
-        own = {name: value for name, value in memo.items() if name not in ("seed", "seeds")}
+        own = {name: value for name, value in memo.items() if name not in ("seed", "seeds", "repeated")}
         return state | {"sampler": json.dumps(own | seeds)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -452,7 +470,7 @@ class TorchLoader(Loader):
 
     def _read_sampler(self, epoch: int) -> None:
         assert self._sampling is not None
-        with self._own_generators(epoch, self._options):
+        with self._own_generators(epoch):
             self._sampling.set_epoch(epoch)
             self._sampling.begin(epoch, False, self._draw_for_sampler)
 
@@ -460,7 +478,8 @@ class TorchLoader(Loader):
 class _Reading:
     """What a `Batches` needs of its loader."""
 
-    def __init__(self, loader: TorchLoader, taken: DatasetCopy) -> None:
+    def __init__(self, loader: TorchLoader, taken: DatasetCopy, fresh_seed: int | None) -> None:
+        self._fresh_seed = fresh_seed
         self._loader = loader
         self._taken = taken
         self._run: Epoch | None = None
@@ -478,6 +497,7 @@ class _Reading:
                 raise FailedPrecondition("this iterator has raised an error that it cannot go on from. Make another")
             if not loader._skip_failed_batch(self._run):
                 raise StopIteration
+        loader._fresh_seed = self._fresh_seed
         self._has_begun = True
         self._run = None
         return loader._start_epoch(self._note_run)

@@ -45,8 +45,9 @@ class CodeFacts(NamedTuple):
     imports: tuple[tuple[str, int], ...]
     """Each with its number of leading dots."""
     assigned: frozenset[str]
-    """Globals, and attributes of anything but `self`."""
+    """Globals, and attributes of anything but `self`. An augmented assignment on `self` counts here too."""
     assigned_on_self: frozenset[str]
+    read_on_self: frozenset[str]
     fills_containers: bool
 
 
@@ -57,6 +58,7 @@ def facts_of(function_code: types.CodeType) -> CodeFacts:
     imports = []
     assigned = set()
     assigned_on_self = set()
+    read_on_self = set()
     fills = False
     for code in with_nested(function_code):
         names.update(code.co_names)
@@ -71,11 +73,19 @@ def facts_of(function_code: types.CodeType) -> CodeFacts:
                 assigned_on_self.add(name)
             elif instruction.opname in ("STORE_GLOBAL", "STORE_ATTR"):
                 assigned.add(name)
+            elif instruction.opname == "LOAD_ATTR" and _is_self(instructions[at - 1]):
+                read_on_self.add(name)
             elif instruction.opname == "STORE_SUBSCR":
                 fills = True
     fills = fills or not names.isdisjoint(_FILLING_METHODS)
     return CodeFacts(
-        frozenset(names), tuple(loaded), tuple(imports), frozenset(assigned), frozenset(assigned_on_self), fills
+        frozenset(names),
+        tuple(loaded),
+        tuple(imports),
+        frozenset(assigned),
+        frozenset(assigned_on_self),
+        frozenset(read_on_self),
+        fills,
     )
 
 

@@ -81,10 +81,11 @@ def _seed_globals(key: int, numpy_key: int) -> None:
     random.seed(key)
     np.random.seed(numpy_key)
     generator = _torch_generator()
+    torch_key = key % 2**63  # so that `torch.initial_seed()` fits into a tensor
     if generator is None:
-        _torch_watcher.expect(key)
+        _torch_watcher.expect(torch_key)
     else:
-        generator.manual_seed(key)
+        generator.manual_seed(torch_key)
 
 
 @contextlib.contextmanager

@@ -39,6 +39,12 @@ class Place:
     """By path, where the members stand that a mix has lost in this epoch."""
     change_from: dict[str, Any] = field(default_factory=dict)
     """What a resume needs only if the pipeline has changed."""
+    repeats: int | None = None
+    """An earlier epoch, whose order and draws this one has."""
+
+    @property
+    def drawn_as(self) -> int:
+        return self.epoch if self.repeats is None else self.repeats
 
 
 def place_at(split_log: SplitLog, position: int, origin: Place) -> Place:
@@ -51,7 +57,9 @@ def place_at(split_log: SplitLog, position: int, origin: Place) -> Place:
         extra["members"] = batch.span(position, position)[0]
     if walk.mixes:
         extra |= {"exact": exact, "mixes": walk.mixes, "draws": plan.draws}
-    return Place(origin.epoch, position, False, cursor, walk.checks, plan.changes, origin.dormant, extra)
+    return Place(
+        origin.epoch, position, False, cursor, walk.checks, plan.changes, origin.dormant, extra, origin.repeats
+    )
 
 
 def verify(split_log: SplitLog, origin: Place) -> None:
@@ -71,6 +79,9 @@ def _crc(state: Mapping[str, Any]) -> int:
 def state_of(plan: Plan, place: Place) -> dict[str, Any]:
     """Its keys are fixed and its values flat, which is what distributed checkpoints need."""
     parts = {name: getattr(place, name) for name in ("cursor", "checks", "changes", "dormant", "change_from")}
+    parts = {name: part for name, part in parts.items() if part}
+    if place.repeats is not None:
+        parts["repeats"] = place.repeats
     plan = plan.in_sequence(plan.variant(place.changes).sequence)
     state = {
         "version": plan.sequence,
@@ -78,7 +89,7 @@ def state_of(plan: Plan, place: Place) -> dict[str, Any]:
         "position": place.position,
         "after_end": int(place.after_end),
         "pipeline": _text(signature_of(plan, short=True)),
-        "cursor": _text({name: part for name, part in parts.items() if part}),
+        "cursor": _text(parts),
     }
     return state | {"crc": _crc(state)}
 
@@ -127,7 +138,7 @@ def place_of(state: Any, plan: Plan) -> Place:
     if own is not plan:
         changes = json.loads(place.changes or own.changes) | {"sequence": own.sequence}
         place = replace(place, changes=_text(changes))
-    starts_of(plan.variant(place.changes), plan.variant(place.changes).address(place.epoch), place.cursor)
+    starts_of(plan.variant(place.changes), plan.variant(place.changes).address(place.drawn_as), place.cursor)
     return place
 
 
@@ -161,4 +172,4 @@ def _changed(place: Place, theirs: Signature, plan: Plan) -> Place:
     if "exact" in extra:
         extra["exact"] = cursor
     varied = _text({"floor": floor, "carried": carried, "draws": extra.get("draws", {})})
-    return Place(place.epoch, place.position, False, cursor, remix.checks, varied, remix.dormant, extra)
+    return Place(place.epoch, place.position, False, cursor, remix.checks, varied, remix.dormant, extra, place.repeats)

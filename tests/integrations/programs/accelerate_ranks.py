@@ -4,16 +4,16 @@ import itertools
 import os
 import traceback
 
+import older_torch  # noqa: F401
 import pytest
 import torch
-import transformers.trainer
+import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import gather_object
 
 import dataservice as ds
 from dataservice.integrations.huggingface import Trainer
 
-transformers.trainer.check_torch_load_is_safe = lambda: None  # it refuses to load a checkpoint with torch 2.5 or older
 data = torch.utils.data
 rank = int(os.environ["RANK"])
 
@@ -67,6 +67,7 @@ def train(loader, **configuration):
                 scheduler.step()
             gathered = accelerator.gather_for_metrics(batch).tolist()
             seen.append((epoch, batch.tolist(), scheduler.get_last_lr(), accelerator.sync_gradients, gathered))
+        seen.append(torch.rand(()).item())
     return seen, [batch.tolist() for batch in accelerator.skip_first_batches(loader, 2)]
 
 

@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 import accelerate
+import older_torch  # noqa: F401
 import pytest
 import torch
-import transformers.trainer
+import transformers
 
 import dataservice as ds
 from dataservice.integrations.huggingface import Trainer
 
-transformers.trainer.check_torch_load_is_safe = lambda: None  # it refuses to load a checkpoint with torch 2.5 or older
 gc.freeze()  # or each run of the Trainer would go through all that was imported
 torch.set_num_threads(1)
 cluster = ds.LocalCluster(executors=1)
@@ -131,4 +131,13 @@ for name, make in LOADERS.items():
         resumed, rest, _ = with_accelerate(make, checkpoint)
         assert rest == seen[count:], (name, count, rest)
         assert same_weights(resumed, whole), (name, count)
+
+# A state that was saved without Accelerate's wrapper goes on in the loader's own order.
+saved = LOADERS["DataLoader"]()
+batches = iter(saved)
+next(batches)
+given = LOADERS["DataLoader"]()
+prepared = accelerate.Accelerator(cpu=True).prepare(given)
+given.load_state_dict(saved.state_dict())
+assert [batch["labels"].tolist() for batch in prepared] == [batch["labels"].tolist() for batch in batches]
 cluster.close()
