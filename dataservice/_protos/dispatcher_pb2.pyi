@@ -177,6 +177,7 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
     NUM_CONSUMERS_FIELD_NUMBER: builtins.int
     REMAINDER_FIELD_NUMBER: builtins.int
     ONLY_MACHINE_FIELD_NUMBER: builtins.int
+    OWN_MACHINE_FIELD_NUMBER: builtins.int
     dataset_id: builtins.str
     processing_mode: dataservice._protos.types_pb2.ProcessingMode.ValueType
     @property
@@ -187,6 +188,10 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
     remainder: builtins.str
     only_machine: builtins.str
     """it runs only on the workers there"""
+    own_machine: builtins.str
+    """With it, the job runs only on the machines of its clients, and each machine runs the dataset that a client there
+    has brought. Such a job is not journaled whole.
+    """
     def __init__(
         self,
         *,
@@ -196,9 +201,10 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
         num_consumers: builtins.int = ...,
         remainder: builtins.str = ...,
         only_machine: builtins.str = ...,
+        own_machine: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["job_key", b"job_key"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "job_key", b"job_key", "num_consumers", b"num_consumers", "only_machine", b"only_machine", "processing_mode", b"processing_mode", "remainder", b"remainder"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["dataset_id", b"dataset_id", "job_key", b"job_key", "num_consumers", b"num_consumers", "only_machine", b"only_machine", "own_machine", b"own_machine", "processing_mode", b"processing_mode", "remainder", b"remainder"]) -> None: ...
 
 global___GetOrCreateJobRequest = GetOrCreateJobRequest
 

@@ -71,6 +71,7 @@ class Command(google.protobuf.message.Message):
         ORDER_FIELD_NUMBER: builtins.int
         SLOT_HAS_OWN_FILE_FIELD_NUMBER: builtins.int
         EARLY_FIELD_NUMBER: builtins.int
+        NUMA_NODE_FIELD_NUMBER: builtins.int
         session: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
@@ -93,6 +94,8 @@ class Command(google.protobuf.message.Message):
         """its descriptor follows. Else the slot lies in the task's shared file"""
         early: builtins.bool
         """the loop has yet to begin this epoch, so the Count must say what was read"""
+        numa_node: builtins.int
+        """the executor is to keep to its cores from now on"""
         def __init__(
             self,
             *,
@@ -112,9 +115,11 @@ class Command(google.protobuf.message.Message):
             order: collections.abc.Iterable[builtins.bytes] | None = ...,
             slot_has_own_file: builtins.bool = ...,
             early: builtins.bool = ...,
+            numa_node: builtins.int | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing_extensions.Literal["address", b"address"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "changes", b"changes", "compression", b"compression", "early", b"early", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "one_by_one", b"one_by_one", "order", b"order", "session", b"session", "slot", b"slot", "slot_has_own_file", b"slot_has_own_file", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["_numa_node", b"_numa_node", "address", b"address", "numa_node", b"numa_node"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["_numa_node", b"_numa_node", "address", b"address", "changes", b"changes", "compression", b"compression", "early", b"early", "end", b"end", "enough_bytes", b"enough_bytes", "first_split", b"first_split", "inputs", b"inputs", "numa_node", b"numa_node", "one_by_one", b"one_by_one", "order", b"order", "session", b"session", "slot", b"slot", "slot_has_own_file", b"slot_has_own_file", "splits", b"splits", "timeout_seconds", b"timeout_seconds", "transport", b"transport"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing_extensions.Literal["_numa_node", b"_numa_node"]) -> typing_extensions.Literal["numa_node"] | None: ...
 
     @typing_extensions.final
     class CloseShard(google.protobuf.message.Message):

@@ -59,6 +59,8 @@ class GetElementRequest(google.protobuf.message.Message):
         PHASE_FIELD_NUMBER: builtins.int
         CLAIMS_FIELD_NUMBER: builtins.int
         EARLY_FIELD_NUMBER: builtins.int
+        ROUND_PHASE_FIELD_NUMBER: builtins.int
+        NUMA_NODE_FIELD_NUMBER: builtins.int
         @property
         def address(self) -> dataservice._protos.types_pb2.Address: ...
         first_split: builtins.int
@@ -80,6 +82,10 @@ class GetElementRequest(google.protobuf.message.Message):
             """or only these splits"""
         early: builtins.bool
         """its loop is still in the epoch before, whose work comes first and shares its budget"""
+        round_phase: builtins.int
+        """the `phase` of the first rank"""
+        numa_node: builtins.int
+        """of the client, if it is on the worker's machine"""
         def __init__(
             self,
             *,
@@ -95,9 +101,12 @@ class GetElementRequest(google.protobuf.message.Message):
             phase: builtins.int = ...,
             claims: global___GetElementRequest.Claims | None = ...,
             early: builtins.bool = ...,
+            round_phase: builtins.int = ...,
+            numa_node: builtins.int | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing_extensions.Literal["address", b"address", "claims", b"claims", "start", b"start"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "early", b"early", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "phase", b"phase", "shared_session", b"shared_session", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
+        def HasField(self, field_name: typing_extensions.Literal["_numa_node", b"_numa_node", "address", b"address", "claims", b"claims", "numa_node", b"numa_node", "start", b"start"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing_extensions.Literal["_numa_node", b"_numa_node", "address", b"address", "budget_bytes", b"budget_bytes", "claims", b"claims", "early", b"early", "first_split", b"first_split", "inputs_budget_bytes", b"inputs_budget_bytes", "job_client_id", b"job_client_id", "numa_node", b"numa_node", "phase", b"phase", "round_phase", b"round_phase", "shared_session", b"shared_session", "start", b"start", "stride", b"stride", "transport", b"transport"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing_extensions.Literal["_numa_node", b"_numa_node"]) -> typing_extensions.Literal["numa_node"] | None: ...
 
     @typing_extensions.final
     class Claims(google.protobuf.message.Message):
@@ -285,7 +294,9 @@ class GetElementResponse(google.protobuf.message.Message):
 
     @typing_extensions.final
     class Part(google.protobuf.message.Message):
-        """The splits of a shared frame that are meant. The frame, if any, holds only the picked elements, unless it is lent."""
+        """The splits that are meant, of one or more shared frames. The picked elements all lie in one of those frames.
+        The frame that comes with the message, if any, holds only the picked elements, unless it is lent.
+        """
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -297,16 +308,20 @@ class GetElementResponse(google.protobuf.message.Message):
         STRIDE_FIELD_NUMBER: builtins.int
         PICKED_FIELD_NUMBER: builtins.int
         ENDS_FRAME_FIELD_NUMBER: builtins.int
+        ELEMENTS_BEFORE_FIELD_NUMBER: builtins.int
         first_split: builtins.int
         sizes: builtins.bytes
         first_element: builtins.int
-        """of that split, in the whole frame"""
+        """of that split, counted from the start of the first frame"""
         start: builtins.int
         """its position in the sequence"""
         first_picked: builtins.int
+        """in its own frame"""
         stride: builtins.int
         picked: builtins.int
         ends_frame: builtins.bool
+        elements_before: builtins.int
+        """of the frames before that one"""
         def __init__(
             self,
             *,
@@ -318,9 +333,10 @@ class GetElementResponse(google.protobuf.message.Message):
             stride: builtins.int = ...,
             picked: builtins.int = ...,
             ends_frame: builtins.bool = ...,
+            elements_before: builtins.int = ...,
         ) -> None: ...
         def HasField(self, field_name: typing_extensions.Literal["_start", b"_start", "start", b"start"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing_extensions.Literal["_start", b"_start", "ends_frame", b"ends_frame", "first_element", b"first_element", "first_picked", b"first_picked", "first_split", b"first_split", "picked", b"picked", "sizes", b"sizes", "start", b"start", "stride", b"stride"]) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["_start", b"_start", "elements_before", b"elements_before", "ends_frame", b"ends_frame", "first_element", b"first_element", "first_picked", b"first_picked", "first_split", b"first_split", "picked", b"picked", "sizes", b"sizes", "start", b"start", "stride", b"stride"]) -> None: ...
         def WhichOneof(self, oneof_group: typing_extensions.Literal["_start", b"_start"]) -> typing_extensions.Literal["start"] | None: ...
 
     TASK_ID_FIELD_NUMBER: builtins.int

@@ -17,10 +17,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from dataservice.client.job import Job
+from dataservice.client.ranks import Share
 from dataservice.client.read.epoch_chunks import RemoteEpoch
 from dataservice.client.read.options import ReadOptions
 from dataservice.client.read.undelivered import UndeliveredClaims
 from dataservice.client.waiter import Waiter
+from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.primitives.inputs import Chunk
 from dataservice.dataset.run.feeder import Chunks, SkipLog
@@ -57,7 +59,7 @@ class Epoch:
 
     def __init__(self, plan: Plan, origin: Place, job: Job | None, options: ReadOptions) -> None:
         self._plan = plan
-        self.plan = plan.variant(origin.changes)
+        self.plan = plan.variant(self._changes(origin, options.share))
         """As it runs in this epoch."""
         self.origin = origin
         self.options = options
@@ -91,6 +93,11 @@ class Epoch:
         self._settle_at = 0.0 if is_in_order and not self.plan.indexed else math.inf
         self.before: Epoch | None = None
         """The epoch before it, if that was read to its end."""
+
+    def _changes(self, origin: Place, share: Share) -> str:
+        if share.remainder != "cut":
+            return origin.changes
+        return last_round.with_final_cut(self._plan, origin.changes, share.consumers, origin.position)
 
     def _open(self, log: SplitLog, position: int, options: ReadOptions, skips: SkipLog) -> Chunks:
         job = self._job
@@ -171,6 +178,8 @@ class Epoch:
         own_position = self._taken + self._share.index
         if self.counted < self._taken + self._share.least_round:
             return None
+        if self._share.remainder == "cut" and not self._has_round():
+            raise last_round.cannot_cut(self._share.consumers, "the epoch has fewer samples left than there are ranks")
         if own_position < self.counted:
             return self._cut()
         if self._share.remainder == "uneven":

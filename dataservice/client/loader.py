@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import logging
 import time
 import warnings
@@ -19,6 +20,7 @@ from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import SameDataCheck, is_sharded
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
+from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.snapshot.by_shard import SnapshotShards
@@ -85,6 +87,17 @@ class Loader(lightning_hook.ResumedByLightning):
         self._check_usable()
         return self._connector.connect()
 
+    def _with_remainder(self, options: ReadOptions) -> ReadOptions:
+        """Decides what `remainder="auto"` means for this loader."""
+        share = options.share
+        if share.remainder != "auto":
+            return options
+        remainder = "drop" if share.consumers == 1 or self._drops_by_default() else "cut"
+        return dataclasses.replace(options, share=dataclasses.replace(share, remainder=remainder))
+
+    def _drops_by_default(self) -> bool:
+        return last_round.drops_by_default(self._plan())
+
     def _new_epoch(self, place: Place, options: ReadOptions) -> Epoch:
         self._fill_snapshots()
         return Epoch(self._plan(), place, self._job, options)
@@ -119,7 +132,7 @@ class Loader(lightning_hook.ResumedByLightning):
 
     def _pass_finished_epoch(self, restored: Place) -> None:
         """A state does not say whether its batch was the last, where only the next one would show that."""
-        run = self._prefetcher.restored_epoch(lambda: self._new_epoch(restored, self._connect()))
+        run = self._prefetcher.restored_epoch(lambda: self._new_epoch(restored, self._with_remainder(self._connect())))
         plan = self._plan()
         if not plan.indexed and plan.length != ENDLESS:
             run.count_round()
@@ -176,7 +189,7 @@ class Loader(lightning_hook.ResumedByLightning):
             raise TypeError("with a job_name alone, a client's share of an epoch depends on how fast the others read")
         if self._options.parallel and not self._connector.inline:
             raise TypeError("in parallel_epochs, an epoch's length depends on how many workers join it")
-        return self._options.share.steps(self._length())
+        return self._with_remainder(self._options).share.steps(self._length())
 
     def _length(self) -> int:
         return known_length(self._plan().length)
@@ -257,7 +270,7 @@ class Loader(lightning_hook.ResumedByLightning):
         return Place(epoch)
 
     def _run_epoch(self, on_begin: Callable[[Epoch], object] | None) -> Generator[Any, None, None]:
-        options = self._connect()
+        options = self._with_remainder(self._connect())
         plan = self._plan()
         epoch = self.epoch
         stride = options.share.consumers
@@ -345,12 +358,15 @@ class Loader(lightning_hook.ResumedByLightning):
         if options.claiming and not run.rounds and plan.length != 0:
             logger.warning("the job's other clients had claimed all of epoch %d, so this one got none of it", epoch)
         is_whole = not (options.parallel or options.claiming or run.origin.changes)
-        if is_whole and plan.length not in (None, run.counted, ENDLESS):
+        length = plan.length
+        if options.share.remainder == "cut" and length not in (None, ENDLESS):
+            length = options.share.steps(length or 0) * options.share.consumers
+        if is_whole and length not in (None, run.counted, ENDLESS) and not plan.indexed:
             plan.check_count(run.counted)
             logger.warning("epoch %d had %d elements, but len() says %d", epoch, run.counted, plan.length)
-        if options.share.remainder == "drop" and run.counted > run.position and not run.reshuffles:
+        if self._options.share.remainder == "drop" and run.counted > run.position and not run.reshuffles:
             warnings.warn(
                 f'remainder="drop" leaves out the same last {run.counted - run.position} of every epoch, since the '
-                'data is not shuffled. Use remainder="uneven" to evaluate, or "pad"',
+                'data is not shuffled. Leave remainder out, or use "uneven" or "pad"',
                 stacklevel=3,
             )

@@ -13,7 +13,7 @@ from dataservice.wait_reports import WaitReports
 
 logger = logging.getLogger("dataservice")
 
-REMAINDERS = ("drop", "pad", "uneven")
+REMAINDERS = ("auto", "drop", "pad", "uneven")
 
 _SKEW_SECONDS = 0.05
 _KEPT_RUNS = 256
@@ -25,6 +25,7 @@ class Share:
     consumers: int = 1
     index: int = 0
     remainder: str = "drop"
+    """Before an epoch, "auto" becomes "drop" or "cut". A cut sequence has only whole rounds."""
 
     def steps(self, length: int) -> int:
         if self.remainder == "drop":

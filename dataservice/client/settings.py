@@ -26,7 +26,7 @@ class Settings:
         job_name: str | None = None,
         num_consumers: int | str | None = None,
         consumer_index: int | None = None,
-        remainder: str = "drop",
+        remainder: str = "auto",
         ordered: bool = True,
         compression: str | None = "auto",
         transport: str = "auto",

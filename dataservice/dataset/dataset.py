@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
-from dataservice.dataset.building import dividing, rules, shuffling
+from dataservice.dataset.building import dividing, rules, shuffling, spreading
 from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.plan.plan import Options, Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
@@ -24,7 +24,7 @@ from dataservice.dataset.steps.chain import Chain
 from dataservice.dataset.steps.gpu import MAX_GPUS, gpu_stage
 from dataservice.dataset.steps.index import DeclareLength, Enumerate, Stride, Take, Zip
 from dataservice.dataset.steps.indexed_sources import FromArrays, FromSequence, Range
-from dataservice.dataset.steps.mapping import Filter, FlatMap, IgnoreErrors, Map
+from dataservice.dataset.steps.mapping import AUTO_THREADS, Filter, FlatMap, IgnoreErrors, Map
 from dataservice.dataset.steps.merge import Repeat
 from dataservice.dataset.steps.mix import Mix
 from dataservice.dataset.steps.packing import Pack
@@ -44,6 +44,7 @@ _MAX_SPLIT = 1 << 24
 _MAX_THREADS = 1024
 _MAX_LANES = 1024
 _range = range
+_Threads = int | Literal["auto"]
 
 
 class Dataset(FileSources):
@@ -151,30 +152,38 @@ class Dataset(FileSources):
     # Steps that call user code
 
     def map(
-        self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None, gpus: int = 0
+        self, fn: Callable[..., Any], *, threads: _Threads = 1, setup: Callable[[], Any] | None = None, gpus: int = 0
     ) -> "Dataset":
-        """`fn(element)`, or `fn(element, setup())` with `setup` run once per process.
+        """Gives `fn(element)` for each element.
 
-        `threads` calls run at once within a split, for functions that wait. With `gpus`, it is a stage of its own,
-        in an executor that has been granted that many.
+        Example:
+            >>> list(Dataset.range(3).map(str, threads="auto"))
+            ['0', '1', '2']
+
+        Args:
+            fn: Gets the element, and the result of `setup` if that is given.
+            threads: How many calls run at once in each executor, for a function that waits. "auto" finds the best
+                number while it runs.
+            setup: Is called once in each process, without arguments.
+            gpus: Makes the step a stage of its own, in an executor that has been granted that many GPUs.
         """
         return self._map(fn, threads, setup, gpus, random=False)
 
     def random_map(
-        self, fn: Callable[..., Any], *, threads: int = 1, setup: Callable[[], Any] | None = None, gpus: int = 0
+        self, fn: Callable[..., Any], *, threads: _Threads = 1, setup: Callable[[], Any] | None = None, gpus: int = 0
     ) -> "Dataset":
         """Like `map`, with a `numpy.random.Generator` of the element's own as the second argument."""
         return self._map(fn, threads, setup, gpus, random=True)
 
     def _map(
-        self, fn: Callable[..., Any], threads: int, setup: Callable[[], Any] | None, gpus: int, random: bool
+        self, fn: Callable[..., Any], threads: _Threads, setup: Callable[[], Any] | None, gpus: int, random: bool
     ) -> "Dataset":
         if setup is not None:
             arguments.function("setup", setup)
         fields = {
             "code": (fn, setup),
             "name": _checked_name("fn", fn),
-            "threads": arguments.integer("threads", threads, 1, _MAX_THREADS),
+            "threads": _checked_threads(threads),
             "random": random,
             "has_setup": setup is not None,
         }
@@ -395,7 +404,7 @@ class Dataset(FileSources):
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        plan = Plan.of(self._step, self._options)
+        plan = Plan.of(spreading.with_spread_maps(self._step), self._options)
         dividing.check_seeds(self._step, plan)
         return plan
 
@@ -407,7 +416,7 @@ class Dataset(FileSources):
         job_name: str | None = None,
         num_consumers: int | Literal["auto"] | None = None,
         consumer_index: int | None = None,
-        remainder: str = "drop",
+        remainder: str = "auto",
         ordered: bool = True,
         compression: str | None = "auto",
         transport: str = "auto",
@@ -476,7 +485,8 @@ class Dataset(FileSources):
         return inline.element_at(self._plan, self._options.epoch or 0, position)
 
     def __reduce__(self) -> Any:
-        return _restore, (self._plan.lasting_outline, [step.code for step in self._plan.steps])
+        plan = Plan.of(self._step, self._options)
+        return _restore, (plan.lasting_outline, [step.code for step in plan.steps])
 
     def __repr__(self) -> str:
         return f"<Dataset ending in {self._step.label}>"
@@ -500,6 +510,14 @@ def _restore(outline: str, code: list[Any]) -> Dataset:
 def _joined(datasets: list[Dataset]) -> tuple[tuple[Step, ...], Options]:
     options = rules.merged_options([_checked(dataset)._options for dataset in datasets])
     return tuple(rules.branch(dataset._step, dataset._options, options) for dataset in datasets), options
+
+
+def _checked_threads(threads: _Threads) -> int:
+    if not isinstance(threads, str):
+        return arguments.integer("threads", threads, 1, _MAX_THREADS)
+    if threads != "auto":
+        raise InvalidArgument(f'threads must be a number or "auto", not {threads!r:.100}')
+    return AUTO_THREADS
 
 
 def _checked_name(argument: str, function: Any) -> str:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from dataservice import last_error
+from dataservice import last_error, numa
 from dataservice._native.link import Link
 from dataservice._protos import types_pb2
 from dataservice._protos.executor_pb2 import Command
@@ -89,6 +89,8 @@ def _seed_at_random() -> None:
 
 
 def _run(task: LoadedTask, run: Command.Run) -> types_pb2.Count:
+    if run.HasField("numa_node"):
+        numa.keep_to_node(run.numa_node)
     if not run.early:
         return task.run(run)
     reads = early_reads.RunReads(task.named_files(run))

@@ -10,7 +10,7 @@ import time
 from dataservice import last_error, linux, serving
 from dataservice.errors import DataServiceError
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
-from dataservice.worker.core.shared_session import CACHE_BYTES
+from dataservice.worker.core.frame_groups import CACHE_BYTES
 from dataservice.worker.server import WorkerServer
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dataservice import linux
+from dataservice import linux, numa
 from dataservice._protos.dispatcher_pb2 import WorkerInfo
 from dataservice._protos.types_pb2 import Count
 from dataservice._protos.worker_pb2 import WorkerStatus
@@ -79,7 +79,8 @@ class CoreShell:
             commands.CallGetSplit: get_split,
             commands.Log: lambda command: logger.log(command.level, "%s", command.text),
         }
-        supervisor = Supervisor(info, time.monotonic, cache_bytes, linux.file_size_limit())
+        node_cores = {node: len(cores) for node, cores in numa.usable_cores_by_node().items()}
+        supervisor = Supervisor(info, time.monotonic, cache_bytes, linux.file_size_limit(), node_cores)
         self.core = CoreLock(supervisor, self._carry_out)
         self.core.carry_out_commands()
 

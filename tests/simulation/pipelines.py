@@ -58,6 +58,8 @@ def numbers(count=48):
 
 SHAPES = {
     "indexed": lambda: numbers().batch(2),
+    "one element a split": lambda: numbers(90).batch(4),
+    "one placed element a split": lambda: numbers(90).filter(is_kept).batch(4).map(abs),
     "filtered": lambda: numbers().filter(is_kept),
     "in the client": lambda: numbers().filter(is_kept).batch(3),
     "staged": lambda: numbers().filter(is_kept).shuffle(6).map(abs),

@@ -74,7 +74,7 @@ class Scenario(Party):
         # Without a journal, a claim is known only to the clients that come back in time.
         self._has_journal = self.mode == "claims" or self.world.chance(0.5)
         self._prefetch_bytes = rng.choice([None, None, 1, 2000, 6000])
-        self._consumers = rng.choice([2, 3]) if self.mode == "round robin" else 1
+        self._consumers = rng.choice([2, 3, 5]) if self.mode == "round robin" else 1
         self._names = itertools.count()
         self.network = Network(self.world)
         SimulatedDispatcher(self.world, self.network)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dataservice.client.epoch import Epoch
 from dataservice.client.job import Job
+from dataservice.client.pytorch.cut_order import CutOrder
 from dataservice.client.pytorch.sampler import Order, checksum
 from dataservice.client.ranks import Share
 from dataservice.client.read.options import ReadOptions
@@ -30,20 +31,41 @@ class SampledEpoch(Epoch):
         origin: Place,
         job: Job | None,
         options: ReadOptions,
-        order: Order,
+        order: Order | CutOrder,
         memo: dict[str, Any],
         first: list[Any] | None = None,
     ) -> None:
-        self._order = order
-        self.memo = memo
         self._first = order.between(0, options.share.consumers) if first is None else first
         """For padding."""
+        self._memo = memo
+        self._cuts: list[tuple[int, CutOrder]] = []
+        """Each final cut, with its number of ranks. All but the last were made before a resume."""
+        if first is None:
+            own_cut = [(options.share.consumers, origin.position)] if options.share.remainder == "cut" else []
+            for ranks, first_round in [*memo.get("cuts", ()), *own_cut]:
+                order = CutOrder(order, ranks, first_round)
+                self._cuts.append((ranks, order))
+        self._order = order
         order.between(origin.position, origin.position + options.share.consumers)
         super().__init__(plan, origin, job, options)
 
     def sibling(self, origin: Place) -> "SampledEpoch":
         """For a later place in the same epoch."""
-        return SampledEpoch(self._plan, origin, self._job, self.options, self._order, self.memo, self._first)
+        sibling = SampledEpoch(self._plan, origin, self._job, self.options, self._order, self._memo, self._first)
+        sibling._cuts = self._cuts
+        return sibling
+
+    def memo_at(self, position: int) -> dict[str, Any]:
+        """For a state. It names the final cuts that have changed a batch before that position."""
+        cuts = [
+            [ranks, order.cut_from]
+            for ranks, order in self._cuts
+            if order.cut_from is not None and order.cut_from < position
+        ]
+        return self._memo | {"cuts": cuts} if cuts else self._memo
+
+    def _changes(self, origin: Place, share: Share) -> str:
+        return origin.changes
 
     @property
     def reshuffles(self) -> bool:

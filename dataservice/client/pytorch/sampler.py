@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from dataservice.client.pytorch.sampler_updates import is_updated_by_program
 from dataservice.dataset.primitives import generators
@@ -25,6 +26,7 @@ _READ_LATER = 1 << 14
 _CHECKED_BATCHES = 64
 _NESTING = 5
 _UNKNOWN_WORKERS = 16
+_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _numbers = itertools.count()
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
@@ -88,7 +90,7 @@ class Order:
 
     def __init__(self, source: Iterable[Any], batched: bool, lookahead: int | None) -> None:
         self._batches = iter(source)
-        self._batched = batched
+        self.batched = batched
         self.lookahead = lookahead
         self._ready: list[Any] = []
         self._ready_from = 0
@@ -108,8 +110,8 @@ class Order:
     def _read(self, batches: int, indices: int) -> None:
         for batch in itertools.islice(self._batches, batches):
             batches -= 1
-            self._ready.append(_plain_batch(batch) if self._batched else _plain(batch))
-            if (indices := indices - (len(self._ready[-1]) if self._batched else 1)) <= 0:
+            self._ready.append(_plain_batch(batch) if self.batched else _plain(batch))
+            if (indices := indices - (len(self._ready[-1]) if self.batched else 1)) <= 0:
                 return
         if batches:
             self.length = self._ready_from + len(self._ready)
@@ -117,7 +119,7 @@ class Order:
     def between(self, start: int, stop: int, kept_from: int | None = None) -> list[Any]:
         """Forgets the batches before `kept_from`, or else before `start`. It reads one further, to know of an end."""
         while True:
-            passed = min((start if kept_from is None else kept_from) - self._ready_from, len(self._ready))
+            passed = min(max(0, (start if kept_from is None else kept_from) - self._ready_from), len(self._ready))
             del self._ready[:passed]
             self._ready_from += passed
             if self.length is not None or self._ready_from + len(self._ready) > stop:
@@ -167,6 +169,11 @@ class Sampling:
         for name, generator in self._own_generators().items():
             _set_state(generator, states.get(name) or _state(generator))
         return list(map(_plain_batch if self._batched else _plain, first))
+
+    @property
+    def drops_by_default(self) -> bool:
+        """Whether it is known to have a new order in each epoch, or to drop an incomplete batch."""
+        return any(isinstance(layer, _RANDOM_SAMPLERS) or getattr(layer, "drop_last", False) for layer in self._layers)
 
     @property
     def replicas(self) -> int | None:

@@ -224,6 +224,15 @@ class TorchLoader(Loader):
             plan = plans.in_samplers_order(self, seed, False, self._sampling.peek(_CHECKED_BATCHES))
         return plan, self._forks()
 
+    def _drops_by_default(self) -> bool:
+        """It builds no plan, which would draw the seed."""
+        self._follow_samplers()
+        if self._is_pipeline:
+            return super()._drops_by_default()
+        if self._sampling is not None:
+            return self._sampling.drops_by_default
+        return self._shuffle or self.drop_last
+
     def _length(self) -> int:
         self._follow_samplers()
         if self._sampling is not None:
@@ -431,7 +440,10 @@ class TorchLoader(Loader):
         if self._sampling is not None:
             runs = (self._run, self._run and self._run.before) if not state["after_end"] else ()
             run = next((run for run in runs if isinstance(run, SampledEpoch) and run.number == state["epoch"]), None)
-            memo = run.memo if run else self._loaded_memo if state["position"] else self._sampling.memo_between_epochs()
+            if run is not None:
+                memo = run.memo_at(state["position"])
+            else:
+                memo = self._loaded_memo if state["position"] else self._sampling.memo_between_epochs()
         if self._history is not None:
             memo = {"shards": self._shard_count(), "peeks": self._peeks}
             if self._connector.inline or self.persistent_workers:

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 
+from dataservice import numa
 from dataservice.client.ranks import Share
 from dataservice.client.read import handed_back
 from dataservice.client.read.core.claim_policy import ClaimPolicy
@@ -46,7 +47,7 @@ class RemoteEpoch:
         if options.shared:
             stride = options.share.consumers
             phase = (position + options.share.index) % stride
-            chunks = self.readers.read(RoundRobinPolicy(log, recorder, stride, phase), settings)
+            chunks = self.readers.read(RoundRobinPolicy(log, recorder, stride, phase, options.share.index), settings)
         elif options.ends_in_client(log.plan):
             chunks = self._stage_in_client(settings, log, recorder)
         else:
@@ -61,7 +62,9 @@ class RemoteEpoch:
         stages = len(plan.stages) - 1 if options.ends_in_client(plan) else len(plan.stages)
         copies = max(1, len(links.tasks())) if one_worker_each else 1
         budget = 0 if options.prefetch_bytes is None else max(1, options.prefetch_bytes // (stages * copies))
-        return ReaderSettings(self.client, skips, links.transport, budget, one_worker_each, self.stuck_seconds)
+        return ReaderSettings(
+            self.client, skips, links.transport, budget, one_worker_each, self.stuck_seconds, numa.node_of_rank()
+        )
 
     def _rank_slice(self, options: ReadOptions, ranks: range, log: SplitLog, position: int, skips: SkipLog) -> Chunks:
         """The job computes only this machine's elements, and its ranks share those as a round robin of their own."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from dataservice.dataset.plan.stage import BoundaryWithOwnStage, Stage
 from dataservice.dataset.primitives.addresses import ENDLESS, Address
-from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.boundary import Boundary, Spread
 from dataservice.dataset.steps.file_order import InterleaveIndexedFiles
 from dataservice.dataset.steps.index import DeclareLength, Shuffle
 from dataservice.dataset.steps.merge import Repeat
@@ -22,7 +22,7 @@ from dataservice.errors import FailedPrecondition, InvalidArgument
 SEQUENCE_VERSION = 2
 
 _KEPT_VARIANTS = 3
-_NEW_IN_VERSION_2 = (Fetch, InterleaveIndexedFiles, Revised)
+_NEW_IN_VERSION_2 = (Fetch, InterleaveIndexedFiles, Revised, Spread)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +64,10 @@ class Plan:
             else:
                 step.splits_read = sum(source.splits_read for source in inputs)
         self.last = self.stages[self._add_stage(self.steps[-1])]
+        self._has_shorter_splits = sequence > 1 and self.last.split_length > 1 and self.last.may_split_by_batch
+        """Than in sequence version 1."""
+        if self._has_shorter_splits:
+            self.last.split_length = 1
         for step in reversed(self.steps):
             for source in step.inputs:
                 source.tolerant = (step.tolerant and not step.stops_failures) or step.catches_failures
@@ -169,7 +173,7 @@ class Plan:
 
     def in_sequence(self, sequence: int) -> "Plan":
         """The variant that gives the order of that sequence version. The plan itself if its order is the same."""
-        if sequence >= self.sequence or not self._has_steps_of_version_2:
+        if sequence >= self.sequence or not (self._has_steps_of_version_2 or self._has_shorter_splits):
             return self
         return self.variant(json.dumps({"floor": 0, "carried": {}, "draws": {}, "sequence": sequence}))
 
@@ -245,8 +249,9 @@ class Plan:
         if stage is self.last and self.ends_in_client:
             return "in the client"
         count = "" if stage.split_count is None else f"{stage.split_count:,} "
+        samples = stage.split_length * stage.head.weight
         where = f"on workers, with {gpus} GPU{'s' if gpus > 1 else ''} each" if (gpus := stage.gpus) else "on workers"
-        return f"{where}: {count}splits of {stage.split_length * stage.head.weight:,} samples"
+        return f"{where}: {count}splits of {samples:,} sample{'s' if samples > 1 else ''}"
 
 
 class _Text(str):
@@ -267,7 +272,7 @@ def in_version_1(step: Step) -> Step:
     if isinstance(step, Revised):
         return Plan.from_outline(step.former, step.code).steps[-1]
     inputs = tuple(map(in_version_1, step.inputs))
-    if isinstance(step, InterleaveIndexedFiles):
+    if isinstance(step, (InterleaveIndexedFiles, Spread)):
         return inputs[0]
     return step if inputs == step.inputs else dataclasses.replace(step, inputs=inputs)
 

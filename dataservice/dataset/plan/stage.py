@@ -15,6 +15,7 @@ from dataservice.dataset.primitives.failure import USER_ERRORS, Failure, name_sa
 from dataservice.dataset.primitives.inputs import Skip
 from dataservice.dataset.primitives.observer import Items
 from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.steps.batching import Batch
 from dataservice.dataset.steps.boundary import Boundary, own_steps
 from dataservice.dataset.steps.gpu import GpuMap
 from dataservice.dataset.steps.index import divide_up
@@ -60,7 +61,7 @@ class Stage:
         self.has_setup = any(isinstance(step, Map) and step.has_setup for step in self.steps)
         self.gpus = max((step.gpus for step in self.steps if isinstance(step, GpuMap)), default=0)
         self._reads_ahead = any(step.reads_ahead and step.counted for step in self.steps)
-        threaded = any(isinstance(step, Map) and step.threads > 1 and step.counted for step in self.steps)
+        threaded = any(isinstance(step, Map) and step.is_threaded and step.counted for step in self.steps)
         self.overlaps = threaded and not self._reads_ahead
         """Whether a split's calls start while the last ones of the split before are still waiting."""
         self._limits = {step.number: step.limit for step in self.tail if isinstance(step, IgnoreErrors)}
@@ -69,6 +70,10 @@ class Stage:
         usual = LONG_SPLIT_SIZE if any(step.wants_long_splits for step in self.tail) else SPLIT_SIZE
         self.split_length = divide_up(min(resplits, default=split_size or usual), self.head.weight)
         """How many positions of `head` make a split."""
+        has_given_size = split_size is not None or bool(resplits)
+        gives_batches = not self.tail and any(isinstance(step, Batch) for step in self.steps)
+        self.may_split_by_batch = gives_batches and not (has_given_size or any(s.works_by_split for s in self.steps))
+        """Whether a split is one batch, if this is the last stage."""
         self.seed_number = number
         self.floor = 0
         """Both differ only after a resume with a change: the number that it had, and its first position since."""

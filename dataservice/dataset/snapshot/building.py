@@ -77,7 +77,7 @@ def snapshot_after(step: Step, options: Options, path: Any, version: Any) -> Ste
 
 
 def _snapshot(step: Step, options: Options, folder: str, version: str | int | None) -> Step:
-    plan = Plan.of(step, dataclasses.replace(options, epoch=None))
+    plan = Plan.of(step, dataclasses.replace(options, epoch=None), sequence=1)  # stored splits keep their lengths
     fingerprints = Fingerprints()
     steps = digest_of(plan)
     key = _digest(FORMAT, _KEY_VERSION, steps, code_digests(plan, fingerprints), version)

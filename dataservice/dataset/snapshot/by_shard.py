@@ -64,7 +64,7 @@ class Unfinished(Exception):
 def filling_plan(snapshot: StagedSnapshot) -> Plan:
     """Each of its elements is a list with one None for every further element that is stored."""
     filler = dataclasses.replace(snapshot, only_fills=True)
-    return Plan.of(Batch(inputs=(filler,), size=_COUNTED_AT_ONCE, drop_remainder=False), Options())
+    return Plan.of(Batch(inputs=(filler,), size=_COUNTED_AT_ONCE, drop_remainder=False), Options(), sequence=1)
 
 
 def counted_chunks(stage: StoredStage, address: Address) -> Iterator[Chunk]:

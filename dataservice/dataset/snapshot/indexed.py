@@ -77,6 +77,11 @@ class Snapshot(Stored):
     unsigned = ("folder", "key", "before")
 
     @property
+    def works_by_split(self) -> bool:
+        """A missing split is computed whole, by each executor that wants a part of it."""
+        return True
+
+    @property
     def label(self) -> str:
         return f"snapshot({self.folder})"
 

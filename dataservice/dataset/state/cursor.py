@@ -22,6 +22,7 @@ from dataservice.dataset.primitives.addresses import Address, Passes
 from dataservice.dataset.primitives.inputs import BEGINNING, Inputs, Start, Stream
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.state.trace import Trace
+from dataservice.dataset.steps.batching import Batch
 from dataservice.dataset.steps.boundary import Boundary
 from dataservice.dataset.steps.index import Shuffle
 from dataservice.dataset.steps.merge import Merge, Repeat, Segment
@@ -82,6 +83,8 @@ class Walk:
         self._failed: set[str] = set()
         self.mixes: dict[str, Any] = {}
         """By path, a named mix's span, with its members' offsets at the low end."""
+        self.batch_inputs: dict[int, int] = {}
+        """By the number of a `batch` that is not indexed: the length of its input, or ENDLESS if that is far off."""
         self.finished_shards: list[Address] = []
         self.passes: list[tuple[Address, Passes]] = []
         """The passes under way, each with the stream whose stage repeats."""
@@ -160,7 +163,9 @@ class Walk:
             return self.position(step.address(scope), span, member)
         if isinstance(step, Merge):
             return self._merge(step, span, scope, member)
-        inner = span.moved(*step.span(span.low, span.high))
+        inner = span.moved(*step.span_within(span.low, span.high, scope))
+        if isinstance(step, Batch):
+            self.batch_inputs[step.number] = step.input_length(scope)
         scope = step.inner(scope)
         if inner != span:
             inner = inner._replace(shuffled=span.shuffled or isinstance(step, Shuffle))

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import SEQUENCE_VERSION, Plan
 from dataservice.dataset.plan.signature import Signature, difference, final_batch, signature_of
 from dataservice.dataset.state.cursor import starts_of
 from dataservice.dataset.state.migration import is_of_refused_form
 from dataservice.dataset.state.remix import Remix
 from dataservice.dataset.state.split_log import SplitLog
+from dataservice.dataset.steps.batch_edges import BatchEdges
+from dataservice.dataset.steps.step import Step
 from dataservice.errors import FailedPrecondition, InvalidArgument
 
 logger = logging.getLogger("dataservice")
@@ -53,13 +56,18 @@ def place_at(split_log: SplitLog, position: int, origin: Place) -> Place:
     exact, walk = split_log.at(position, exactly=True)
     cursor = exact if plan.last.tail else split_log.at(position)[0]
     extra: dict[str, Any] = {}
-    if (batch := final_batch(plan)) is not None and batch.carried:
-        extra["members"] = batch.span(position, position)[0]
+    changes = last_round.changes_at(plan, origin.changes, position, walk.batch_inputs)
+    if changes is None:
+        return Place(origin.epoch + 1, after_end=True)
+    if changes and (batch := final_batch(plan)) is not None and (carried := _carried(changes, plan, batch)):
+        extra["members"] = BatchEdges(batch.size, *carried).uncut_start(position)
     if walk.mixes:
         extra |= {"exact": exact, "mixes": walk.mixes, "draws": plan.draws}
-    return Place(
-        origin.epoch, position, False, cursor, walk.checks, plan.changes, origin.dormant, extra, origin.repeats
-    )
+    return Place(origin.epoch, position, False, cursor, walk.checks, changes, origin.dormant, extra, origin.repeats)
+
+
+def _carried(changes: str, plan: Plan, step: Step) -> Any:
+    return json.loads(changes)["carried"].get(plan.paths[step.number])
 
 
 def verify(split_log: SplitLog, origin: Place) -> None:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dataservice._native import loops, routing
 from dataservice._native.collate import Collator
 from dataservice.dataset.primitives import executor_hook
-from dataservice.dataset.primitives.addresses import ENDLESS, Positions, Reach
+from dataservice.dataset.primitives.addresses import ENDLESS, Positions, Reach, static_reach
 from dataservice.dataset.primitives.columns import Table
 from dataservice.dataset.primitives.failure import USER_ERRORS, Failure
 from dataservice.dataset.primitives.padding import pad
 from dataservice.dataset.primitives.scope import Scope
-from dataservice.dataset.steps.index import divide_up
+from dataservice.dataset.steps.batch_edges import BatchEdges
 from dataservice.dataset.steps.mapping import FlatMap
 from dataservice.dataset.steps.step import Step
 
@@ -23,7 +25,7 @@ from dataservice.dataset.steps.step import Step
 class Batch(Step):
     """`code` is the user's `collate`, if `name` is not empty.
 
-    `carried` is the first batch of this size, and the position of its first member.
+    `carried` holds fields of its `BatchEdges`.
     """
 
     size: int
@@ -31,7 +33,7 @@ class Batch(Step):
     name: str = ""
 
     def __post_init__(self) -> None:
-        self._lead: int = self.carried[1] - self.carried[0] * self.size if self.carried else 0
+        self.edges = BatchEdges(self.size, *(self.carried or ()))
         super().__post_init__()
         self.weight *= self.size
 
@@ -47,27 +49,35 @@ class Batch(Step):
         return bool(self.name)
 
     def _length_from(self, length: int) -> int:
-        return self._whole(length) if self.drop_remainder else max(0, divide_up(length - self._lead, self.size))
+        return self.edges.certain_count(length) if self.drop_remainder else self.edges.count(length)
 
-    def _whole(self, length: int) -> int:
-        return max(0, (length - self._lead) // self.size)
-
-    def _input_length(self, scope: Scope) -> int:
+    def input_length(self, scope: Scope) -> int:
+        """ENDLESS until `reach` has come to the end."""
         length = self.input.length if self.indexed else scope.inputs.recall(self, scope.address, ENDLESS)
         assert length is not None
         return length
 
+    def _members(self, positions: Positions, length: int, most: int) -> Positions:
+        """The first `most` members of each of these batches."""
+        edges = self.edges
+        if edges.is_regular(length):
+            return routing.members(positions, self.size, edges.lead, most, length)
+        ranges = (edges.members(position, length)[:most] for position in positions.tolist())
+        return np.fromiter(itertools.chain.from_iterable(ranges), np.int64)
+
     def locate(self, positions: Positions, scope: Scope) -> Positions:
-        return routing.members(positions, self.size, self._lead, self.size, self._input_length(scope))
+        return self._members(positions, self.input_length(scope), self.size)
 
     def origins(self, positions: Positions, scope: Scope) -> Positions:
-        return self.input.origins(routing.members(positions, self.size, self._lead, 1, ENDLESS), scope)
+        length = self.input_length(scope) if self.edges.ranks else ENDLESS
+        return self.input.origins(self._members(positions, length, 1), scope)
 
     def _reach(self, upto: int, scope: Scope) -> Reach:
-        ready, ended = self.input.reach(self._lowest_needed(upto), scope)
+        ready, ended = self.input.reach(self.edges.needed_for(upto), scope)
         if ended:
             scope.inputs.note(self, scope.address, ready)
-        return Reach(self._length_from(ready) if ended else min(self._whole(ready), upto), ended)
+            return static_reach(self._length_from(ready), upto)
+        return Reach(min(self.edges.certain_count(ready), upto), False)
 
     def _release(self, position: int, scope: Scope) -> None:
         super()._release(position, scope)
@@ -75,40 +85,46 @@ class Batch(Step):
             scope.inputs.forget(self, scope.address)
 
     def _lowest_needed(self, position: int) -> int:
-        return max(0, position * self.size + self._lead)
+        return self.edges.earliest_start(position)
 
     def span(self, low: int, high: int) -> tuple[int, int]:
-        return self._lowest_needed(low), self._lowest_needed(high)
+        return self.edges.uncut_start(low), self.edges.uncut_start(high)
+
+    def span_within(self, low: int, high: int, scope: Scope) -> tuple[int, int]:
+        length = self.input_length(scope)
+        return self.edges.start(low, length), self.edges.start(high, length)
+
+    def _each_members(self, positions: Positions, length: int) -> list[range]:
+        edges = self.edges
+        if not edges.is_regular(length):
+            return [edges.members(position, length) for position in positions.tolist()]
+        starts = (positions * self.size + edges.lead).tolist()
+        return [range(start, min(start + self.size, length)) for start in starts]
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        length = self._input_length(scope)
         collate = self._collate()
         table = self.input.table if collate is None else None
         if table is not None and table.gathers:
             yield from self._gather(table, positions, scope)
             return
         elements = self.input.read(self.locate(positions, scope), scope)
-        for position in positions.tolist():
-            first = position * self.size + self._lead
-            members = range(first, min(first + self.size, length))
+        for members in self._each_members(positions, self.input_length(scope)):
             if collate is None:
                 yield self._stack(elements, members, scope)
             else:
                 yield self._call(collate, list(itertools.islice(elements, len(members))), members, scope)
 
     def _gather(self, table: Table, positions: Positions, scope: Scope) -> Iterator[Any]:
-        length = self._input_length(scope)
         arena = scope.arena if self.writes_output else None
         rows = self.input.origins(self.locate(positions, scope), scope)
         start = 0
-        for position in positions.tolist():
-            first = position * self.size + self._lead
-            stop = start + min(self.size, length - first)
+        for members in self._each_members(positions, self.input_length(scope)):
+            stop = start + len(members)
             executor_hook.installed().note_sample(rows[start])
             try:
                 batch = table.batch(rows[start:stop], arena)
             except Exception as error:
-                batch = self.fail(error, [first], scope)
+                batch = self.fail(error, [members.start], scope)
             yield batch
             start = stop
 

@@ -50,6 +50,14 @@ class Boundary(Step):
         scope.inputs.release(self.address(scope), position)
 
 
+class Spread(Boundary):
+    """The boundary that a plan puts before a `map` which follows `map_split` or buckets."""
+
+    @property
+    def label(self) -> str:
+        return f"stage {self.stage}"
+
+
 def positional(step: Step) -> Step:
     """The step itself, or a new stage after it if its count is lost."""
     return step if step.counted else Boundary(inputs=(step,))

@@ -15,12 +15,15 @@ from dataservice._native.keys import derive
 from dataservice._native.loops import Mapped
 from dataservice.dataset.primitives import call_draws, executor_hook, file_reads, seeding
 from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.concurrency import MOST_CALLS
 from dataservice.dataset.primitives.failure import USER_ERRORS, Failure
 from dataservice.dataset.primitives.observer import Items
 from dataservice.dataset.primitives.scope import Scope
-from dataservice.dataset.primitives.threads import Call, Threads
+from dataservice.dataset.primitives.threads import AutoThreads, Call, Threads
 from dataservice.dataset.steps.boundary import own_steps
 from dataservice.dataset.steps.step import Step
+
+AUTO_THREADS = 0
 
 _CALLS_AHEAD_PER_THREAD = 4
 _SLOW_CALL_SECONDS = 0.1
@@ -73,11 +76,19 @@ class Map(CallStep):
         if self.random:
             self._take_rank("random_map")
         self._extra: tuple[Any, ...] | None = None
-        self._pools: dict[int, Threads] = {}
+        self._pools: dict[int, Threads | AutoThreads] = {}
+
+    @property
+    def is_threaded(self) -> bool:
+        return self.threads != 1
+
+    @property
+    def works_by_split(self) -> bool:
+        return self.is_threaded
 
     @property
     def label(self) -> str:
-        threads = f", threads={self.threads}" if self.threads > 1 else ""
+        threads = f", threads={self.threads or 'auto'}" if self.is_threaded else ""
         return f"{'random_map' if self.random else 'map'}({self.name}{threads})"
 
     @property
@@ -87,7 +98,7 @@ class Map(CallStep):
 
     @property
     def reads_ahead(self) -> bool:
-        return self.threads > 1 and any(step.may_draw for step in own_steps(self.input))
+        return self.is_threaded and any(step.may_draw for step in own_steps(self.input))
 
     def prepare(self) -> None:
         if self._extra is None:
@@ -156,16 +167,18 @@ class Map(CallStep):
 
     def _call_in_threads(self, items: Items, scope: Scope) -> Items:
         if os.getpid() not in self._pools:  # a forked child needs its own
-            self._pools = {os.getpid(): Threads(self.threads)}
+            self._pools = {os.getpid(): AutoThreads() if self.threads == AUTO_THREADS else Threads(self.threads)}
         function = self._call_with_draws
         arguments = self._threaded_arguments(scope)
         # After a crash, calls run one at a time. The input is still read as far ahead, since it may draw.
         one_by_one = executor_hook.installed().one_by_one
         submit = _deferred if one_by_one else self._pools[os.getpid()].submit
         calls: collections.deque[tuple[int, Call | Failure]] = collections.deque()
+        # The steps around this one may draw, so the distance must not depend on the threads that "auto" has chosen.
+        ahead = (self.threads or MOST_CALLS) * _CALLS_AHEAD_PER_THREAD
         try:
             while True:
-                for position, element in itertools.islice(items, self.threads * _CALLS_AHEAD_PER_THREAD - len(calls)):
+                for position, element in itertools.islice(items, ahead - len(calls)):
                     failed = type(element) is Failure
                     calls.append((position, element if failed else submit(function, element, *arguments(position))))
                 if not calls:

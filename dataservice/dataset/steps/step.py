@@ -135,6 +135,11 @@ class Step:
         return False
 
     @property
+    def works_by_split(self) -> bool:
+        """Whether it works on many samples of a split at once, and so would suffer from a split of one small batch."""
+        return False
+
+    @property
     def splits_before(self) -> int:
         """In a variant that numbers the rest of an epoch from 0: how many splits this rank has had before."""
         return 0
@@ -220,6 +225,10 @@ class Step:
     def span(self, low: int, high: int) -> tuple[int, int]:
         """In its inputs: where reading starts again at `low`, and how far the positions below `high` reach."""
         return low, high
+
+    def span_within(self, low: int, high: int, scope: Scope) -> tuple[int, int]:
+        """`span`, once `reach` has been asked for `high`. For a step whose positions depend on its input's end."""
+        return self.span(low, high)
 
     def inner(self, scope: Scope) -> Scope:
         """The scope of its inputs."""

@@ -6,11 +6,17 @@ of the two to finish wins, and the other is *abandoned*.
 
 An executor is *renewed* when it holds state that the next run must not see: its process is stopped, and the next run
 forks another.
+
+No event looks at every executor. The pool keeps the idle ones in order, and beside them those that may take a second
+run. An executor that computes a split for a client on a known NUMA node keeps to that node from then on, and is
+preferred for that node's clients. A node gets no more such executors than it has cores.
 """
 
+import bisect
 import collections
+import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -70,11 +76,10 @@ class Executor:
     sample: int = 0
     """Its current sample at the latest tick."""
     sample_since: float = 0.0
-
-    def forget_process(self) -> None:
-        self.has_process = self.is_stopping = self.is_stale = False
-        self.epoch = self.shard_epoch = None
-        self.prepared.clear()
+    node: int | None = None
+    """The NUMA node that its process keeps to."""
+    listed_in: list[int] | None = None
+    """The list of idle executors that has its position."""
 
 
 class PoolContext(NamedTuple):
@@ -86,6 +91,7 @@ class PoolContext(NamedTuple):
     numbers: "itertools.count[int]"
     running: dict[ExecutorId, Executor]
     """The executors that have a process, also those of retired pools."""
+    node_cores: Mapping[int, int]
 
 
 class Pool:
@@ -105,11 +111,43 @@ class Pool:
         self.devices: list[str] = []
         self.refusal = ""
         self.executors: list[Executor] = []
+        self._busy: set[Executor] = set()
+        self._idle: dict[int | None, list[int]] = collections.defaultdict(list)
+        """By node, the ascending positions of the executors that can start a run now."""
+        self._with_short_run: dict[Executor, None] = {}
+        """The executors with one run, which was expected to end soon."""
+        self._kept_to: collections.Counter[int | None] = collections.Counter()
 
     def add_executors(self, count: int) -> None:
         """The first starts at once, so that the dataset is loaded before a reader asks."""
         self.executors = [Executor(self, next(self._context.numbers), position) for position in range(count)]
+        for executor in self.executors:
+            self.note_change(executor)
         self._start_process(self.executors[0])
+
+    def note_change(self, executor: Executor) -> None:
+        """After each change of its runs, its process or its node."""
+        if executor.listed_in is not None:
+            del executor.listed_in[bisect.bisect_left(executor.listed_in, executor.position)]
+            executor.listed_in = None
+        self._with_short_run.pop(executor, None)
+        if executor.runs:
+            self._busy.add(executor)
+            if len(executor.runs) == 1 and self._ends_soon(executor):
+                self._with_short_run[executor] = None
+            return
+        self._busy.discard(executor)
+        if not executor.is_stopping:
+            executor.listed_in = self._idle[executor.node]
+            bisect.insort(executor.listed_in, executor.position)
+
+    def forget_process(self, executor: Executor) -> None:
+        executor.has_process = executor.is_stopping = executor.is_stale = False
+        executor.epoch = executor.shard_epoch = None
+        executor.prepared.clear()
+        self._kept_to[executor.node] -= 1
+        executor.node = None
+        self.note_change(executor)
 
     def _start_process(self, executor: Executor) -> None:
         executor.has_process = True
@@ -129,14 +167,12 @@ class Pool:
     def stop_process(self, executor: Executor) -> None:
         if executor.has_process and not executor.is_stopping:
             executor.is_stopping = True
+            self.note_change(executor)
             self._queue.append(commands.StopExecutor(executor.number))
-
-    def idle_executors(self) -> list[Executor]:
-        return [executor for executor in self.executors if not executor.runs]
 
     @property
     def busy_count(self) -> int:
-        return sum(bool(executor.runs) for executor in self.executors)
+        return len(self._busy)
 
     # Starting runs
 
@@ -153,14 +189,59 @@ class Pool:
         if self._dataset.fixed_executors:
             self._start_in_turn(candidates)
             return
-        room = most_busy - self.busy_count
-        for executor in self.executors:
-            if candidates and room > 0 and not executor.runs:
-                self._start_next(executor, candidates)
-                room -= len(executor.runs)
-        for executor in self.executors:
-            if candidates and room >= 0 and len(executor.runs) == 1:
-                self._start_next(executor, candidates)
+        waiting = self._start_each(candidates, most_busy, may_queue=False)
+        if waiting and self.busy_count <= most_busy:
+            self._start_each(waiting, most_busy, may_queue=True)
+
+    def _start_each(self, candidates: list[_Candidate], most_busy: int, may_queue: bool) -> list[_Candidate]:
+        """Starts runs, the most urgent first. Returns the candidates that lack only an executor."""
+        heap = [(_urgency(candidate), number, candidate) for number, candidate in enumerate(candidates)]
+        heapq.heapify(heap)
+        waiting = []
+        while heap:
+            _, number, candidate = heapq.heappop(heap)
+            session, stream = candidate
+            length = session.run_length(stream)
+            if not length:
+                continue
+            executor = self._busy_executor_for(stream) if may_queue else self._idle_executor_for(candidate, most_busy)
+            if executor is not None and self._make_ready(executor, stream):
+                self._start(executor, session, stream, stream.start(length))
+            elif executor is None or stream.executor is not None:
+                waiting.append(candidate)
+                continue
+            else:
+                self._with_short_run.pop(executor, None)
+            if stream.queue:
+                heapq.heappush(heap, (_urgency(candidate), number, candidate))
+        return waiting
+
+    def _idle_executor_for(self, candidate: _Candidate, most_busy: int) -> Executor | None:
+        session, stream = candidate
+        if self.busy_count >= most_busy:
+            return None
+        if stream.executor is not None:
+            return self._owner_of(stream, runs=0)
+        node = session.node_of(stream.queue[0].first) if stream is session.root else None
+        preferred = () if node is None else self._idle[node] or self._idle[None]
+        firsts = preferred[:1] or [positions[0] for positions in self._idle.values() if positions]
+        return self.executors[min(firsts)] if firsts else None
+
+    def _busy_executor_for(self, stream: LeasedStream) -> Executor | None:
+        if stream.executor is not None:
+            return self._owner_of(stream, runs=1)
+        while self._with_short_run:
+            executor = next(iter(self._with_short_run))
+            if self._ends_soon(executor):
+                return executor
+            del self._with_short_run[executor]
+        return None
+
+    def _owner_of(self, stream: LeasedStream, runs: int) -> Executor | None:
+        """The executor that has the shard open, if it has so many runs. A pool's executors have consecutive numbers."""
+        assert stream.executor is not None
+        owner = self.executors[stream.executor - self.executors[0].number]
+        return owner if len(owner.runs) == runs else None
 
     def _ends_soon(self, executor: Executor) -> bool:
         """A second run is queued behind a short one, so that the executor does not wait for the worker.
@@ -170,24 +251,6 @@ class Pool:
         run = executor.runs[0]
         short = 2 * run.stream.pace.run_seconds
         return 0 < run.expected_seconds < short and self._clock() - executor.began_at <= 4 * short
-
-    def _start_next(self, executor: Executor, candidates: list[_Candidate]) -> None:
-        """Removes the candidates that run out of splits or room, so that the next executor need not ask them."""
-        is_behind_long_run = bool(executor.runs) and not self._ends_soon(executor)
-        for candidate in sorted(candidates, key=_urgency) if len(candidates) > 1 else candidates[:]:
-            session, stream = candidate
-            is_own_shard = stream.executor == executor.number
-            if not is_own_shard and (stream.executor is not None or is_behind_long_run):
-                continue
-            length = session.run_length(stream)
-            if not length:
-                candidates.remove(candidate)
-                continue
-            if self._make_ready(executor, stream):
-                self._start(executor, session, stream, stream.start(length))
-            if not stream.queue:
-                candidates.remove(candidate)
-            return
 
     def _start_in_turn(self, candidates: list[_Candidate]) -> None:
         """Shard n and split n go to executor n, counted round. A stage without user code goes to any."""
@@ -219,7 +282,8 @@ class Pool:
         return not executor.is_stopping
 
     def _start(self, executor: Executor, session: LocalSession, stream: LeasedStream, work: Work) -> Run:
-        slot = self.task.slots.take(stream.address.stage, executor.number)
+        node = self._new_node(executor, session.node_of(work.first) if stream is session.root else None)
+        slot = self.task.slots.take(stream.address.stage, executor.number, executor.node)
         run = Run(session, stream, work, slot, expected_seconds=len(work) * stream.pace.seconds)
         if not executor.has_process:
             self._start_process(executor)
@@ -230,8 +294,17 @@ class Pool:
         if not executor.runs:
             executor.began_at = self._clock()
         executor.runs.append(run)
-        self._queue.append(commands.StartRun(executor.number, _message_of(run), slot.address))
+        self.note_change(executor)
+        self._queue.append(commands.StartRun(executor.number, _message_of(run, node), slot.address))
         return run
+
+    def _new_node(self, executor: Executor, node: int | None) -> int | None:
+        """Returns the node if the executor is to keep to it from now on."""
+        if node is None or executor.node is not None or self._kept_to[node] >= self._context.node_cores.get(node, 0):
+            return None
+        self._kept_to[node] += 1
+        executor.node = node
+        return node
 
     # Late and needless runs
 
@@ -239,7 +312,7 @@ class Pool:
         """For a reader that waits: runs again, on idle executors, what is in or behind a late run."""
         if self._dataset.fixed_executors or self._dataset.template:  # PyTorch never fetches a sample twice
             return
-        idle = self.idle_executors()
+        idle = [executor for executor in self.executors if not executor.runs]
         for executor in [executor for executor in self.executors if self._is_late(executor)]:
             for run in executor.runs:
                 if idle and run.session is session and _may_duplicate(run) and self._make_ready(idle[-1], run.stream):
@@ -323,7 +396,7 @@ def _urgency(candidate: _Candidate) -> tuple[bool, bool, bool, int]:
     return session.is_early, not is_awaited, is_root, rank
 
 
-def _message_of(run: Run) -> Command:
+def _message_of(run: Run, node: int | None) -> Command:
     session = run.session
     work = run.work
     budget = session.budget if run.stream is session.root else session.inputs_budget
@@ -344,5 +417,6 @@ def _message_of(run: Run) -> Command:
         one_by_one=bool(work.crashes),
         timeout_seconds=session.task.description.timeout_seconds,
         order=session.order[work.first : work.stop],
+        numa_node=node,
     )
     return Command(run=message)

@@ -7,7 +7,7 @@ a slot that anybody else is reading is never lent as owned.
 
 from dataclasses import dataclass, field
 
-from dataservice._protos.worker_pb2 import GetElementResponse
+from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.wire.messages import Selection
 from dataservice.worker.core import commands
 from dataservice.worker.core.commands import Commands, ReaderId
@@ -36,6 +36,10 @@ class Reader:
         self._has_left = False
         self._loans: dict[int, _Loans] = {}
         """By task."""
+
+    def numa_node(self, subscribe: GetElementRequest.Subscribe) -> int | None:
+        """That of a subscriber on this host."""
+        return subscribe.numa_node if self._shares_memory and subscribe.HasField("numa_node") else None
 
     # Sending
 
@@ -75,13 +79,16 @@ class Reader:
         else:
             del self._loans[command.task_id]
 
+    def may_borrow(self, task_id: int, slot: Slot) -> bool:
+        loans = self._loans.get(task_id)
+        return loans is not None and loans.has_file and not slot.has_own_file
+
     def _lend(self, response: GetElementResponse, slot: Slot, owned: bool) -> bool:
         """Returns False if the slot cannot be lent to this reader."""
-        loans = self._loans.get(response.task_id)
-        if loans is None or not loans.has_file or slot.has_own_file:
+        if not self.may_borrow(response.task_id, slot):
             return False
         slot.pin_for_reader()
-        loans.slots.setdefault(slot.address.number, []).append(slot)
+        self._loans[response.task_id].slots.setdefault(slot.address.number, []).append(slot)
         response.slot = slot.address.number
         response.slot_bytes = slot.size
         response.read_only = not owned

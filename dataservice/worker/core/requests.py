@@ -8,9 +8,10 @@ from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from dataservice.executor.verdict import ReadsVerdict
 from dataservice.wire.messages import Selection, address_of
+from dataservice.worker.core.frame_groups import FrameCache
 from dataservice.worker.core.readers import Reader
 from dataservice.worker.core.session import LocalSession
-from dataservice.worker.core.shared_session import FrameCache, SharedSession, Subscriber
+from dataservice.worker.core.shared_session import SharedSession, Subscriber
 from dataservice.worker.core.sole_sessions import Pull, PullSession, PushSession, SplitRead
 from dataservice.worker.core.stuck_reports import StuckReports
 from dataservice.worker.core.task import LocalTask
@@ -46,8 +47,10 @@ class Requests:
             self._subscribe(reader, request, task)
         elif action == "read":
             self._read(task, request.read, Pull(reader, request.request_id))
-        else:
+        elif action != "ack_split":
             self._hear_from_subscriber(reader, request, action)
+        elif not self._ack(request):
+            return
         self._tasks.advance(*self._tasks.pools.of(task))
 
     def _find(self, request: GetElementRequest) -> tuple[LocalSession | None, Subscriber | None]:
@@ -105,6 +108,7 @@ class Requests:
         session.budget = subscribe.budget_bytes
         session.inputs_budget = subscribe.inputs_budget_bytes
         session.transport = subscribe.transport or "auto"
+        session.numa_node = reader.numa_node(subscribe)
         session.was_early |= subscribe.early
         session.is_early &= subscribe.early
         if isinstance(session, SharedSession) and request.session not in session.subscribers:
@@ -119,9 +123,7 @@ class Requests:
         session, subscriber = self._find(request)
         if session is None:
             return
-        if action == "ack_split":
-            self._ack(session, subscriber, request.ack_split)
-        elif action == "begun":
+        if action == "begun":
             reader.tell(_fresh(request))
         elif action == "awaited":
             self._help_waiting_reader(reader, request, session)
@@ -137,14 +139,19 @@ class Requests:
             if action == "close" and subscriber.session.is_spent:
                 self._tasks.close_session(session)
 
-    @staticmethod
-    def _ack(session: LocalSession, subscriber: Subscriber | None, first_split: int) -> None:
+    def _ack(self, request: GetElementRequest) -> bool:
+        """Returns whether that may let a run start. Among ranks, only the first ack of a frame does."""
+        session, subscriber = self._find(request)
+        if session is None:
+            return False
         if not session.is_early and not session.unchecked_reads.ByteSize():
             session.is_confirmed = True
+        before = session.passed, session.root.held_splits, session.floor_is_news
         if subscriber is not None:
-            subscriber.ack(first_split)
+            subscriber.ack(request.ack_split)
         elif isinstance(session, PushSession):
-            session.ack(first_split)
+            session.ack(request.ack_split)
+        return before != (session.passed, session.root.held_splits, session.floor_is_news)
 
     def _skip_passed(self, session: LocalSession, subscriber: Subscriber | None, passed: int) -> None:
         """Gives up the work on splits that the client has had from another task."""
@@ -159,7 +166,8 @@ class Requests:
     def _help_waiting_reader(self, reader: Reader, request: GetElementRequest, session: LocalSession) -> None:
         pools = self._tasks.pools.of(session.task)
         pools[0].duplicate_late_runs(session)
-        if any(pool.idle_executors() for pool in pools) and not session.task.is_draining:
+        session.tick()
+        if any(pool.busy_count < len(pool.executors) for pool in pools) and not session.task.is_draining:
             session.awaited = request.awaited
         if request.awaited.report:
             for pool in pools:

@@ -27,6 +27,7 @@ class RunResults:
         run = executor.runs.popleft()
         executor.prepared.add(run.stream.address.stage)
         executor.began_at = self._clock()
+        executor.pool.note_change(executor)
         self._account(executor, run, count)
         if count.HasField("reads") and run.session.is_early:
             run.session.unchecked_reads.MergeFrom(count.reads)
@@ -80,6 +81,7 @@ class RunResults:
         """Its runs start again elsewhere. A split that keeps killing executors becomes an error."""
         runs = list(executor.runs)
         executor.runs.clear()
+        executor.pool.note_change(executor)
         for run in runs:
             is_blamed = run is runs[0] and run.abandoned_at is None and not run.stream.is_finished
             if is_blamed:

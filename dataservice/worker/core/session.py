@@ -74,6 +74,8 @@ class LocalSession:
         self.inputs_budget = 0
         self.transport = "auto"
         self.compression = "auto"
+        self.numa_node: int | None = None
+        """Of its sole reader."""
         self.split_count: int | None = None
         """Known once every split has been leased."""
         self.closed_at: float | None = None
@@ -366,6 +368,16 @@ class LocalSession:
         self.task.report_end(self.wire_number, self.root.address_message, closed=True)
 
     # For the subclasses
+
+    def node_of(self, split: int) -> int | None:
+        """The NUMA node of the client that will read this split of the root, if that is known."""
+        return self.numa_node
+
+    def after_scheduling(self) -> None:
+        """All runs that may start have started."""
+
+    def tick(self) -> None:
+        pass
 
     def readers(self) -> list[Reader]:
         """The connections of its subscribers."""

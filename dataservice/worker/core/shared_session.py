@@ -5,11 +5,14 @@ worker's cache. A client that finds a frame gone is dismissed and joins another 
 up the rest.
 
 A subscriber *wants* ranges of splits: everything from its first split on, or the ranges that it has claimed. It is sent
-the counts of each wanted split, and only its own elements. A frame that only one subscriber can want is handed over
-whole, as in a `PushSession`.
+the counts of each wanted split, and only its own elements, group by group (`frame_groups.py`). A frame that only one
+subscriber can want is handed over whole, as in a `PushSession`.
 """
 
 import bisect
+import collections
+import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,55 +23,11 @@ from dataservice.dataset.state.trace import counts_of
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.wire.messages import Part, address_of, error_message
 from dataservice.wire.pace import RUNS_PER_EXECUTOR
+from dataservice.worker.core.frame_groups import FrameCache, FrameGroup, OpenRounds, SharedFrame, stop_of
 from dataservice.worker.core.readers import Reader
 from dataservice.worker.core.session import LocalSession
 from dataservice.worker.core.streams import HeldFrame
 from dataservice.worker.core.task import LocalTask
-
-CACHE_BYTES = 1 << 30
-
-_LEAST_BYTES = 1 << 16  # that a cached frame counts as, which bounds their number
-
-
-@dataclass(eq=False)
-class SharedFrame:
-    """A frame that subscribers may still want. It has a pin of its own on the slot."""
-
-    session: "SharedSession"
-    first_split: int
-    held: HeldFrame
-    part: Part
-    """The splits that no other frame has given."""
-    start: int | None
-    """The position of that part in the sequence, if it is known."""
-    unacked_splits: int
-    """Where clients claim splits, each is wanted only once."""
-    was_handed_over: bool = False
-
-
-def _stop_of(frame: SharedFrame) -> int:
-    return frame.part.stop
-
-
-class FrameCache:
-    """The frames of all jobs that one client has passed and another may want. The oldest go first."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self.bytes = 0
-        self._sizes: dict[SharedFrame, int] = {}
-
-    def add(self, frame: SharedFrame) -> None:
-        self._sizes[frame] = max(frame.held.slot.resident, _LEAST_BYTES)
-        self.bytes += self._sizes[frame]
-
-    def remove(self, frame: SharedFrame) -> None:
-        self.bytes -= self._sizes.pop(frame, 0)
-
-    def trim(self) -> None:
-        while self.bytes > self._limit:
-            oldest = next(iter(self._sizes))
-            oldest.session.evict(oldest)
 
 
 @dataclass(eq=False)
@@ -85,15 +44,26 @@ class Subscriber:
     claims_splits: bool
     wants: list[tuple[int, int]] = field(default_factory=list)
     """The first split and the end of each range."""
-    unacked: dict[int, tuple[SharedFrame, int]] = field(default_factory=dict)
-    """By the first split of each part that it was sent, the frame and the part's end."""
+    unacked: dict[int, tuple[FrameGroup, int]] = field(default_factory=dict)
+    """By the first split of each part that it was sent, the group and the part's end."""
+    backlog: list[FrameGroup] = field(default_factory=list)
+    """The groups that it may yet be sent, sorted by their ends."""
+    owned_below: int = 0
+    """The end of the last group of which it was handed a frame."""
 
     def response(self) -> GetElementResponse:
         return GetElementResponse(task_id=self.session.task.id, session=self.number)
 
-    def unsent(self, frame: SharedFrame) -> list[tuple[int, int]]:
-        spans = ((max(first, frame.part.first), min(stop, frame.part.stop)) for first, stop in self.wants)
-        return [(first, stop) for first, stop in spans if max(first, self.cursor) < stop and first not in self.unacked]
+    def unsent(self, group: FrameGroup) -> list[tuple[int, int]]:
+        spans = []
+        for first, stop in self.wants:
+            first = max(first, group.part.first)
+            stop = min(stop, group.stop)
+            while first in self.unacked:
+                first = self.unacked[first][1]
+            if max(first, self.cursor) < stop:
+                spans.append((first, stop))
+        return spans
 
     def has_seen_all_work(self) -> bool:
         """Whether it has had a frame for each split that it has passed and this task has yet to finish."""
@@ -105,10 +75,11 @@ class Subscriber:
 
     def ack(self, first: int) -> None:
         if first in self.unacked:
-            frame, stop = self.unacked.pop(first)
-            frame.unacked_splits -= stop - first
+            group, stop = self.unacked.pop(first)
+            group.unacked_splits -= stop - first
+            group.unacked_messages -= 1
             self.cursor = max(self.cursor, stop)
-            self.session.subscriber_moved(self, frame)
+            self.session.subscriber_acked(self, group)
 
     def want(self, edges: Sequence[int]) -> None:
         wanted_before = max((stop for _, stop in self.wants), default=0)
@@ -116,7 +87,7 @@ class Subscriber:
         if any(wanted_before <= first < self.session.floor for first, _ in self.wants):
             self.session.dismiss(self)
         else:
-            self.session.subscriber_moved(self)
+            self.session.subscriber_wants_more(self)
 
 
 class SharedSession(LocalSession):
@@ -133,8 +104,16 @@ class SharedSession(LocalSession):
         self._stage = self.plan.stages[address.stage]
         self.subscribers: dict[int, Subscriber] = {}
         self.idle_since = task.clock()
-        self._frames: list[SharedFrame] = []
+        self._open_rounds = OpenRounds(self._is_coming, self._is_coming_before)
+        self._groups: list[FrameGroup] = []
         """Sorted by their ends."""
+        self._in_budget: list[tuple[int, int, FrameGroup]] = []
+        """A heap of the groups that no subscriber has passed, by their ends."""
+        self._group_numbers = itertools.count()
+        self._phases: collections.Counter[int] = collections.Counter()
+        """How many subscribers each phase has."""
+        self._nodes: dict[int, int | None] = {}
+        """By phase."""
         self._client_cursors: dict[int, int] = {}
         """For each job client that has ever subscribed."""
         self._expected_clients = 1
@@ -155,6 +134,11 @@ class SharedSession(LocalSession):
             claims_splits=subscribe.HasField("claims"),
         )
         self.compression = reader.compression
+        self._phases[subscriber.phase] += 1
+        self._nodes[subscriber.phase] = reader.numa_node(subscribe)
+        if not self._open_rounds:
+            self._open_rounds.ranks = subscriber.stride
+            self._open_rounds.phase = subscribe.round_phase
         if self._end is not None:
             reader.tell(self._news(number, self._end))
         subscriber.want(subscribe.claims.edges if subscriber.claims_splits else [subscribe.first_split, ENDLESS])
@@ -164,8 +148,12 @@ class SharedSession(LocalSession):
         del self.subscribers[subscriber.number]
         self._client_cursors[subscriber.client_id] = ENDLESS if for_good else subscriber.cursor
         self.idle_since = self.task.clock()
-        lost_stops = [stop for frame, stop in subscriber.unacked.values() if frame.was_handed_over]
-        self.floor = max([self.floor, *lost_stops])
+        self._phases[subscriber.phase] -= 1
+        subscriber.backlog.clear()
+        for group, _ in subscriber.unacked.values():
+            group.unacked_messages -= 1
+        if subscriber.owned_below > subscriber.cursor:
+            self.floor = max(self.floor, subscriber.owned_below)
         self._drop_passed()
 
     def dismiss(self, subscriber: Subscriber, error: DataServiceError | None = None) -> None:
@@ -189,14 +177,31 @@ class SharedSession(LocalSession):
     def readers(self) -> list[Reader]:
         return [subscriber.reader for subscriber in self.subscribers.values()]
 
-    def subscriber_moved(self, subscriber: Subscriber, acked: SharedFrame | None = None) -> None:
+    def node_of(self, split: int) -> int | None:
+        """A run of several batches feeds several ranks, and goes to the node of the first."""
+        if not self.plan.indexed:
+            return None
+        return self._nodes.get(self._stage.start_of(split) % self._open_rounds.ranks)
+
+    def subscriber_wants_more(self, subscriber: Subscriber) -> None:
+        first, stop = (subscriber.wants[0][0], subscriber.wants[-1][1]) if subscriber.wants else (0, 0)
+        later = self._groups[bisect.bisect_right(self._groups, max(subscriber.cursor, first), key=stop_of) :]
+        subscriber.backlog = [group for group in later if group.part.first < stop]
         self._client_cursors[subscriber.client_id] = subscriber.cursor
-        first_wanted = subscriber.wants[0][0] if subscriber.wants else 0
-        self.passed = max(self.passed, subscriber.cursor, first_wanted)
-        if subscriber.claims_splits and acked is not None and acked.unacked_splits <= 0:
-            self._remove(acked)
+        self.passed = max(self.passed, subscriber.cursor, first)
         self._push(subscriber)
         self._drop_passed()
+
+    def subscriber_acked(self, subscriber: Subscriber, group: FrameGroup) -> None:
+        self._client_cursors[subscriber.client_id] = subscriber.cursor
+        is_first_or_last = subscriber.cursor > self.passed or not group.unacked_messages
+        self.passed = max(self.passed, subscriber.cursor)
+        if subscriber.claims_splits and group.unacked_splits <= 0:
+            self._remove(group)
+        if subscriber.backlog:
+            self._push(subscriber)
+        if is_first_or_last:
+            self._drop_passed()
 
     # New frames
 
@@ -224,58 +229,108 @@ class SharedSession(LocalSession):
                 subscriber.reader.tell(self._news(subscriber.number, response))
 
     def _share(self, first_split: int, held: HeldFrame, from_split: int, start: int | None) -> None:
-        part = Part(first_split, held.sizes).within(from_split, ENDLESS)
-        held.slot.pin()
-        frame = SharedFrame(self, first_split, held, part, start, unacked_splits=part.stop - part.first)
-        bisect.insort(self._frames, frame, key=_stop_of)
-        for subscriber in self.subscribers.values():
-            self._push(subscriber)
-        self._drop_passed()
+        self._publish(self._open_rounds.add(SharedFrame(first_split, held, from_split, start)))
+
+    def _is_coming(self, split: int) -> bool:
+        root = self.root
+        return split in root.running or split in self._unplaced or bool(root.queue and root.queue[0].first == split)
+
+    def _is_coming_before(self, split: int) -> bool:
+        return any(first + splits == split for first, splits in self.root.running.items())
+
+    def after_scheduling(self) -> None:
+        """An open round counts against the budget. If nothing can start, only its acks make room for the rest of it."""
+        root = self.root
+        while self._open_rounds and self._is_lowest_round_awaited():
+            if (root.running or self._unplaced) and not (root.queue and not self.run_length(root)):
+                return
+            self._publish(self._open_rounds.close_lowest())
+
+    def tick(self) -> None:
+        """The rest of a round may be late, and come from another worker."""
+        while self._open_rounds and (self.task.is_draining or self._is_lowest_round_awaited()):
+            self._publish(self._open_rounds.close_lowest())
+
+    def _is_lowest_round_awaited(self) -> bool:
+        """Whether the leading subscriber has passed all that this worker has before that round."""
+        return not self._in_budget or self._in_budget[0][0] > self._open_rounds.lowest_split
+
+    def _publish(self, groups: list[list[SharedFrame]]) -> None:
+        for frames in groups:
+            group = FrameGroup(frames, self._evict)
+            bisect.insort(self._groups, group, key=stop_of)
+            heapq.heappush(self._in_budget, (group.stop, next(self._group_numbers), group))
+            for subscriber in list(self.subscribers.values()):
+                bisect.insort(subscriber.backlog, group, key=stop_of)
+                self._push(subscriber)
+        if groups:
+            self._drop_passed()
 
     # Sending
 
     def _push(self, subscriber: Subscriber) -> None:
-        """Sends the next frames, up to a limit. A frame that comes before all unacked ones is always sent."""
-        lowest = max(subscriber.cursor, subscriber.wants[0][0]) if subscriber.wants else ENDLESS
+        """Sends the next groups, up to a limit. A group that comes before all unacked ones is always sent."""
         limit = RUNS_PER_EXECUTOR * self.task.executors + 1
-        at = bisect.bisect_right(self._frames, lowest, key=_stop_of)
-        for frame in self._frames[at : at + 2 * limit]:
-            for first, stop in subscriber.unsent(frame):
+        while subscriber.backlog:
+            group = subscriber.backlog[0]
+            for first, stop in subscriber.unsent(group) if group.is_kept else ():
                 if len(subscriber.unacked) >= limit and first > min(subscriber.unacked):
                     return
-                subscriber.unacked[first] = frame, stop
-                self._send(subscriber, frame, frame.part.within(first, stop))
+                if not self._send(subscriber, group, first, stop):
+                    self.floor = max(self.floor, group.stop)
+                    self.dismiss(subscriber)
+                    return
+            del subscriber.backlog[0]
 
-    def _send(self, subscriber: Subscriber, frame: SharedFrame, part: Part) -> None:
-        response = _describe(subscriber, frame, part)
-        is_whole = part.sizes == frame.held.sizes and subscriber.stride == 1
-        is_only_client = self._expected_clients == 1 and len(self.subscribers) == 1
-        if is_whole and (subscriber.claims_splits or is_only_client):
-            subscriber.reader.hand_over(response, frame.held.slot)
-            frame.was_handed_over = True
-            self._forget(frame)
-            if not subscriber.claims_splits:
-                self.floor = max(self.floor, part.stop)
-        elif response.part.picked or frame.held.has_notes:
-            subscriber.reader.show(response, frame.held.slot, None)
+    def _send(self, subscriber: Subscriber, group: FrameGroup, first: int, stop: int) -> bool:
+        """Returns False if the subscriber's frame has been handed over before."""
+        is_whole = (first, stop) == (group.part.first, group.stop)
+        part = group.part if is_whole else group.part.within(first, stop)
+        response, frame = _describe(subscriber, group, part)
+        held = frame.held
+        picked = response.part.picked
+        if picked and not frame.is_kept:
+            return False
+        subscriber.unacked[first] = group, stop
+        group.unacked_messages += 1
+        if is_whole and frame.part.first == frame.first_split and self._is_only_reader(subscriber, held, picked):
+            subscriber.reader.hand_over(response, held.slot)
+            subscriber.owned_below = max(subscriber.owned_below, stop)
+            frame.release()
+            if subscriber.stride == 1:
+                self._forget(group)
+            if subscriber.stride == 1 and not subscriber.claims_splits:
+                self.floor = max(self.floor, stop)
+        elif picked or held.has_notes:
+            subscriber.reader.show(response, held.slot, None)
         else:
             subscriber.reader.tell(response)
+        return True
+
+    def _is_only_reader(self, subscriber: Subscriber, held: HeldFrame, picked: int) -> bool:
+        if subscriber.stride == 1:
+            return subscriber.claims_splits or self._expected_clients == len(self.subscribers) == 1
+        has_no_replica = self._phases[subscriber.phase] == 1 and self._expected_clients == subscriber.stride
+        is_all_its_own = picked == held.elements == 1 and not held.has_notes
+        return has_no_replica and is_all_its_own and subscriber.reader.may_borrow(self.task.id, held.slot)
 
     @property
     def _has_sent_all(self) -> bool:
-        subscribers = self.subscribers.values()
-        return not self._unplaced and not any(one.unsent(frame) for one in subscribers for frame in self._frames)
+        unsent = (one.unsent(group) for one in self.subscribers.values() for group in one.backlog if group.is_kept)
+        return not (self._unplaced or self._open_rounds or any(unsent))
 
     # Dropping frames
 
     def _drop_passed(self) -> None:
         passed_by_all = self._passed_by_all()
-        while self._frames and self._frames[0].part.stop <= passed_by_all:
-            self.floor = max(self.floor, self._frames[0].part.stop)
-            self._remove(self._frames[0])
-        for first, held in list(self.root.held.items()):
-            if first + held.splits <= self.passed and first not in self._unplaced:
-                self._move_to_cache(first, held)
+        while self._groups and self._groups[0].stop <= passed_by_all:
+            self.floor = max(self.floor, self._groups[0].stop)
+            self._remove(self._groups[0])
+        while self._in_budget and self._in_budget[0][0] <= self.passed:
+            group = heapq.heappop(self._in_budget)[2]
+            self._take_off_budget(group)
+            if group.is_kept:
+                self._cache.add(group)
         self._cache.trim()
         self._after_change()
 
@@ -287,50 +342,55 @@ class SharedSession(LocalSession):
         furthest_first = sorted(self._client_cursors.values(), reverse=True)
         return min([furthest_first[self._expected_clients - 1], self.passed, *(one.cursor for one in subscribers)])
 
-    def _move_to_cache(self, first: int, held: HeldFrame) -> None:
-        self.root.drop(first)
-        at = bisect.bisect_left(self._frames, first + held.splits, key=_stop_of)
-        if at < len(self._frames) and self._frames[at].held is held:
-            self._cache.add(self._frames[at])
+    def _take_off_budget(self, group: FrameGroup) -> None:
+        for frame in group.frames:
+            if self.root.held.get(frame.first_split) is frame.held:
+                self.root.drop(frame.first_split)
 
-    def evict(self, frame: SharedFrame) -> None:
-        self.floor = max(self.floor, frame.part.stop)
-        self._remove(frame)
+    def _evict(self, group: FrameGroup) -> None:
+        self.floor = max(self.floor, group.stop)
+        self._remove(group)
         for subscriber in list(self.subscribers.values()):
-            if subscriber.number in self.subscribers and subscriber.unsent(frame):
+            if subscriber.number in self.subscribers and subscriber.unsent(group):
                 self.dismiss(subscriber)
 
-    def _remove(self, frame: SharedFrame) -> None:
-        self.root.drop(frame.first_split)
-        self._forget(frame)
+    def _remove(self, group: FrameGroup) -> None:
+        self._take_off_budget(group)
+        self._forget(group)
 
-    def _forget(self, frame: SharedFrame) -> None:
-        at = bisect.bisect_left(self._frames, frame.part.stop, key=_stop_of)
-        if frame in self._frames[at : at + 2]:
-            self._frames.pop(self._frames.index(frame, at))
-            self._cache.remove(frame)
-            frame.held.slot.unpin()
+    def _forget(self, group: FrameGroup) -> None:
+        if group.is_kept:
+            group.is_kept = False
+            del self._groups[self._groups.index(group, bisect.bisect_left(self._groups, group.stop, key=stop_of))]
+            self._cache.remove(group)
+            for frame in group.frames:
+                frame.release()
 
     def close(self, error: DataServiceError | None) -> None:
         super().close(error)
         self._unplaced.clear()
-        for frame in list(self._frames):
-            self._forget(frame)
+        self._open_rounds.clear()
+        self._in_budget.clear()
+        for group in list(self._groups):
+            self._forget(group)
         for subscriber in list(self.subscribers.values()):
             self.dismiss(subscriber, error)
 
 
-def _describe(subscriber: Subscriber, frame: SharedFrame, part: Part) -> GetElementResponse:
-    """The message that says which splits of the frame are meant, and which of their elements are the subscriber's."""
+def _describe(subscriber: Subscriber, group: FrameGroup, part: Part) -> tuple[GetElementResponse, SharedFrame]:
+    """The message that names the splits and the subscriber's elements in them, and the frame of those elements."""
     response = subscriber.response()
-    response.records = frame.held.records
+    if group.records:
+        response.records = group.records
     message = response.part
     message.first_split, message.sizes, message.first_element, message.ends_frame = part
     others_first = 0
-    if frame.start is not None:
-        message.start = frame.start + part.first_element - frame.part.first_element
-        others_first = (subscriber.phase - message.start) % subscriber.stride
-    message.first_picked = part.first_element + others_first
+    if group.start is not None:
+        message.start = start = group.start + part.first_element - group.part.first_element
+        others_first = (subscriber.phase - start) % subscriber.stride
+    frame, elements_before = group.frame_at(part.first_element + others_first)
+    message.elements_before = elements_before
+    message.first_picked = part.first_element + others_first - elements_before
     message.stride = subscriber.stride
     message.picked = len(range(others_first, sum(counts_of(part.sizes)), subscriber.stride))
-    return response
+    return response, frame

@@ -42,6 +42,8 @@ class Slot:
     has_own_file: bool
     stage: int = 0
     executor: int = 0
+    node: int | None = None
+    """The NUMA node of the executor that has filled it, if that keeps to one."""
     pins: int = 0
     reader_pins: int = 0
     """Those of the pins that belong to sends and loans."""
@@ -79,8 +81,8 @@ class SlotTable:
         self._size_limit = size_limit
         self._clock = clock
         self._queue = queue
-        self._warm: dict[int, dict[int, list[Slot]]] = collections.defaultdict(dict)
-        """By stage, whose frames are alike in size, and by the executor that has them mapped."""
+        self._warm: dict[tuple[int, int | None], dict[int, list[Slot]]] = collections.defaultdict(dict)
+        """By stage, whose frames are alike in size, and node. Then by the executor that has them mapped."""
         self._cold: list[Slot] = []
         self._pinned: set[Slot] = set()
         self._borrower_numbers = itertools.count()
@@ -88,12 +90,18 @@ class SlotTable:
         """By borrower, with one entry for each loan."""
         self._checks_under_way = 0
 
-    def take(self, stage: int, executor: int) -> Slot:
+    def take(self, stage: int, executor: int, node: int | None = None) -> Slot:
         """A slot for a run, with that run's pin."""
-        warm = self._warm[stage]
-        candidates = warm.get(executor) or max(warm.values(), key=len, default=None) or self._cold
-        slot = candidates.pop() if candidates else self._add_slot()
+        warm = self._warm[stage, node]
+        if warm:
+            owner = executor if executor in warm else next(iter(warm))
+            slot = warm[owner].pop()
+            if not warm[owner]:
+                del warm[owner]
+        else:
+            slot = self._cold.pop() if self._cold else self._add_slot()
         slot.stage = stage
+        slot.node = node
         slot.executor = executor
         slot.pin()
         self._pinned.add(slot)
@@ -120,7 +128,7 @@ class SlotTable:
         if not slot.pins:
             self._pinned.remove(slot)
             slot.unpinned_at = self._clock()
-            self._warm[slot.stage].setdefault(slot.executor, []).append(slot)
+            self._warm[slot.stage, slot.node].setdefault(slot.executor, []).append(slot)
         self._go_on_closing()
 
     # Borrowers

@@ -1,6 +1,7 @@
 """A worker's share of one stream: the splits that it has leased, is computing and holds."""
 
 import bisect
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -97,7 +98,7 @@ class LeasedStream:
     def is_awaited(self) -> bool:
         """Whether the reader must have the next queued split before any that this worker has begun."""
         work = self.queue[0]
-        return work.is_backup or work.first < min((*self.held, *self.running), default=work.stop)
+        return work.is_backup or all(work.first < first for first in itertools.chain(self.held, self.running))
 
     def hold(self, first: int, frame: HeldFrame) -> None:
         self.drop(first)

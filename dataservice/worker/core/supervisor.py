@@ -15,13 +15,14 @@ from dataservice.wire.pace import LINGER_SECONDS
 from dataservice.worker.core import commands
 from dataservice.worker.core.commands import Commands, ExecutorId, FileId, ReaderId, SlotAddress
 from dataservice.worker.core.crashes import Death
+from dataservice.worker.core.frame_groups import FrameCache
 from dataservice.worker.core.pool import Executor, PoolContext
 from dataservice.worker.core.pools import Pools
 from dataservice.worker.core.readers import Reader
 from dataservice.worker.core.requests import Requests
 from dataservice.worker.core.run_results import RunResults
 from dataservice.worker.core.session import LocalSession
-from dataservice.worker.core.shared_session import FrameCache, SharedSession
+from dataservice.worker.core.shared_session import SharedSession
 from dataservice.worker.core.slots import FileState, SlotTable
 from dataservice.worker.core.stuck_reports import StuckReports
 from dataservice.worker.core.task import LocalTask, TaskDescription
@@ -31,10 +32,15 @@ _IDLE_SESSIONS = 4
 
 
 class Supervisor:
-    """`file_size_limit` is the largest file that this process may make."""
+    """`file_size_limit` is the largest file that it may make. `node_cores` counts its cores on each NUMA node."""
 
     def __init__(
-        self, info: pb.WorkerInfo, clock: Callable[[], float], cache_bytes: int, file_size_limit: float
+        self,
+        info: pb.WorkerInfo,
+        clock: Callable[[], float],
+        cache_bytes: int,
+        file_size_limit: float,
+        node_cores: Mapping[int, int] = {},
     ) -> None:
         self.commands: Commands = collections.deque()
         self._info = info
@@ -45,7 +51,7 @@ class Supervisor:
         self._slot_tables: dict[FileId, SlotTable] = {}
         """A file may outlast its task."""
         self._is_draining = False
-        context = PoolContext(info.address, clock, self.commands, itertools.count(), self._executors)
+        context = PoolContext(info.address, clock, self.commands, itertools.count(), self._executors, node_cores)
         self._pools = Pools(context, info.executors)
         self.tasks = Tasks(self._pools, self.commands)
         self._cache = FrameCache(cache_bytes)
@@ -190,7 +196,7 @@ class Supervisor:
 
     def executor_ended(self, number: ExecutorId, death: Death) -> None:
         executor = self._executors.pop(number)
-        executor.forget_process()
+        executor.pool.forget_process(executor)
         self._stuck.executor_ended(number)
         self._pools.release_if_ended(executor.pool)
         self._results.executor_ended(executor, death)
@@ -216,7 +222,7 @@ class Supervisor:
     @property
     def is_at_rest(self) -> bool:
         """Whether nothing is running or waiting to be reported, so that a tick may come late."""
-        is_running = any(executor.runs for pool in self._pools for executor in pool.executors)
+        is_running = any(pool.busy_count for pool in self._pools)
         has_news = any(task.has_unreported_progress for task in self.tasks.by_id.values())
         return not (is_running or has_news or self._is_draining)
 
@@ -228,6 +234,8 @@ class Supervisor:
         for task in self.tasks.by_id.values():
             task.slots.trim()
             self._close_idle_sessions(task, now)
+            for session in self.tasks.sessions[task.id].values():
+                session.tick()
         self._stuck.tick(now)
         self._pools.tick()
         for pool in self._pools:

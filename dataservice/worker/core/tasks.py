@@ -54,6 +54,7 @@ class Tasks:
         for pool in pools:
             pool.start_runs(self.pools.most_busy(pool))
         for session in pools[0].sessions.values():
+            session.after_scheduling()
             request = session.next_call()
             if request is not None:
                 call = next(self._call_numbers)

@@ -38,7 +38,7 @@ class ReceivedFrame:
         content: FrameReader | Shifted | None = None
         if self._frame is not None:
             content = FrameReader(self._frame, pickling.loads_unless_forbidden, _load_type)
-            offset = part.first_element - self.response.part.first_picked
+            offset = part.first_element - self.response.part.elements_before - self.response.part.first_picked
             stride = self.response.part.stride or 1
             if offset or stride > 1:
                 content = Shifted(content, offset, stride)

@@ -71,6 +71,7 @@ class ReaderSettings:
     """In parallel_epochs, a copy is read from the worker that it belongs to."""
     stuck_seconds: float
     """After a wait this long, the workers are asked where their executors are."""
+    numa_node: int | None = None
 
 
 class StreamReader:
@@ -323,6 +324,7 @@ class StreamReader:
             transport=self._settings.transport,
             start=self._start() if self._joined is None else self._joined.start,
             early=self._is_early,
+            numa_node=self._settings.numa_node,
         )
         if self._joined is not None:
             subscribe.shared_session = self._joined.session

@@ -206,14 +206,16 @@ class RoundRobinPolicy(_SequencePolicy):
 
     is_shared = True
 
-    def __init__(self, log: SplitLog, recorder: Recorder, stride: int, phase: int) -> None:
+    def __init__(self, log: SplitLog, recorder: Recorder, stride: int, phase: int, rank: int = 0) -> None:
         super().__init__(log, recorder)
         self._stride = stride
         self._phase = phase
+        self._rank = rank
 
     def describe(self, subscribe: GetElementRequest.Subscribe) -> None:
         subscribe.stride = self._stride
         subscribe.phase = self._phase
+        subscribe.round_phase = (self._phase - self._rank) % self._stride
 
     def _check_position(self, frame: ReceivedFrame, chunk: Chunk) -> None:
         """The worker has picked the elements by their positions, so this client must have counted the same."""
