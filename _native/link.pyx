@@ -5,7 +5,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, realloc
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.uio cimport iovec
 from posix.unistd cimport close
@@ -18,7 +18,7 @@ import os
 from dataservice.errors import DataLoss, ResourceExhausted, Unavailable
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR, SOL_SOCKET, SO_RCVLOWAT
+    enum: MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_WAITALL, SHUT_RDWR, SOL_SOCKET, SO_RCVLOWAT
     struct msghdr:
         iovec *msg_iov
         size_t msg_iovlen
@@ -84,6 +84,7 @@ cdef enum:
     HEAD_LIMIT = 1 << 27
     # A Unix socket takes this much whole or not at all.
     ATOMIC_BYTES = 2048
+    SHORT_BYTES = 1 << 14
     # Summing and copying a piece in turn finds it in the cache the second time.
     PIECE = 1 << 18
     # TCP takes longer writes at less cost, which outweighs the cache.
@@ -343,6 +344,33 @@ cdef class Link:
         if self.closed or len(head) > ATOMIC_BYTES:
             return False
         return send_message(self.descriptor, head, len(head), NULL, 0, MSG_DONTWAIT) == 0
+
+    def hold_descriptor(self):
+        """Returns the socket's number, for polling. It stays this socket's until `release_descriptor`."""
+        self.enter()
+        return self.descriptor
+
+    def release_descriptor(self):
+        self.leave()
+
+    def receive_at_once(self):
+        """The head of the next message, if that is short, sound and has come whole. Else None, and nothing is taken."""
+        cdef char data[SHORT_BYTES]
+        cdef Prefix prefix
+        cdef ssize_t received = -1 if self.closed else recv(self.descriptor, data, SHORT_BYTES, MSG_DONTWAIT | MSG_PEEK)
+        if received < <ssize_t> sizeof(Prefix):
+            return None
+        memcpy(&prefix, data, sizeof(Prefix))
+        if prefix.magic != MAGIC or prefix.checksum != crc32c_extend(0, &prefix, sizeof(Prefix) - 4):
+            return None
+        if prefix.payload_size or prefix.head_size > received - sizeof(Prefix):
+            return None
+        if prefix.head_checksum != crc32c_extend(0, data + sizeof(Prefix), prefix.head_size):
+            return None
+        if receive_exactly(self.descriptor, data, sizeof(Prefix) + prefix.head_size):
+            return None
+        self.progress += 1
+        return PyBytes_FromStringAndSize(data + sizeof(Prefix), prefix.head_size)
 
     def receive(self, allocate=None):
         """Returns (head, payload or None). Without `allocate(size)`, a payload is refused."""

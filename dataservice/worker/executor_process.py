@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataservice import last_error
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
-from dataservice._protos.types_pb2 import Count
 from dataservice.errors import DataServiceError
 from dataservice.executor.crash_record import CrashRecord
 from dataservice.worker.core.crashes import Death
@@ -56,10 +55,10 @@ class ExecutorProcess:
         """Says where it is. Until it is forked, it waits wherever its template is."""
         return self._record if self.pid else self._template.loading_record() or self._record
 
-    def run(self, on_result: Callable[[Count], None]) -> Death:
-        """Starts the process, and returns when it has ended."""
+    def run(self, receive_result: Callable[[Link], None]) -> Death:
+        """Starts the process, and calls the function again and again until the process has ended."""
         try:
-            cause, error_text = self._start_and_receive(on_result)
+            cause, error_text = self._start_and_receive(receive_result)
         except StartFailed as failure:
             cause, error_text = failure.args
         except (OSError, DataServiceError) as error:
@@ -69,14 +68,14 @@ class ExecutorProcess:
         self._outbox.close()
         return Death(cause, self._record.current_sample, self._record.stack(), error_text)
 
-    def _start_and_receive(self, on_result: Callable[[Count], None]) -> tuple[str, str]:
+    def _start_and_receive(self, receive_result: Callable[[Link], None]) -> tuple[str, str]:
         with self._theirs:
             error_file = last_error.ErrorFile()
             child = self._template.fork([self._theirs.fileno(), self._record.descriptor, error_file.descriptor])
         self._record.pid = child.pid
         with contextlib.suppress(DataServiceError):
             while True:
-                on_result(Count.FromString(self._link.receive()[0]))
+                receive_result(self._link)
         self._record.pid = 0
         if not child.has_ended(within_seconds=_EXIT_SECONDS):
             child.kill()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
+from dataservice._native.link import Link
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.executor import early_reads
@@ -13,6 +14,7 @@ from dataservice.rpc.limits import HANDSHAKE_SECONDS
 from dataservice.wire.compression import Compressor
 from dataservice.wire.messages import check_version, error_message
 from dataservice.worker.core.requests import ASK_FOR_FRAMES
+from dataservice.worker.core.supervisor import Supervisor
 from dataservice.worker.frame_sender import FrameSender, ServedLink
 from dataservice.worker.shell import CoreShell
 
@@ -59,6 +61,22 @@ class ReaderConnection:
     def _receive(self) -> GetElementRequest:
         return GetElementRequest.FromString(self._link.receive()[0])
 
+    def _receive_after_acks(self) -> GetElementRequest:
+        """An ack is mostly followed by more, which the poller delivers."""
+        if not (self._shares_memory and isinstance(self._link, Link)):
+            return self._receive()
+        return GetElementRequest.FromString(self._shell.poller.receive(self._link, self._deliver_ack))
+
+    def _deliver_ack(self, supervisor: Supervisor, head: bytes) -> bool:
+        try:
+            request = GetElementRequest.FromString(head)
+        except DecodeError:
+            return False
+        if request.WhichOneof("action") not in ("ack_split", None):
+            return False
+        supervisor.handle(self.number, request)
+        return True
+
     def _greet(self, refusal: DataServiceError | None) -> str | None:
         """Returns the compression that the reader asks for, or None if the reader is refused."""
         deadline = threading.Timer(HANDSHAKE_SECONDS, self.close)
@@ -87,8 +105,9 @@ class ReaderConnection:
         with self._core as supervisor:
             supervisor.reader_joined(self.number, self._shares_memory, compression)
         try:
+            action = None
             while True:
-                request = self._receive()
+                request = self._receive_after_acks() if action == "ack_split" else self._receive()
                 action = request.WhichOneof("action")
                 if action in ("subscribe", "read") and not self._has_task(request):
                     continue

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dataservice import linux, numa
+from dataservice._native.link import Link
 from dataservice._protos.dispatcher_pb2 import WorkerInfo
 from dataservice._protos.types_pb2 import Count
 from dataservice._protos.worker_pb2 import WorkerStatus
@@ -21,6 +22,7 @@ from dataservice.worker.core_lock import CoreLock
 from dataservice.worker.executor_process import ExecutorProcess
 from dataservice.worker.frame_sender import FrameSender
 from dataservice.worker.gpus import Gpus
+from dataservice.worker.poller import Poller
 from dataservice.worker.starters import Starters
 from dataservice.worker.task_files import TaskFiles
 from dataservice.worker.templates import File, ForkedProgram, PickledDataset, Template
@@ -83,6 +85,7 @@ class CoreShell:
         supervisor = Supervisor(info, time.monotonic, cache_bytes, linux.file_size_limit(), node_cores)
         self.core = CoreLock(supervisor, self._carry_out)
         self.core.carry_out_commands()
+        self.poller = Poller(self.core)
 
     def _carry_out(self, command: Command) -> None:
         self._handlers[type(command)](command)
@@ -98,10 +101,11 @@ class CoreShell:
         return status
 
     def join_executors(self) -> None:
-        """After the supervisor has stopped."""
+        """After the supervisor has stopped, and the readers have gone."""
         self._process_threads.join(_EXECUTORS_END_SECONDS)
         self.starters.stop()
         self._process_threads.join()
+        self.poller.close()
 
     # Memory files
 
@@ -178,12 +182,21 @@ class CoreShell:
         self._process_threads.start("executor-results", functools.partial(self._supervise, command.executor, process))
 
     def _supervise(self, number: ExecutorId, process: ExecutorProcess) -> None:
-        death = process.run(functools.partial(self._run_ended, number))
+        death = process.run(functools.partial(self._receive_result, number))
         del self._processes[number]
         with self.core as supervisor:
             supervisor.executor_ended(number, death)
 
-    def _run_ended(self, number: ExecutorId, count: Count) -> None:
+    def _deliver_result(self, number: ExecutorId, supervisor: Supervisor, head: bytes) -> bool:
+        count = Count.FromString(head)
+        if supervisor.must_check_reads(number, count):
+            return False
+        supervisor.run_ended(number, count)
+        self._on_run_ended()
+        return True
+
+    def _receive_result(self, number: ExecutorId, link: Link) -> None:
+        count = Count.FromString(self.poller.receive(link, functools.partial(self._deliver_result, number)))
         with self.core as supervisor:
             must_check_reads = supervisor.must_check_reads(number, count)
             if not must_check_reads:

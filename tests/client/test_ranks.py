@@ -219,7 +219,7 @@ def test_ranks_that_a_peek_has_put_in_different_epochs_raise(cluster, monkeypatc
         next(iter(loaders[0]))
         running = list(map(iter, loaders))
         with pytest.raises(errors.FailedPrecondition, match=r"different epochs.*set_epoch on every rank"):
-            wait_until(lambda: not list(map(next, running * 100)))
+            wait_until(lambda: not list(map(next, running * 20_000)))
 
 
 @pytest.mark.parametrize("lead", [0, 1])

@@ -82,7 +82,7 @@ def test_ranks_of_a_torch_process_group_and_their_data_loaders(tmp_path):
     setup = 'import torch.distributed as dist; dist.init_process_group("gloo"); rank = dist.get_rank()'
     more = """
         "asks its rank": (lambda: data.map(lambda x: dist.get_rank()).distribute(executors=0), "warned"),
-        "DataLoader": (lambda: ds.DataLoader(range(8), num_workers=0), "warned"),
+        "DataLoader": (lambda: ds.DataLoader(data, num_workers=0), "warned"),
     """
     script = write_script(
         tmp_path, CASES.format(setup=setup, more=more, finish='dist.barrier(); print("done")'), "ranks.py"

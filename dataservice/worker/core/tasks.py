@@ -1,6 +1,8 @@
 """A worker's tasks with their sessions and pools, and what follows any change in them."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.errors import DataServiceError
@@ -23,6 +25,7 @@ class Tasks:
         self.calls: dict[int, tuple[LocalSession, pb.GetSplitRequest]] = {}
         """The GetSplit calls that have no answer yet."""
         self._call_numbers = itertools.count()
+        self._put_off: dict[tuple[Pool, ...], None] | None = None
 
     def add(self, task: LocalTask) -> None:
         self.by_id[task.id] = task
@@ -47,8 +50,22 @@ class Tasks:
             del session.siblings[session.number]
             self.pools.of(session.task)[0].close_shards(session, list(session.streams.values()))
 
+    @contextlib.contextmanager
+    def advancing_once(self) -> Iterator[None]:
+        """For several events that have come together. Their pools advance after the last."""
+        put_off = self._put_off = {}
+        try:
+            yield
+        finally:
+            self._put_off = None
+        for pools in put_off:
+            self.advance(*pools)
+
     def advance(self, *pools: Pool) -> None:
         """Starts the runs that may start in these pools of one task, and makes the calls that their sessions need."""
+        if self._put_off is not None:
+            self._put_off[pools] = None
+            return
         if pools[0].task.has_ended:
             return
         for pool in pools:
