@@ -16,6 +16,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from dataservice import cgroups
 from dataservice.errors import ResourceExhausted
 
 IS_LINUX = sys.platform == "linux"
@@ -206,28 +207,8 @@ def unpinned(with_parent: bool = False) -> Iterator[None]:
         os.sched_setaffinity(0, own)
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's CPU quota."""
+def usable_cores(with_parent: bool = False) -> int:
+    """The cores that this process may run on, or also its parent, within its container's CPU quota."""
     if not IS_LINUX:
         return os.cpu_count() or 1
-    return math.ceil(min(len(_allowed_cores()), cpu_quota()))
-
-
-def cpu_quota(root: Path = Path("/")) -> float:
-    """In cores: the lowest of this process's control groups and those above them, of version 1 or 2."""
-    quotas = [math.inf]
-    lines = []
-    with contextlib.suppress(OSError, ValueError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        # A container may have its own group mounted as the top one, under a path that names the host's.
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level.relative_to("/")
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                if quota > 0:
-                    quotas.append(quota / period)
-    return min(quotas)
+    return math.ceil(min(len(_allowed_cores(with_parent)), cgroups.cpu_quota()))

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from dataservice import linux
+from dataservice import cgroups, linux
 
 PERIOD = {"cpu/a/cpu.cfs_period_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -29,9 +29,9 @@ def test_the_quota_is_the_lowest_of_the_process_s_groups(tmp_path, groups, files
     ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert linux.cpu_quota(tmp_path) == cores
+    assert cgroups.cpu_quota(tmp_path) == cores
 
 
 def test_a_part_of_a_core_counts_as_one(monkeypatch):
-    monkeypatch.setattr(linux, "cpu_quota", lambda: 0.2)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 0.2)
     assert linux.usable_cores() == 1

@@ -190,7 +190,7 @@ class GetOrCreateJobRequest(google.protobuf.message.Message):
     """it runs only on the workers there"""
     own_machine: builtins.str
     """With it, the job runs only on the machines of its clients, and each machine runs the dataset that a client there
-    has brought. Such a job is not journaled whole.
+    has brought. It is for dispatchers without a journal.
     """
     def __init__(
         self,

@@ -373,6 +373,7 @@ class Secrets(google.protobuf.message.Message):
     CODE_CUTS_FIELD_NUMBER: builtins.int
     SOURCE_CUTS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    SEALED_FIELD_NUMBER: builtins.int
     id: builtins.str
     @property
     def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -389,6 +390,8 @@ class Secrets(google.protobuf.message.Message):
     @property
     def settings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """the pickles of the modules' variables that may hold a secret"""
+    sealed: builtins.bytes
+    """in place of all but the id: this message, encrypted with the service's token"""
     def __init__(
         self,
         *,
@@ -398,8 +401,9 @@ class Secrets(google.protobuf.message.Message):
         code_cuts: collections.abc.Iterable[global___Secrets.Cut] | None = ...,
         source_cuts: collections.abc.Iterable[global___Secrets.Cut] | None = ...,
         settings: collections.abc.Iterable[builtins.bytes] | None = ...,
+        sealed: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "code_cuts", b"code_cuts", "id", b"id", "settings", b"settings", "source_cuts", b"source_cuts", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["arguments", b"arguments", "code_cuts", b"code_cuts", "id", b"id", "sealed", b"sealed", "settings", b"settings", "source_cuts", b"source_cuts", "variables", b"variables"]) -> None: ...
 
 global___Secrets = Secrets
 

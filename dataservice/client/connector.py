@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import inspect
 import os
@@ -14,6 +15,7 @@ from dataservice import arguments, linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice.client.job import Job
+from dataservice.client.rank_service import RankService, service_of_ranks
 from dataservice.client.ranks import RankWatch, Share
 from dataservice.client.read.meter import Meter
 from dataservice.client.read.options import ReadOptions
@@ -27,6 +29,7 @@ from dataservice.client.services import (
 )
 from dataservice.client.settings import Settings
 from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.signature import digest_of
 from dataservice.dataset.run.rank_slice import with_rank_slice
 from dataservice.dataset.steps.sampled import Sampled
 from dataservice.errors import FailedPrecondition, InvalidArgument
@@ -61,8 +64,8 @@ class Connector:
         if service is not None:
             check_service(service)
         self.set_executors(self.executors)
-        self._by_machine = service is None or settings.local_only
-        """Whether only this machine's ranks read from its workers."""
+        self._rank_service: RankService | None = None
+        """The service that the ranks have formed, while this loader reads from that."""
         self._machine = linux.machine() if service is not None and settings.local_only else ""
         self.job: Job | None = None
         self.meter = Meter()
@@ -93,6 +96,18 @@ class Connector:
     @property
     def has_service(self) -> bool:
         return self._service is not None
+
+    @property
+    def _by_machine(self) -> bool:
+        """Whether only this machine's ranks read from its workers."""
+        return (self._service is None or self.settings.local_only) and self._rank_service is None
+
+    @property
+    def _needs_other_machines(self) -> bool:
+        """Whether each machine would compute all of the pipeline. It can leave out others' shares of an indexed one."""
+        settings = self.settings
+        is_on_demand = self._service is None and not (self.inline or self._template or settings.local_only)
+        return is_on_demand and settings.finds_rank and self._plan is not None and not self._plan.indexed
 
     def _is_same_inline(self) -> bool:
         return not self.settings.read_options().parallel and (self.settings.in_rounds or not self.settings.job_name)
@@ -175,7 +190,8 @@ class Connector:
         return other
 
     def _plan_for_job(self, plan: Plan) -> Plan:
-        is_sliced = self.settings.in_rounds and self._by_machine and plan.indexed
+        is_by_machine = self._service is None or self.settings.local_only
+        is_sliced = self.settings.in_rounds and is_by_machine and plan.indexed
         return with_rank_slice(plan) if is_sliced and not isinstance(plan.steps[0], Sampled) else plan
 
     @property
@@ -191,6 +207,8 @@ class Connector:
         read = self.settings.read_options()
         creation = pb.GetOrCreateJobRequest(processing_mode=types_pb2.ProcessingMode.ValueType(settings.mode.value))
         creation.only_machine = self._machine
+        if self._rank_service is not None:
+            creation.own_machine = linux.machine()
         if self.inline or self._is_sampled:
             return read, creation
         readers = self._readers(read.share, world)
@@ -214,7 +232,9 @@ class Connector:
         if not settings.in_rounds:
             by_id = self._plan is None and isinstance(self._dataset, str) and not read.unordered_by
             return pb.JobKey(name=str(self._dataset), index=on_machine, of_dataset=True) if by_id else None
-        if self._by_machine and (len(readers) == 1 or settings.job_name is None):
+        if self._rank_service is not None:
+            name: str | None = self._name_among_machines()
+        elif self._by_machine and (len(readers) == 1 or settings.job_name is None):
             name = self._name_among_ranks() if len(readers) > 1 else None
         else:
             name = settings.job_name
@@ -240,11 +260,22 @@ class Connector:
         digest = hashlib.sha256(ascii(known).encode()).hexdigest()[:12]
         return f"{os.path.basename(self.birthplace)[:100]!a} {digest}".replace("'", "")
 
+    def _name_among_machines(self) -> str:
+        """Machines may have the program and its data in different folders, and each runs its own ranks' code."""
+        assert isinstance(self._dataset, PackedDataset)
+        assert self._plan is not None
+        line = self.settings.job_name or os.path.basename(self.birthplace)
+        arrays = [blob.digest for blob in self._dataset.definition.blobs[1:-1]]
+        known = [line, digest_of(self._plan), arrays]
+        return f"{line[:100]!a} {hashlib.sha256(ascii(known).encode()).hexdigest()[:12]}".replace("'", "")
+
     def connect(self) -> ReadOptions:
         """At the start of an epoch."""
         world = current_world()
+        self._rank_service = service_of_ranks(world, self.executors) if self._needs_other_machines else None
         options, creation = self._arrange(world)
-        wanted = options, creation, self._version, self._template, self._service is None and shares_machine(world)
+        workers = self._service is None and shares_machine(world), self._rank_service and self._rank_service.joins
+        wanted = options, creation, self._version, self._template, workers
         if not self.inline and wanted != self._made_for:
             job = self._start(options, creation, world)
             self._former += [self.job] if self.job else []
@@ -266,14 +297,15 @@ class Connector:
         settings = self.settings
         ranks = None
         if creation.num_consumers and creation.HasField("job_key"):
-            readers = self._readers(options.share, world)
+            readers = world.neighbours if self._rank_service else self._readers(options.share, world)
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
-        service = self._service
-        service_address = (
-            address_on_demand(world, self.executors, self.meter, bool(self._template))
-            if service is None
-            else address_of_service(service, options.timeout)
-        )
+        on_demand = functools.partial(address_on_demand, world, self.executors, self.meter, bool(self._template))
+        if self._rank_service is not None:
+            service_address = self._rank_service.address(self.meter, on_demand)
+        else:
+            service_address = (
+                on_demand() if self._service is None else address_of_service(self._service, options.timeout)
+            )
         request = pb.GetOrCreateJobRequest()
         request.CopyFrom(creation)
         job = Job(

@@ -1,6 +1,7 @@
 """Keeps a loader's job alive on the dispatcher, and its connections in step with the job's tasks."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import queue
@@ -16,7 +17,7 @@ from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.links import Links
 from dataservice.client.read.meter import Meter
 from dataservice.client.read.undelivered import UndeliveredClaims
-from dataservice.client.services import ServiceAddress
+from dataservice.client.services import ServiceAddress, Trouble
 from dataservice.dataset.plan.plan import Plan
 from dataservice.errors import (
     Cancelled,
@@ -28,6 +29,7 @@ from dataservice.errors import (
     NotFound,
     Unavailable,
 )
+from dataservice.rpc import sealing
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.modes import COPY_BITS, is_claimed
 from dataservice.rpc.registration import fetch_secrets, register
@@ -71,7 +73,7 @@ class Job:
         self.process = os.getpid()
         self._dataset = dataset
         self._creation = creation
-        self._tend = service_address.tend
+        self._service = service_address
         self._machine = linux.machine()
         self._work_before = self._work = pb.JobOverview()
         self._lost_at: float | None = None
@@ -85,7 +87,7 @@ class Job:
         self._version = 0
         self._progress: tuple[int, float] | None = None
         """What was last reported. A loop that neither takes nor waits has paused."""
-        self._unreachable: tuple[float, str] | None = None
+        self._unreachable: Trouble | None = None
         self._staffed_at = time.monotonic()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._closing = False
@@ -104,29 +106,26 @@ class Job:
         try:
             self._create(min(timeout or _FIRST_TRY_SECONDS, _FIRST_TRY_SECONDS))
         except (Unavailable, DeadlineExceeded, DataLoss, Internal) as error:
-            self._unreachable = began, str(error)
+            self._unreachable = Trouble(began, str(error))
         except BaseException:
             self._channel.close()
             raise
         self._thread.start()
 
     @property
-    def trouble(self) -> tuple[float, str] | None:
-        """Since when, and why, no element can come."""
+    def trouble(self) -> Trouble | None:
         if self._unreachable is not None:
             return self._unreachable
         if not self.links.by_task:
             address = self._channel.address
             advice = f"Start one: python -m dataservice.worker --dispatcher {address}"
             where = ' on this machine, as target_workers="local" demands' if self._creation.only_machine else ""
-            return self._staffed_at, f"the dispatcher at {address} has no workers{where}. {advice}"
+            return Trouble(self._staffed_at, f"the dispatcher at {address} has no workers{where}. {advice}")
         troubles = [trouble for link in self.links.by_task.values() if (trouble := link.trouble)]
-        return (troubles[0][0], str(troubles[0][1])) if troubles else None
+        return Trouble(troubles[0][0], str(troubles[0][1]), is_of_worker=True) if troubles else None
 
     def _create(self, timeout: float) -> None:
-        dataset_id = (
-            self._dataset if isinstance(self._dataset, str) else register(self._channel, self._dataset, True, timeout)
-        )
+        dataset_id = self._dataset if isinstance(self._dataset, str) else self._register(self._dataset, timeout)
         try:
             if self.plan is None or self._secrets is None:
                 request = pb.GetDatasetDefRequest(dataset_id=dataset_id)
@@ -153,9 +152,16 @@ class Job:
             self.client.member = Member((self.plan.options.epoch or 0) << COPY_BITS)
         self._hear(self._channel.call("GetTasks", self._request(0), pb.GetTasksResponse, timeout))
 
+    def _register(self, dataset: PackedDataset, timeout: float) -> str:
+        sealed = dataclasses.replace(dataset, secrets=self._as_sent(dataset.secrets))
+        return register(self._channel, sealed, True, timeout)
+
+    def _as_sent(self, secrets: types_pb2.Secrets) -> types_pb2.Secrets:
+        return secrets if self._service.token is None else sealing.sealed_secrets(secrets, self._service.token)
+
     def _send_secrets(self, timeout: float) -> None:
         if self._secrets is not None and self._secrets.id:
-            request = pb.PutSecretsRequest(dataset_id=self._creation.dataset_id, secrets=self._secrets)
+            request = pb.PutSecretsRequest(dataset_id=self._creation.dataset_id, secrets=self._as_sent(self._secrets))
             self._channel.call("PutSecrets", request, pb.Empty, timeout)
 
     def _overview(self, timeout: float) -> pb.JobOverview | None:
@@ -180,12 +186,10 @@ class Job:
                 self._step()
                 self.links.close_silent_connections()
                 trouble, now = self.trouble, time.monotonic()
-                if trouble is not None and self._tend is not None and not self._closing:
-                    self._move_to(self._tend())
-                if trouble is None:
+                if trouble is None or (not self._closing and self._has_found_other_service(trouble)):
                     reports = None
                     continue
-                began, cause = trouble
+                began, cause, _ = trouble
                 reports = reports or WaitReports(began)
                 if reports.is_due(now):
                     logger.warning("waiting for %.0f s: %s", now - began, cause)
@@ -193,6 +197,18 @@ class Job:
             self.links.fail(error if isinstance(error, DataServiceError) else Internal(repr(error)))
         finally:
             self._finish()
+
+    def _has_found_other_service(self, trouble: Trouble) -> bool:
+        if self._service.tend is not None:
+            self._move_to(self._service.tend())
+        other = self._service.replacement(trouble) if self._service.replacement else None
+        if other is None:
+            return False
+        self._service = other
+        self._move_to(other.address)
+        self.links.update([])
+        self._unreachable = None
+        return True
 
     def _move_to(self, address: object) -> None:
         if isinstance(address, str) and address != self._channel.address:
@@ -216,7 +232,7 @@ class Job:
                 self._failures += 1
             if self._failures >= TRIES or self._closing:
                 raise
-            self._unreachable = (self._unreachable[0] if self._unreachable else began), str(error)
+            self._unreachable = Trouble(self._unreachable.since if self._unreachable else began, str(error))
             with contextlib.suppress(queue.Empty):
                 self._events.get(timeout=_RETRY_SECONDS)
 
@@ -328,7 +344,7 @@ class Job:
                 self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)
         self._channel.close()
         self._dataset = ""
-        self._tend = None
+        self._service = ServiceAddress(self._service.address)
 
     @property
     def has_ended(self) -> bool:

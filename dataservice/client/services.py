@@ -14,16 +14,30 @@ from dataservice.cluster.resolver import ClusterResolver
 from dataservice.errors import DataServiceError
 from dataservice.integrations.world import World
 from dataservice.rpc.addresses import split_address
+from dataservice.rpc.tokens import Token
 
 Service: TypeAlias = str | LocalCluster | ClusterResolver
 
 _RESOLVE_AGAIN_SECONDS = 5.0
 
 
+class Trouble(NamedTuple):
+    """Since when, and why, no element can come."""
+
+    since: float
+    cause: str
+    is_of_worker: bool = False
+    """Whether the dispatcher answers, and names a worker that does not."""
+
+
 class ServiceAddress(NamedTuple):
     address: str
     tend: Callable[[], object] | None = None
     """Is called while there is trouble, and may raise, or return a new address. It keeps a LocalCluster alive."""
+    replacement: "Callable[[Trouble], ServiceAddress | None] | None" = None
+    """Is called while there is trouble, and may give another service to go on with."""
+    token: Token | None = None
+    """If it is given, the dataset's secrets travel sealed with it."""
 
 
 def check_service(service: Service) -> None:
@@ -80,13 +94,13 @@ def shares_machine(world: World) -> bool:
 def address_on_demand(world: World, executors: int | None, meter: Meter, is_for_forks: bool) -> ServiceAddress:
     """With `is_for_forks`, the executors will be forks of this program, so the cluster is this rank's own."""
     if shares_machine(world) and not is_for_forks:
-        shared = node_cluster(world.run, executors)
-        return ServiceAddress(shared.ensure(), _tending(meter, shared.note_progress, shared.ensure))
+        shared = node_cluster(world.run, executors, len(world.neighbours))
+        return ServiceAddress(shared.ensure(), tending(meter, shared.note_progress, shared.ensure))
     cluster = embedded_cluster(executors, is_for_forks)
-    return ServiceAddress(cluster.address, _tending(meter, cluster.note_progress, cluster.revive))
+    return ServiceAddress(cluster.address, tending(meter, cluster.note_progress, cluster.revive))
 
 
-def _tending(meter: Meter, note_progress: Callable[[], None], revive: Callable[[], object]) -> Callable[[], object]:
+def tending(meter: Meter, note_progress: Callable[[], None], revive: Callable[[], object]) -> Callable[[], object]:
     """A server that is killed is restarted any number of times, as long as the loop gets elements in between."""
     elements_before = meter.usage().elements
 

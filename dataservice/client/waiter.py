@@ -78,7 +78,7 @@ class Waiter:
             return "a step is stuck or slow: " + "\n".join(self._latest_stuck)
         trouble = self._job.trouble
         if trouble is not None:
-            return trouble[1]
+            return trouble.cause
         on_gpus = self._job.plan is not None and any(stage.gpus for stage in self._job.plan.stages)
         lack = "none has the GPUs that a step needs, or " if on_gpus else ""
         return f"the workers are connected, so {lack}a step is slow, stuck, or drops every element"

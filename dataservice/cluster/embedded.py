@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 
-from dataservice import linux
+from dataservice import executor_count, linux
 from dataservice.cluster.local import EmbeddedCluster
 from dataservice.cluster.node import NodeCluster
 
@@ -28,7 +28,7 @@ _by_process: dict[int, _Embedded] = {}
 def embedded_cluster(executors: int | None, is_for_forks: bool) -> EmbeddedCluster:
     """A cluster that has been given up is replaced, so that a later loader gets a new try."""
     state = _by_process.setdefault(os.getpid(), _Embedded())
-    count = executors or linux.usable_cores()
+    count = executors or executor_count.for_machine(ranks=1)
     with state.lock, linux.unpinned():
         cluster = state.by_executors.get((count, is_for_forks))
         if cluster is None or cluster.failure is not None:
@@ -40,10 +40,10 @@ def embedded_cluster(executors: int | None, is_for_forks: bool) -> EmbeddedClust
         return cluster
 
 
-def node_cluster(run: str, executors: int | None) -> NodeCluster:
+def node_cluster(run: str, executors: int | None, ranks: int) -> NodeCluster:
     state = _by_process.setdefault(os.getpid(), _Embedded())
     with state.lock:
         cluster = state.of_ranks.get((run, executors))
         if cluster is None or cluster.failure is not None:
-            cluster = state.of_ranks[run, executors] = NodeCluster(run, executors)
+            cluster = state.of_ranks[run, executors] = NodeCluster(run, executors, ranks)
         return cluster

@@ -11,7 +11,7 @@ import time
 import weakref
 from pathlib import Path
 
-from dataservice import arguments, last_error, linux
+from dataservice import arguments, executor_count, last_error
 from dataservice.cluster import restarts
 from dataservice.errors import FailedPrecondition, InvalidArgument, Unavailable
 from dataservice.rpc import tokens
@@ -146,27 +146,33 @@ class LocalCluster:
         self, workers: int = 1, executors: int | None = None, work_dir: str | os.PathLike[str] | None = None
     ) -> None:
         count = arguments.integer("workers", workers, 0, 4096)
-        default = max(1, linux.usable_cores() // max(count, 1))
+        default = max(1, executor_count.for_machine(ranks=1) // max(count, 1))
         self._executors = arguments.optional_integer("executors", executors, 1, 4096) or default
         self._servers: list[_Server] = []
         self._lock = threading.Lock()
-        self._token = tokens.for_local_cluster()
+        self._token = self._new_token()
         self._finalizer = weakref.finalize(self, _stop, self._servers, os.getpid())
         try:
-            dispatcher = _Server("dispatcher", *_work_dir_flags(work_dir))
-            if self._together:
-                self._start([dispatcher, self._worker()])
-            else:
-                self._start([dispatcher])
-                for _ in range(count):
-                    self._start([self._worker()])
-            self._address = dispatcher.address()
-            tokens.remember(self._address, self._token.reveal())
-            self._await(self._servers[1:])
+            self._begin(count, _work_dir_flags(work_dir))
             restarts.owners[self._address] = self
         except BaseException:
             self.close()
             raise
+
+    def _new_token(self) -> tokens.Token:
+        return tokens.for_local_cluster()
+
+    def _begin(self, workers: int, dispatcher_flags: list[str]) -> None:
+        dispatcher = _Server("dispatcher", *dispatcher_flags)
+        if self._together:
+            self._start([dispatcher, self._worker()])
+        else:
+            self._start([dispatcher])
+            for _ in range(workers):
+                self._start([self._worker()])
+        self._address = dispatcher.address()
+        tokens.remember(self._address, self._token.reveal())
+        self._await(self._servers[1:])
 
     @property
     def address(self) -> str:

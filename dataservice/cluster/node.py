@@ -2,11 +2,15 @@
 
 Each rank has a connection to the daemon. The daemon first sends a line with the dispatcher's address. A rank sends a
 byte to say that its loop has received elements. If a server cannot stay up, the daemon sends the error and ends.
+
+A machine's part of a service that the ranks have formed has a daemon of its own. That one stays after its last rank for
+as long as ranks on other machines read from the service, unless a rank has withdrawn the machine.
 """
 
 import contextlib
 import errno
 import hashlib
+import json
 import os
 import selectors
 import signal
@@ -16,26 +20,36 @@ import sys
 import threading
 import time
 
-from dataservice import last_error, linux
+from dataservice import executor_count, last_error, linux
 from dataservice.cluster import restarts
 from dataservice.cluster.local import EmbeddedCluster
+from dataservice.cluster.machine_part import MachinePart, Membership
 from dataservice.errors import Unavailable
+from dataservice.rpc.tokens import Token
+from dataservice.wire.environment import HANDED_TOKEN_VARIABLE
 
 _START_SECONDS = 120.0
 _TEND_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
 _MESSAGE_BYTES = 1 << 16
 _PROGRESS = b"p"
+_WITHDRAW = b"w"
 _DAEMON = "the process that keeps the workers of this machine's ranks"
 
 
 class NodeCluster:
-    """A rank's hold on the cluster, which lasts as long as its process."""
+    """A rank's hold on the cluster, which lasts as long as its process. This machine has `ranks`.
 
-    def __init__(self, run: str, executors: int | None) -> None:
+    With a `token` and a `membership`, the cluster is this machine's part of a service.
+    """
+
+    def __init__(self, run: str, executors: int | None, ranks: int, token: Token | None = None) -> None:
         name = hashlib.sha256(repr((os.getuid(), sys.executable, run, executors)).encode()).hexdigest()[:32]
         self._name = linux.local_socket_address(f"dataservice-node-{name}") or ""
         self._executors = executors
+        self._ranks = ranks
+        self._token = token
+        self.membership: Membership | None = None
         self._lock = threading.Lock()
         self._daemon: tuple[subprocess.Popen[bytes], last_error.ErrorFile] | None = None
         """The present daemon, if this rank has started it."""
@@ -58,6 +72,14 @@ class NodeCluster:
             if self._hold is not None:
                 with contextlib.suppress(OSError):
                     self._hold.send(_PROGRESS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def withdraw(self) -> None:
+        """Lets go. The daemon ends with its last rank, whoever else reads from it."""
+        with self._lock:
+            if self._hold is not None:
+                with contextlib.suppress(OSError):
+                    self._hold.send(_WITHDRAW, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._let_go()
 
     def ensure(self) -> str:
         """Returns the dispatcher's address. That changes only if the node daemon was killed."""
@@ -117,10 +139,14 @@ class NodeCluster:
                 return False
             listener.listen(1024)
             path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-            command = [sys.executable, "-m", __name__, str(listener.fileno()), str(self._executors or 0)]
+            settings = json.dumps([listener.fileno(), self._executors, self._ranks, self.membership])
+            command = [sys.executable, "-m", __name__, settings]
+            variables = {**os.environ, "PYTHONPATH": path}
+            if self._token is not None:
+                variables[HANDED_TOKEN_VARIABLE] = self._token.reveal()
             error_file = last_error.ErrorFile()
             with linux.unpinned(with_parent=True):
-                process = error_file.start(command, [listener.fileno()], {**os.environ, "PYTHONPATH": path}, cwd="/")
+                process = error_file.start(command, [listener.fileno()], variables, cwd="/")
             self._daemon = process, error_file
             return True
 
@@ -147,6 +173,7 @@ class _NodeDaemon:
         self._listener = listener
         self._selector = selector
         self._ranks: set[socket.socket] = set()
+        self._is_withdrawn = False
 
     def run(self) -> None:
         """Returns when the last rank has gone, or a server has been given up."""
@@ -157,7 +184,7 @@ class _NodeDaemon:
                     self._admit()
                 else:
                     self._hear(key.data)
-            if not self._ranks and not self._selector.select(0):
+            if not self._ranks and not self._serves_other_machines() and not self._selector.select(0):
                 return
             try:
                 self._cluster.revive()
@@ -166,6 +193,9 @@ class _NodeDaemon:
                     with contextlib.suppress(OSError):
                         rank.sendall(str(failure).encode(errors="backslashreplace"))
                 return
+
+    def _serves_other_machines(self) -> bool:
+        return isinstance(self._cluster, MachinePart) and not self._is_withdrawn and self._cluster.is_in_use()
 
     def _admit(self) -> None:
         rank = self._listener.accept()[0]
@@ -180,7 +210,8 @@ class _NodeDaemon:
 
     def _hear(self, rank: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            if rank.recv(_MESSAGE_BYTES):
+            if message := rank.recv(_MESSAGE_BYTES):
+                self._is_withdrawn |= _WITHDRAW in message
                 self._cluster.note_progress()
                 return
         self._ranks.remove(rank)
@@ -189,10 +220,11 @@ class _NodeDaemon:
 
 
 def _main() -> None:
-    listener = socket.socket(fileno=int(sys.argv[1]))
+    descriptor, executors, ranks, membership = json.loads(sys.argv[1])
+    listener = socket.socket(fileno=descriptor)
     listener.setblocking(True)  # the rank may have called socket.setdefaulttimeout()
-    executors = int(sys.argv[2]) or None
-    cluster = EmbeddedCluster(executors)
+    executors = executors or executor_count.for_machine(ranks)
+    cluster = EmbeddedCluster(executors) if membership is None else MachinePart(executors, Membership(*membership))
     with cluster, listener, selectors.DefaultSelector() as selector:
         _NodeDaemon(cluster, listener, selector).run()
 

@@ -47,7 +47,9 @@ def _start(role: str, token: str, *flags: str) -> _Server:
 
 class WorkerActor:
     def __init__(self, token: str, dispatcher: str, executors: int) -> None:
-        self._server = _start(WORKER, token, f"--executors={executors}")
+        # Ray hides the other GPUs only from an actor that has reserved some. They may be a trainer's.
+        gpus = [] if import_ray().get_gpu_ids() else ["--gpus="]
+        self._server = _start(WORKER, token, f"--executors={executors}", *gpus)
         self._server.parent_pipe.sendall(f"{dispatcher}\n".encode())
 
     def join(self) -> str:

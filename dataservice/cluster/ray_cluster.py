@@ -34,6 +34,7 @@ class RayCluster(RayClusterResolver):
     It keeps `workers` workers, and grows up to `max_workers` while trainers wait, judging every `window` seconds.
     Each reserves a CPU for each of its `executors`: by default 4, or what the smallest node has.
     `worker_options` are further options of Ray for their actors, such as `resources` or `runtime_env`.
+    A worker grants `map(gpus=...)` only the GPUs that it has reserved with `num_gpus` there.
     """
 
     def __init__(

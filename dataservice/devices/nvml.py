@@ -59,12 +59,12 @@ class _Driver:
         self._nvml = pynvml
 
     def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
-        """None for a query that this GPU, this driver or this user cannot make."""
+        """None for a query that this GPU, this driver or this user cannot make, or whose answer is no text."""
         try:
             answer = query(*arguments)
-        except self._nvml.NVMLError:
+            return answer.decode() if isinstance(answer, bytes) else answer  # older bindings give bytes
+        except (self._nvml.NVMLError, UnicodeDecodeError):  # driver 555 gives such names under WSL
             return None
-        return answer.decode() if isinstance(answer, bytes) else answer  # older bindings give bytes
 
     def _whole_gpus(self) -> Iterator[tuple[int, str, Any]]:
         nvml = self._nvml

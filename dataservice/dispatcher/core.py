@@ -140,6 +140,8 @@ class Dispatcher:
 
     def _drop_dataset_if_unused(self, dataset_id: str) -> None:
         dataset = self.state.datasets.get(dataset_id)
+        if any(dataset_id in running.datasets_by_machine.values() for running in self._running.values()):
+            return
         if dataset is not None and dataset.transient and not dataset.jobs:
             self.state.apply(Update(drop_dataset=dataset_id))
             self._secrets.pop(dataset_id, None)
@@ -159,15 +161,28 @@ class Dispatcher:
                 self._add_task(job_id, worker_id)
         else:
             _check_same(self.state.jobs[job_id].request, self._running[job_id].statistics.plan, request, outline)
+        if request.own_machine:
+            self._add_machine(job_id, request.own_machine, request.dataset_id)
         client_id = random_ids.new_id()
         self.state.apply(Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id)))
         self._deadlines["client"][client_id] = self._clock() + self._client_timeout
         return client_id
 
+    def _add_machine(self, job_id: int, machine: str, dataset_id: str) -> None:
+        datasets = self._running[job_id].datasets_by_machine
+        if machine not in datasets and self.state.jobs[job_id].request.own_machine:
+            datasets[machine] = dataset_id
+            for worker_id, worker in self.state.workers.items():
+                if worker.info.machine == machine:
+                    self._add_task(job_id, worker_id)
+
     def _add_task(self, job_id: int, worker_id: int) -> None:
         task_id = random_ids.new_id()
         job = self.state.jobs[job_id]
-        if job.request.only_machine not in ("", self.state.workers[worker_id].info.machine):
+        machine = self.state.workers[worker_id].info.machine
+        if job.request.only_machine not in ("", machine):
+            return
+        if job.request.own_machine and machine not in self._running[job_id].datasets_by_machine:
             return
         # A worker that replaces another takes over its copy.
         taken = (
@@ -190,9 +205,11 @@ class Dispatcher:
         self._deadlines["client"].pop(client_id, None)
         if not job.clients:
             self.changed.update(task.worker_id for task in job.tasks.values())
-            self.changed.update(self._running.pop(job_id).sessions)
+            running = self._running.pop(job_id)
+            self.changed.update(running.sessions)
             self.state.apply(Update(drop_job=job_id))
-            self._drop_dataset_if_unused(job.request.dataset_id)
+            for dataset_id in {job.request.dataset_id, *running.datasets_by_machine.values()}:
+                self._drop_dataset_if_unused(dataset_id)
 
     def cancel_job(self, job_id: int) -> None:
         """Its clients are told, or they would take the loss for a restart and make the job again."""
@@ -329,7 +346,8 @@ class Dispatcher:
         return info.worker_id
 
     def worker_news(self, worker_id: int, current_tasks: set[int]) -> pb.WorkerHeartbeatResponse:
-        tasks = _find(self.state.workers, worker_id, "worker").tasks
+        worker = _find(self.state.workers, worker_id, "worker")
+        tasks = worker.tasks
         response = pb.WorkerHeartbeatResponse(
             tasks_to_delete=current_tasks - tasks.keys(),
             leave=worker_id in self._leaving,
@@ -343,7 +361,7 @@ class Dispatcher:
             response.new_tasks.add(
                 task_id=task_id,
                 job_id=task.job_id,
-                dataset_id=job.dataset_id,
+                dataset_id=self._running[task.job_id].datasets_by_machine.get(worker.info.machine, job.dataset_id),
                 copy=task.copy,
                 num_consumers=job.num_consumers,
                 registered=not self.state.datasets[job.dataset_id].transient,

@@ -64,6 +64,8 @@ class Running:
         self.accounts = Accounts()
         self.machines: dict[int, str] = {}
         """By job client."""
+        self.datasets_by_machine: dict[str, str] = {}
+        """If its clients have named their `own_machine`: the dataset that each machine runs."""
         self.consumers: dict[int, tuple[pb.Consumer, float]] = {}
         """By job client, its latest report and when that came."""
         self._gather_until = statistics.clock() + _GATHER_SECONDS

@@ -12,6 +12,7 @@ from dataservice._protos.executor_pb2 import Command
 from dataservice.errors import Unavailable
 from dataservice.executor import fork_server, pickled_template
 from dataservice.executor.serve import serve_as_executor
+from dataservice.rpc import sealing
 from dataservice.wire import environment
 
 
@@ -20,6 +21,7 @@ def _import_libraries(load: Command.Load) -> None:
     if not load.dataset.environment.libraries:
         return
     with contextlib.suppress(Exception):
+        sealing.unseal_secrets(load.secrets)
         environment.use_variables(load.dataset, load.secrets)
         environment.enter(load.dataset.environment)
         for name in load.dataset.environment.libraries:

@@ -25,6 +25,7 @@ from dataservice.dataset.steps.boundary import Boundary
 from dataservice.errors import DataServiceError, Unavailable
 from dataservice.executor import early_reads
 from dataservice.executor.input_fetcher import Fetcher
+from dataservice.rpc import sealing
 from dataservice.wire import definition, environment, lost_variables
 from dataservice.wire.blobs import BlobFile
 from dataservice.wire.buffers import SLOT_STRIDE
@@ -47,6 +48,7 @@ class TaskSource:
 
     def __init__(self, link: Link) -> None:
         self.message = Command.FromString(link.receive()[0]).load
+        sealing.unseal_secrets(self.message.secrets)
         self.frames_file = link.receive_descriptor()
         self._blobs = [BlobFile(link.receive_descriptor()) for _ in self.message.dataset.blobs]
         self.place = f"on the worker at {self.message.worker_address}"

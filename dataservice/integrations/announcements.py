@@ -29,6 +29,16 @@ class ValueAnnouncements(Announcements, Protocol):
     def published(self, name: str) -> dict[int, int]:
         """By rank, for a name that this rank has published."""
 
+    def claim(self, name: str, text: str) -> str | None:
+        """Stores the text unless the name has one. Returns the name's text, or None if the store has failed."""
+
+    def claimed(self, name: str) -> str | None:
+        """Empty if the name has no text yet. None if the store has failed."""
+
+    @property
+    def host(self) -> str:
+        """Where the ranks have met. Empty if that is not known."""
+
 
 class _InTorchStore:
     """The store fails once the rank that holds it has gone. Nothing can be told then."""
@@ -65,6 +75,23 @@ class _InTorchStore:
             return {int(rank): int(value) for rank, value in entries}
         return {}
 
+    def claim(self, name: str, text: str) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            return str(self._store.compare_set(self._key(name), "", text).decode())
+        return None
+
+    def claimed(self, name: str) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            return self._store.get(self._key(name)).decode() if self._store.check([self._key(name)]) else ""
+        return None
+
+    @property
+    def host(self) -> str:
+        store = self._store
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        return str(getattr(store, "host", "") or os.environ.get("MASTER_ADDR", ""))
+
 
 class _InJaxStore:
     reach_others = True
@@ -85,6 +112,20 @@ class _InJaxStore:
     def published(self, name: str) -> dict[int, int]:
         entries = self._client.key_value_dir_get(f"dataservice/{name}/")
         return {int(key.rpartition("/")[2]): int(value) for key, value in entries}
+
+    def claim(self, name: str, text: str) -> str | None:
+        with contextlib.suppress(RuntimeError):  # the name has a text already
+            self._client.key_value_set(f"dataservice/{name}/text", text)
+        return self.claimed(name) or None
+
+    def claimed(self, name: str) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            return "".join(text for _, text in self._client.key_value_dir_get(f"dataservice/{name}/"))
+        return None
+
+    @property
+    def host(self) -> str:
+        return self._world.run.rpartition(":")[0].strip("[]")
 
 
 class _OnThisMachine:

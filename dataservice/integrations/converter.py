@@ -30,6 +30,9 @@ class Converter:
     def begin(self) -> None:
         """In the loop's thread, before each epoch."""
 
+    def begin_sending(self) -> None:
+        """In the thread that runs `send` ahead of the loop, when that starts."""
+
     def send(self, element: Any) -> Any:
         return element if self._convert is None else nest.map_leaves(self._convert, element)
 

@@ -38,9 +38,19 @@ def _pinned(value: Any) -> Any:
     return value.pin_memory() if hasattr(value, "pin_memory") and not getattr(value, "is_cuda", False) else value
 
 
-class _Pin(Converter):
+class _InOneThread(Converter):
     sends_ahead = True
 
+    def __init__(self, convert: Convert | None) -> None:
+        super().__init__(convert)
+        torch.get_num_threads()  # fixes the number of this thread, which would else take that of `begin_sending`
+
+    def begin_sending(self) -> None:
+        """As in PyTorch's pinning thread. A copy would else take every core from the executors."""
+        torch.set_num_threads(1)
+
+
+class _Pin(_InOneThread):
     def begin(self) -> None:
         self._index = torch.cuda.current_device()
 
@@ -49,9 +59,7 @@ class _Pin(Converter):
             return _map_tensors(_pinned, _pinned, "pin_memory", super().send(element))
 
 
-class _Move(Converter):
-    sends_ahead = True
-
+class _Move(_InOneThread):
     def __init__(self, convert: Convert | None, device: torch.device) -> None:
         super().__init__(convert)
         self._device = device

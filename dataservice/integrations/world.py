@@ -28,9 +28,19 @@ class World(NamedTuple):
             and local <= self.rank <= self.size - count + local
         ):
             return range(self.rank - local, self.rank - local + count)
+        if self.run and (tasks := self._slurm_tasks()):
+            return tasks
         if self.run.startswith(_LOOPBACK):  # Lightning's launcher, spawn and JAX give no LOCAL_WORLD_SIZE
             return range(self.size)
         return range(self.rank, self.rank + 1)
+
+    def _slurm_tasks(self) -> range | None:
+        """Those of this machine, if each rank is a task of srun and they have consecutive numbers."""
+        listed = os.environ.get("SLURM_GTIDS", "").split(",")
+        if (_number("SLURM_PROCID"), _number("SLURM_NTASKS")) != (self.rank, self.size) or not listed[0].isdecimal():
+            return None
+        tasks = range(int(listed[0]), int(listed[0]) + len(listed))
+        return tasks if listed == list(map(str, tasks)) and self.rank in tasks else None
 
 
 def _number(name: str) -> int | None:

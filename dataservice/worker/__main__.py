@@ -7,7 +7,7 @@ import queue
 import sys
 import time
 
-from dataservice import last_error, linux, serving
+from dataservice import executor_count, last_error, serving
 from dataservice.errors import DataServiceError
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
 from dataservice.worker.core.frame_groups import CACHE_BYTES
@@ -56,9 +56,9 @@ def _parse(flags: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--executors",
         type=serving.whole_number(1, 4096),
-        default=linux.usable_cores(),
+        default=executor_count.for_machine(ranks=0),
         metavar="N",
-        help="how many processes run user code at once (default: the cores that this process may use, %(default)s)",
+        help="how many processes run user code at once (default: as its cores and its memory limit allow, %(default)s)",
     )
     parser.add_argument(
         "--gpus",

@@ -243,6 +243,7 @@ class DispatcherLink:
             else:
                 self._stopped.wait(_TICK_SECONDS)
             self._shell.starters.stop_idle()
+            self._shell.guard_memory()
             samples = self._shell.current_samples()
             with self._core as supervisor:
                 if self._stopped.is_set():

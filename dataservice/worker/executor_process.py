@@ -25,6 +25,8 @@ class ExecutorProcess:
         ours, self._theirs = socket.socketpair()
         self._link = Link(ours)
         self._outbox = Outbox("executor-commands")
+        self._kill: Callable[[], None] | None = None
+        self._cause_of_kill = ""
 
     def send(self, command: Command, files: Sequence[File] = ()) -> None:
         """The descriptors of the files follow the command."""
@@ -44,6 +46,12 @@ class ExecutorProcess:
 
     def stop(self) -> None:
         self._link.close()
+
+    def kill(self, cause: str) -> None:
+        """`cause` completes a sentence about the executor."""
+        if self._kill is not None and self.pid:
+            self._cause_of_kill = cause
+            self._kill()
 
     @property
     def pid(self) -> int:
@@ -72,6 +80,7 @@ class ExecutorProcess:
         with self._theirs:
             error_file = last_error.ErrorFile()
             child = self._template.fork([self._theirs.fileno(), self._record.descriptor, error_file.descriptor])
+        self._kill = child.kill
         self._record.pid = child.pid
         with contextlib.suppress(DataServiceError):
             while True:
@@ -79,4 +88,5 @@ class ExecutorProcess:
         self._record.pid = 0
         if not child.has_ended(within_seconds=_EXIT_SECONDS):
             child.kill()
-        return last_error.describe_status(child.wait()), error_file.text()
+        status = child.wait()
+        return self._cause_of_kill or last_error.describe_status(status), error_file.text()

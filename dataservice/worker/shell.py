@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dataservice import linux, numa
+from dataservice import cgroups, linux, numa
 from dataservice._native.link import Link
 from dataservice._protos.dispatcher_pb2 import WorkerInfo
 from dataservice._protos.types_pb2 import Count
@@ -22,6 +22,7 @@ from dataservice.worker.core_lock import CoreLock
 from dataservice.worker.executor_process import ExecutorProcess
 from dataservice.worker.frame_sender import FrameSender
 from dataservice.worker.gpus import Gpus
+from dataservice.worker.memory_guard import MemoryGuard
 from dataservice.worker.poller import Poller
 from dataservice.worker.starters import Starters
 from dataservice.worker.task_files import TaskFiles
@@ -58,6 +59,7 @@ class CoreShell:
         self._templates: dict[int, Template] = {}
         """By pool."""
         self._process_threads = ThreadGroup()
+        self._memory_guard = MemoryGuard(cgroups.group_that_dies_whole())
         self._handlers: dict[type, Callable[[Any], object]] = {
             commands.AddSlot: self._add_slot,
             commands.FreeSlotMemory: self._free_slot_memory,
@@ -165,6 +167,9 @@ class CoreShell:
         self._senders.pop(command.reader).stop()
 
     # Executors. One that has just died has no process here, and its commands are dropped.
+
+    def guard_memory(self) -> None:
+        self._memory_guard.look(self._processes.copy().values())
 
     def current_samples(self) -> dict[ExecutorId, int]:
         return {number: process.record.current_sample for number, process in self._processes.copy().items()}

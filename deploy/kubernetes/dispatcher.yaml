@@ -38,7 +38,11 @@ spec:
         - name: dispatcher
           image: dataservice
           command: [python, -m, dataservice.dispatcher]
-          args: [--host=$(POD_IP), --port=5050, --work-dir=/var/lib/dataservice/state]
+          args:
+            - --host=0.0.0.0  # kubectl port-forward dials localhost. In a cluster with IPv6 only, write "--host=::"
+            - --advertise=$(POD_IP)
+            - --port=5050
+            - --work-dir=/var/lib/dataservice/state
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

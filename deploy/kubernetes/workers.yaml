@@ -27,7 +27,8 @@ spec:
           command: [python, -m, dataservice.worker]
           args:
             - --dispatcher=dataservice:5050
-            - --host=$(POD_IP)
+            - --host=0.0.0.0  # kubectl port-forward dials localhost. In a cluster with IPv6 only, write "--host=::"
+            - --advertise=$(POD_IP)
             - --port=5051
             - --data-port=5052
             - --executors=$(CPUS)

@@ -67,6 +67,7 @@ class DeviceTransfer:
         return True
 
     def _transfer(self) -> None:
+        self._converter.begin_sending()
         while (item := self._decoded.get()) is not None:
             try:
                 if not isinstance(item[0], _Failed):

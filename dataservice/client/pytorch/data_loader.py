@@ -12,7 +12,7 @@ try:
 except ImportError as error:
     raise ImportError("ds.DataLoader needs PyTorch: pip install torch") from error
 
-from dataservice import arguments, linux
+from dataservice import arguments, executor_count
 from dataservice.client.connector import Connector
 from dataservice.client.pytorch import accelerate_hook, plans
 from dataservice.client.pytorch.default_samplers import DefaultSamplers
@@ -249,7 +249,7 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
 
     def _worker_count(self, given: Any) -> WorkerCount:
         number = arguments.optional_integer("num_workers", given, 0, 4096)
-        share = max(1, linux.usable_cores() // len(current_world().neighbours))
+        share = executor_count.for_one_rank(len(current_world().neighbours))
         count = WorkerCount(share if number is None else number)
         count.is_chosen = getattr(given, "is_chosen", number is not None)
         count.dataset = self.dataset

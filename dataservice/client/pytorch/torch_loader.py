@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterDataPipe
 
-from dataservice import linux
+from dataservice import executor_count, linux
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import Epoch
 from dataservice.client.loader import PEEK_ROUNDS, Loader
@@ -263,7 +263,7 @@ class TorchLoader(Loader):
         workers = self._chosen_workers()
         ranks = len(current_world().neighbours)
         if forks:
-            return max(1, linux.usable_cores() // ranks) if workers is None else workers
+            return executor_count.for_one_rank(ranks) if workers is None else workers
         return workers and min(workers * ranks, max(workers, linux.usable_cores()))
 
     def _copy_is_for(self) -> tuple[Any, ...]:

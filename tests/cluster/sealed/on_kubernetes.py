@@ -147,6 +147,7 @@ def run_container(servers, spec, ip, folder):
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     probed = [ports[container[f"{kind}Probe"]["tcpSocket"]["port"]] for kind in ("startup", "readiness", "liveness")]
     wait_until(lambda: all(is_listening(ip, port) for port in [*probed, *ports.values()]), 120)
+    assert all(is_listening("127.0.0.1", port) for port in ports.values())  # where kubectl port-forward dials
     return process
 
 
