@@ -358,10 +358,12 @@ class Loader(lightning_hook.ResumedByLightning):
         if options.claiming and not run.rounds and plan.length != 0:
             logger.warning("the job's other clients had claimed all of epoch %d, so this one got none of it", epoch)
         is_whole = not (options.parallel or options.claiming or run.origin.changes)
-        length = plan.length
-        if options.share.remainder == "cut" and length not in (None, ENDLESS):
-            length = options.share.steps(length or 0) * options.share.consumers
-        if is_whole and length not in (None, run.counted, ENDLESS) and not plan.indexed:
+        added_by_cut = options.share.consumers - 1 if options.share.remainder == "cut" else 0
+        if (
+            is_whole
+            and plan.length not in (None, ENDLESS)
+            and not 0 <= run.counted - (plan.length or 0) <= added_by_cut
+        ):
             plan.check_count(run.counted)
             logger.warning("epoch %d had %d elements, but len() says %d", epoch, run.counted, plan.length)
         if self._options.share.remainder == "drop" and run.counted > run.position and not run.reshuffles:

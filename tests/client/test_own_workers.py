@@ -103,7 +103,7 @@ _RANK = """
 
     indexed = ds.Dataset.range(32 * 24).map(note).map(lambda x: x + random.random()).batch(32, collate=list)
     filtered = ds.Dataset.range(900).filter(lambda x: x % 7).batch(5, collate=list)
-    loaders = [dataset.distribute(num_consumers="auto", timeout=120) for dataset in (indexed, filtered)]
+    loaders = [data.distribute(num_consumers="auto", remainder="drop", timeout=120) for data in (indexed, filtered)]
     report(pool())
     report([list(loader) for loader in loaders])
     report(len(list(loaders[1])))

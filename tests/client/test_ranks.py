@@ -127,7 +127,7 @@ def test_dropping_from_unshuffled_data_warns():
     options = {"executors": 0, "num_consumers": 4, "consumer_index": 1}
     assert len(list(Dataset.range(11).shuffle().distribute(**options))) == 2
     with pytest.warns(UserWarning, match="the same last 3 of every epoch"):
-        list(Dataset.range(11).distribute(**options))
+        list(Dataset.range(11).distribute(remainder="drop", **options))
 
 
 def computed(service):
@@ -256,7 +256,7 @@ def test_a_rank_that_restarts_in_lockstep_soon_shares_the_work_again(clusters, f
 def test_ranks_with_different_remainders_are_refused(cluster):
     with (
         ranks(Dataset.range(9), cluster, 2, [0], job_name="rest"),
-        pytest.raises(errors.InvalidArgument, match="uneven, not drop"),
+        pytest.raises(errors.InvalidArgument, match="uneven, not auto"),
     ):
         Dataset.range(9).distribute(cluster, job_name="rest", num_consumers=2, consumer_index=1)
 
@@ -278,5 +278,5 @@ def test_wrong_options_are_refused_at_once(options, message):
 
 
 def test_ranks_without_a_service_or_a_name_each_get_their_share(cluster):
-    dataset_id = ds.register_dataset(cluster, Dataset.range(9).filter(bool))
-    assert list(ds.from_dataset_id(cluster, dataset_id, num_consumers=2, consumer_index=1)) == [2, 4, 6, 8]
+    dataset_id = ds.register_dataset(cluster, Dataset.range(9).filter(bool).batch(3, collate=list))
+    assert list(ds.from_dataset_id(cluster, dataset_id, num_consumers=2, consumer_index=1)) == [[4, 5, 6], [8]]

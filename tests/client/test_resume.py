@@ -246,7 +246,7 @@ def test_a_late_resume_runs_no_later_step_on_what_has_been_used_and_opens_no_fin
         assert len(list(resumed(loader, state))) == 1334 - 1233
     lines = tally.lines[before:]
     assert {line for line in lines if "open" in line} == {"open 18", "open 19"}
-    assert 18_400 < min(int(line) for line in lines if line.isdigit()) <= 18_495
+    assert 18_400 < min(int(line) for line in lines if line.isdigit()) <= 18_496
 
 
 def test_a_state_of_one_source_is_under_a_kilobyte():

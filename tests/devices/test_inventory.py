@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -124,3 +125,8 @@ def test_no_driver_or_no_package_means_no_gpus(host, allocators, monkeypatch, ca
         allocator.assign("a", 1)
     assert bool(caplog.text) == (error == nvml.VERSION_MISMATCH)
     assert not host.ledger.exists()
+
+
+def test_a_gpu_whose_name_is_no_text_is_still_found(host):
+    host.has(Card(model=os.fsdecode(b"\xf8\x90")))
+    assert [(gpu.uuid, gpu.model) for gpu in discover().allowed] == [(uuid_of(0), None)]

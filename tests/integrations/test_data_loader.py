@@ -348,7 +348,12 @@ def test_an_iterable_is_divided_among_ranks_by_itself_or_by_us_and_never_twice(c
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert flat(ds.DataLoader(stream(8, by_rank=True), 2, service=cluster)) == [1, 3, 5, 7]
-    assert flat(ds.DataLoader(stream(8, by_rank=True), 2, service=cluster, num_consumers="auto")) == [2, 3, 6, 7]
+    assert flat(ds.DataLoader(stream(8, by_rank=True), 2, service=cluster, num_consumers="auto", drop_last=True)) == [
+        2,
+        3,
+        6,
+        7,
+    ]
 
 
 def test_an_iterable_gets_the_epoch_that_the_program_forgot_to_set(cluster):

@@ -162,3 +162,17 @@ def test_batches_reach_a_gpu_whole_while_it_is_busy(cluster):
 @needs_gpu
 def test_pin_memory_pins(cluster):
     assert all(batch.is_pinned() for batch in ds.DataLoader(range(9), 2, pin_memory=True, service=cluster))
+
+
+def test_the_thread_that_moves_batches_uses_one_core_and_the_loop_keeps_its_own(cluster):
+    class Probe:
+        def to(self, device):
+            return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        loader = Dataset.range(2).map(lambda _: Probe()).distribute(cluster, device="meta")
+        assert (list(loader), torch.get_num_threads()) == ([1, 1], 2)
+    finally:
+        torch.set_num_threads(before)

@@ -83,7 +83,9 @@ def test_the_servers_listen_only_where_the_tests_below_try_them(holder):
         server = getattr(holder, role)
         raw = {split_address(endpoints.tcp)[1], f"@{endpoints.shm}"} if role == "worker" else set()
         page = {page_port(server)} if role == "dispatcher" else set()  # which test_page.py tries
-        assert listening(server.pid) == {split_address(server.address)[1], *raw, *page}
+        forking = {name for name in listening(server.pid) if str(name).startswith("@dataservice-fork-server-")}
+        assert bool(forking) == (role == "worker")  # which test_templates.py tries
+        assert listening(server.pid) - forking == {split_address(server.address)[1], *raw, *page}
 
 
 def test_a_local_cluster_has_no_page(cluster):

@@ -53,7 +53,7 @@ class Host:
             for number, free in enumerate(card.instances):
                 instances.append(f"{uuid_of(index, number)} {card.model} {index} {number + 1} {shared} {free}")
         draft = self._file.with_suffix(".draft")
-        draft.write_text("\n".join([str(start_error), *whole, *instances]))
+        draft.write_text("\n".join([str(start_error), *whole, *instances]), errors="surrogateescape")
         draft.replace(self._file)
 
 

@@ -4,11 +4,14 @@ import collections
 import sys
 import threading
 
+import pytest
+
 from dataservice import Dataset, errors
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementRequest
 from dataservice.dataset.dataset import plan_of
+from dataservice.dataset.state.trace import size_row
 from dataservice.worker.core import commands
 from dataservice.worker.core.slots import SlotTable
 from dataservice.worker.core.supervisor import Supervisor
@@ -112,3 +115,67 @@ def test_a_command_that_hangs_holds_up_no_event_and_the_later_commands_keep_thei
     may_go_on.set()
     stuck.join()
     assert done[:3] == [commands.StartExecutor, commands.StopExecutor, commands.StopTemplate]
+
+
+class Host:
+    """A worker whose ranks all read on its machine, with batches that take a second each."""
+
+    def __init__(self, ranks, executors, nodes=()):
+        self.supervisor = supervisor = Supervisor(
+            pb.WorkerInfo(address="worker", executors=executors),
+            lambda: 0.0,
+            1 << 30,
+            sys.maxsize,
+            dict.fromkeys(nodes, executors // 2),
+        )
+        definition = types_pb2.DatasetDef(outline=plan_of(Dataset.range(10**6).batch(4).map(abs)).outline)
+        supervisor.add_task(TaskDescription(pb.TaskDef(task_id=1), definition, types_pb2.Secrets(), 10), file=0)
+        for rank in range(ranks):
+            supervisor.reader_joined(rank, shares_memory=True, compression="")
+            supervisor.offer_file(rank, 1)
+            supervisor.file_shared(*take(supervisor, commands.ShareFile), succeeded=True)
+            subscribe = {"shared_session": 9, "job_client_id": rank + 1, "stride": ranks, "phase": rank}
+            subscribe |= {"numa_node": nodes[rank]} if nodes else {}
+            supervisor.handle(rank, GetElementRequest(task_id=1, session=100 + rank, subscribe=subscribe))
+        (call,) = take(supervisor, commands.CallGetSplit)
+        supervisor.leased(call.call, pb.GetSplitResponse(readers=ranks, alone=True, leases=[{"splits": 10**5}]))
+        take(supervisor, commands.Send)
+        self.runs, self.messages = [], []
+
+    def compute(self, frames):
+        """The ranks ack each message at once."""
+        for number in range(frames):
+            self.runs += take(self.supervisor, commands.StartRun)
+            run = self.runs[number]
+            first = run.message.run.first_split
+            count = types_pb2.Count(first_split=first, splits=1, elements=1, bytes=999, seconds=1, sizes=size_row([0]))
+            self.supervisor.run_ended(run.executor, count)
+            for sent in take(self.supervisor, commands.Send):
+                self.messages.append(sent)
+                ack = {"session": sent.response.session, "ack_split": sent.response.part.first_split}
+                self.supervisor.handle(sent.reader, GetElementRequest(task_id=1, **ack))
+
+
+@pytest.mark.parametrize(("ranks", "executors"), [(8, 4), (8, 96), (64, 96)])
+def test_a_frame_costs_one_message_however_many_ranks_there_are_and_is_handed_to_its_rank(ranks, executors):
+    host = Host(ranks, executors)
+    host.compute(320)
+    assert len(host.messages) == 320
+    assert all(sent.response.slot_bytes and not sent.response.read_only for sent in host.messages)
+
+
+def test_a_ranks_batches_are_computed_on_its_numa_node_into_slots_of_that_node():
+    nodes = [0, 0, 1, 1]
+    host = Host(4, 8, nodes)
+    host.compute(200)
+    kept_to = {run.executor: run.message.run.numa_node for run in host.runs if run.message.run.HasField("numa_node")}
+    assert sorted(kept_to.values()) == [0] * 4 + [1] * 4
+    assert all(kept_to[run.executor] == nodes[run.message.run.first_split % 4] for run in host.runs)
+    assert len({(run.slot, kept_to[run.executor]) for run in host.runs}) == len({run.slot for run in host.runs})
+
+
+def test_a_numa_node_gets_no_more_executors_than_it_has_cores_and_the_others_work_too():
+    host = Host(2, 8, [0, 0])
+    host.compute(50)
+    assert sum(run.message.run.HasField("numa_node") for run in host.runs) == 4
+    assert len({run.executor for run in host.runs}) == 8

@@ -14,6 +14,7 @@ import numpy as np
 
 import dataservice as ds
 
+FILES = 48
 SECRET = "a-planted-secret-of-the-environment"
 
 
@@ -26,7 +27,7 @@ def pipeline(url, tally=None):
             time.sleep(0.001)  # as a tokenizer's work, of which the machines here could not do much at once
         return np.frombuffer(document["text"].encode(), np.uint8).astype(np.int32)
 
-    documents = ds.Dataset.from_jsonl([f"{url}/{number}.jsonl.gz" for number in range(8)])
+    documents = ds.Dataset.from_jsonl([f"{url}/{number}.jsonl.gz" for number in range(FILES)])
     return documents.filter(lambda document: document["id"] % 9).map(tokenize).resplit(512).pack(256).batch(16)
 
 

@@ -6,6 +6,7 @@ import http.server
 import itertools
 import json
 import random
+import re
 import tempfile
 import threading
 from pathlib import Path
@@ -14,17 +15,23 @@ import rank
 from support.machines import BRIDGE, Machines
 from support.processes import wait_until
 
-DOCUMENTS = 8 * 1500
+DOCUMENTS = 12_000
 KEPT = sum(1 for number in range(DOCUMENTS) if number % 9)
 
 
 class CountingHandler(http.server.SimpleHTTPRequestHandler):
     sent = 0
 
-    def copyfile(self, source, target):
-        data = source.read()
-        CountingHandler.sent += len(data)
-        target.write(data)
+    def do_GET(self):
+        data = Path(self.translate_path(self.path)).read_bytes()
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
+        part = data[int(first) : int(last or len(data)) + 1]
+        CountingHandler.sent += len(part)
+        self.send_response(206 if "Range" in self.headers else 200)
+        self.send_header("Content-Range", f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}")
+        self.send_header("Content-Length", str(len(part)))
+        self.end_headers()
+        self.wfile.write(part)
 
     def log_message(self, *_):
         pass
@@ -35,9 +42,12 @@ class Site:
         self.machines = Machines(count)
         folder = Path(tempfile.mkdtemp(dir="."))
         rng = random.Random(0)
-        for shard in range(8):
-            texts = ({"id": n, "text": rng.randbytes(rng.randrange(5, 60)).hex()} for n in range(shard, DOCUMENTS, 8))
-            (folder / f"{shard}.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, texts)).encode()))
+        for shard in range(rank.FILES):
+            texts = (
+                {"id": number, "text": rng.randbytes(rng.randrange(5, 60)).hex(), "page": rng.randbytes(1000).hex()}
+                for number in range(shard, DOCUMENTS, rank.FILES)
+            )
+            (folder / f"{shard}.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, texts)).encode(), 1))
         self.size = sum(file.stat().st_size for file in folder.iterdir())
         server = http.server.ThreadingHTTPServer((BRIDGE, 0), functools.partial(CountingHandler, directory=folder))
         threading.Thread(target=server.serve_forever, daemon=True).start()
