@@ -6,6 +6,8 @@ The faults are divided among campaigns, each with its own cluster, pipeline and 
 are processes that are also stopped and continued, and four of those have elements of 16 MB. A batch is compared by the
 SHA-256 of all its bytes.
 
+`chaos_machines.py` does the same to a service that ranks on several machines have formed.
+
 A fault's stall is the longest wait for one batch, from the fault until well past what had been prefetched. Exits with
 status 1 on any difference or error. Needs psutil.
 """

@@ -10,6 +10,7 @@ from support.processes import Gate, Tally, is_gone, run_python, wait_until, writ
 
 import dataservice as ds
 from dataservice import Dataset, errors
+from dataservice.executor import fork_server
 
 
 def run(folder, script, *flags, **modules):
@@ -180,3 +181,19 @@ def test_a_rank_that_multiprocessing_has_spawned_can_use_a_service(cluster, tmp_
             process.join()
     """
     assert run(tmp_path, script) == [0, 3, 6]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+def test_a_fork_server_serves_no_other_user():
+    name, listener = fork_server.listen()
+    program = f"""
+import os, socket
+os.setuid(65534)
+with socket.socket(socket.AF_UNIX) as connection:
+    connection.connect("\\0{name}")
+    connection.sendall(b"executor")
+"""
+    with listener:
+        run_python("-c", program)
+        with listener.accept()[0] as connection:
+            assert fork_server._read_request(connection) is None

@@ -20,7 +20,7 @@ SECRET = "a-planted-secret-of-the-environment"
 
 def pipeline(url, tally=None):
     def tokenize(document):
-        if tally is not None:
+        if tally is not None and ds.context().epoch == 0:
             assert os.environ["PLANTED"] == SECRET
             with open(tally, "a") as file:
                 file.write("x")

@@ -20,13 +20,14 @@ KEPT = sum(1 for number in range(DOCUMENTS) if number % 9)
 
 
 class CountingHandler(http.server.SimpleHTTPRequestHandler):
-    sent = 0
+    sent = []  # noqa: RUF012
+    """The path and the size of each answer."""
 
     def do_GET(self):
         data = Path(self.translate_path(self.path)).read_bytes()
         first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
         part = data[int(first) : int(last or len(data)) + 1]
-        CountingHandler.sent += len(part)
+        CountingHandler.sent.append((self.path, len(part)))
         self.send_response(206 if "Range" in self.headers else 200)
         self.send_header("Content-Range", f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}")
         self.send_header("Content-Length", str(len(part)))
@@ -35,6 +36,15 @@ class CountingHandler(http.server.SimpleHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def bytes_of_first_epoch():
+    """Up to the first request for the last file. The workers then begin the next epoch."""
+    paths, total = set(), 0
+    for path, size in CountingHandler.sent:
+        total += size * (len(paths) < rank.FILES)
+        paths.add(path)
+    return total
 
 
 class Site:
@@ -58,7 +68,7 @@ class Site:
         """Returns each rank's result, how often each machine has tokenized a document, and the ranks' log."""
         folder = Path(tempfile.mkdtemp(dir=".")).absolute()
         (folder / "settings").write_text(json.dumps(settings))
-        CountingHandler.sent = 0
+        CountingHandler.sent.clear()
         with open(folder / "log", "w") as log:
             arguments = [rank.__file__, folder, framework, self.url]
             processes = self.machines.start_ranks(launcher, machines, each, arguments, stderr=log)
@@ -82,9 +92,10 @@ def once_for_all():
     site = Site(4)
     results, tallies, log = site.run("srun", 4)
     site.check(results)
-    print(f"tokenized {sum(tallies) / KEPT:.3f} times, fetched {CountingHandler.sent / site.size:.3f} times", tallies)
+    fetched = bytes_of_first_epoch() / site.size
+    print(f"4 machines: tokenized {sum(tallies) / KEPT:.3f} times {tallies}, fetched {fetched:.3f} times")
     assert KEPT <= sum(tallies) <= 1.1 * KEPT, tallies
-    assert CountingHandler.sent <= 1.1 * site.size
+    assert fetched <= 1.2  # each rank also looks into the first file when it builds the source
     assert "goes on alone" not in log
     assert all(result["state"] == results[0]["state"] for result in results)
     resumed, tallies, _ = site.run("torchrun", 2, each=2, state=results[0]["state"])

@@ -82,6 +82,8 @@ def test_workers_come_while_the_trainer_waits_and_drain_when_it_stops():
     data = ds.Dataset.range(10**6).shuffle().map(lambda x: time.sleep(0.01) or x)
     with RayCluster(1, max_workers=2, executors=1, window=3) as cluster:
         check_dispatcher_is_on_this_node()
+        await_workers(cluster, 1)
+        assert all("--gpus=" in worker.cmdline() for worker in servers("worker"))  # Ray has given it none
         seen = []
         with data.distribute(cluster.address, timeout=120) as loader:
             for element in loader:
