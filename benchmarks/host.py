@@ -7,6 +7,7 @@ threads  `threads="auto"` beside fixed numbers, on servers of three kinds.
 Needs psutil, and torch for the clips.
 """
 
+import itertools
 import multiprocessing
 import statistics
 import subprocess
@@ -87,7 +88,7 @@ class Clips:
         return np.full((16, 3, 224, 224), index, np.float32)
 
 
-def clip_memory(name: str) -> None:
+def clip_memory(name: str, workers: int) -> None:
     """The loop is the slower side, so every buffer fills. Shared memory counts also where no process has mapped it."""
     import torch
 
@@ -102,20 +103,21 @@ def clip_memory(name: str) -> None:
 
     before = used()
     loaders = {
-        "PyTorch": lambda: torch.utils.data.DataLoader(Clips(), 2, num_workers=4),
-        "ds.DataLoader": lambda: ds.DataLoader(Clips(), 2, num_workers=4),
-        "distribute": lambda: ds.Dataset.from_sequence(Clips()).batch(2).distribute(executors=4),
+        "PyTorch": lambda: torch.utils.data.DataLoader(Clips(), 2, num_workers=workers),
+        "ds.DataLoader": lambda: ds.DataLoader(Clips(), 2, num_workers=workers),
+        "distribute": lambda: ds.Dataset.from_sequence(Clips()).batch(2).distribute(executors=workers),
     }
     readings = []
     for _ in zip(range(60), loaders[name](), strict=False):
         time.sleep(0.1)
         readings.append((used() - before) / 1e6)
-    print(f"{name}, 4 workers, batches of 19 MB: {statistics.median(readings):,.0f} MB, at most {max(readings):,.0f}")
+    print(f"{name}, {workers} workers: {statistics.median(readings):,.0f} MB, at most {max(readings):,.0f}")
 
 
 def clips() -> None:
-    for name in ("PyTorch", "ds.DataLoader", "distribute"):
-        subprocess.run([sys.executable, "-c", f"import host; host.clip_memory({name!r})"], cwd=sys.path[0], check=True)
+    for workers, name in itertools.product((4, 12), ("PyTorch", "ds.DataLoader", "distribute")):
+        program = f"import host; host.clip_memory({name!r}, {workers})"
+        subprocess.run([sys.executable, "-Wignore", "-c", program], cwd=sys.path[0], check=True)
 
 
 class Server:

@@ -24,6 +24,8 @@ class Pace:
         self.bytes = 0.0
         """0 until a split has been seen."""
         self._longest_run = 0
+        self._known: dict[tuple[int, int], tuple[int, int]] = {}
+        """By executors and budget, the run length and the window since the latest split. A worker asks often."""
 
     def observe(self, splits: int, seconds: float, size: int) -> None:
         seconds = max(seconds / splits, 1e-6)
@@ -32,22 +34,39 @@ class Pace:
         # It rises at once, since the budget depends on it.
         self.bytes = max(per_split, 0.75 * self.bytes + 0.25 * per_split)
         self._longest_run = max(self._longest_run, splits)
+        self._known = {}
+
+    @property
+    def is_large(self) -> bool:
+        """Whether one split is more than a run should hold."""
+        return self.bytes > RUN_BYTES
 
     def run_length(self, executors: int, budget: int) -> int:
+        return (self._known.get((executors, budget)) or self._work_out(executors, budget))[0]
+
+    def window(self, executors: int, budget: int) -> int:
+        """How many splits may be under way or unread. Within a given budget, that may be none."""
+        return (self._known.get((executors, budget)) or self._work_out(executors, budget))[1]
+
+    def _work_out(self, executors: int, budget: int) -> tuple[int, int]:
+        run_length = self._run_length(executors, budget)
+        self._known[executors, budget] = known = run_length, self._window(executors, budget, run_length)
+        return known
+
+    def _run_length(self, executors: int, budget: int) -> int:
         if not self.bytes:
             return 1
         size = min(RUN_BYTES, budget / (RUNS_PER_EXECUTOR * executors)) if budget else RUN_BYTES
         return max(1, int(min(self.run_seconds / self.seconds, size / self.bytes, 4 * self._longest_run)))
 
-    def window(self, executors: int, budget: int) -> int:
-        """How many splits may be under way or unread. Within a given budget, that may be none."""
+    def _window(self, executors: int, budget: int, run_length: int) -> int:
         if not self.bytes:
             return 0 if budget else 2 * executors
         if budget:
             return int(budget / self.bytes)
-        if self.bytes > RUN_BYTES:  # memory is dear, and one that waits to be read is enough for all executors
+        if self.is_large:  # memory is dear, and one that waits to be read is enough for all executors
             return 2 * executors + 1
-        return max(RUNS_PER_EXECUTOR * executors * self.run_length(executors, 0), self.cheap_lead(executors))
+        return max(RUNS_PER_EXECUTOR * executors * run_length, self.cheap_lead(executors))
 
     def cheap_lead(self, executors: int) -> int:
         """How many splits take so little time and memory that they are worth computing ahead in any case."""

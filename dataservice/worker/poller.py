@@ -9,12 +9,17 @@ import queue
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from dataservice._native.link import Link
 from dataservice.worker.core.supervisor import Supervisor
 from dataservice.worker.core_lock import CoreLock
+
+_MANY_EXECUTORS = 32
+_GATHER_SECONDS = 0.002
+"""With so many busy executors, messages come so often that taking several at once is worth this delay."""
 
 Deliver: TypeAlias = Callable[[Supervisor, bytes], bool]
 """Gives a message to the core, without any I/O. Returns False to leave the message to the link's own thread."""
@@ -57,9 +62,12 @@ class Poller:
                 for key, head in zip(ready, heads, strict=True):
                     if head is None or not key.data.deliver(supervisor, head):
                         left.append((key, head))
+                is_crowded = supervisor.busy_executors >= _MANY_EXECUTORS
             for key, head in left:
                 self._selector.unregister(key.fd)
                 key.data.returned.put(head)
+            if is_crowded and len(ready) < _MANY_EXECUTORS // 2:
+                time.sleep(_GATHER_SECONDS)
 
     def close(self) -> None:
         """Once every link has been given back."""

@@ -195,7 +195,8 @@ class Pool:
 
     def _start_each(self, candidates: list[_Candidate], most_busy: int, may_queue: bool) -> list[_Candidate]:
         """Starts runs, the most urgent first. Returns the candidates that lack only an executor."""
-        heap = [(_urgency(candidate), number, candidate) for number, candidate in enumerate(candidates)]
+        urgency = _urgency if len(candidates) > 1 else _same_urgency
+        heap = [(urgency(candidate), number, candidate) for number, candidate in enumerate(candidates)]
         heapq.heapify(heap)
         waiting = []
         while heap:
@@ -213,7 +214,7 @@ class Pool:
             else:
                 self._with_short_run.pop(executor, None)
             if stream.queue:
-                heapq.heappush(heap, (_urgency(candidate), number, candidate))
+                heapq.heappush(heap, (urgency(candidate), number, candidate))
         return waiting
 
     def _idle_executor_for(self, candidate: _Candidate, most_busy: int) -> Executor | None:
@@ -394,6 +395,10 @@ def _urgency(candidate: _Candidate) -> tuple[bool, bool, bool, int]:
     is_awaited = is_root and stream.is_awaited
     rank = stream.held_splits if is_root else stream.address.stage
     return session.is_early, not is_awaited, is_root, rank
+
+
+def _same_urgency(_: _Candidate) -> tuple[bool, bool, bool, int]:
+    return False, False, False, 0
 
 
 def _message_of(run: Run, node: int | None) -> Command:

@@ -300,7 +300,16 @@ class LocalSession:
         running = sum(root.running_splits for root in roots)
         if self.budget and pace.bytes:
             return int((self.budget - sum(root.held_bytes for root in roots)) / pace.bytes) - running
-        return pace.window(self.task.executors, self.budget) - sum(root.held_splits for root in roots) - running
+        room = pace.window(self.task.executors, self.budget) - sum(root.held_splits for root in roots) - running
+        if not (pace.is_large and self._is_only_worker):
+            return room
+        # The rest of the window is only for frames that wait behind a late one. A slow loop would just fill it.
+        ready = sum(root.ready_splits for root in roots)
+        return min(room, self.task.executors + self._round_length + 1 - ready - running)
+
+    @property
+    def _round_length(self) -> int:
+        return 1
 
     def _root_run_length(self) -> int:
         return self.root.pace.run_length(self.task.executors, self.budget)

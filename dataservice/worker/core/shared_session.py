@@ -177,6 +177,10 @@ class SharedSession(LocalSession):
     def readers(self) -> list[Reader]:
         return [subscriber.reader for subscriber in self.subscribers.values()]
 
+    @property
+    def _round_length(self) -> int:
+        return self._open_rounds.ranks
+
     def node_of(self, split: int) -> int | None:
         """A run of several batches feeds several ranks, and goes to the node of the first."""
         if not self.plan.indexed:

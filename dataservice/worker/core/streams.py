@@ -77,6 +77,12 @@ class LeasedStream:
         return sum(self.running.values())
 
     @property
+    def ready_splits(self) -> int:
+        """Those of the held splits that come before every running one."""
+        first_running = min(self.running, default=ENDLESS)
+        return sum(frame.splits for first, frame in self.held.items() if first < first_running)
+
+    @property
     def is_empty(self) -> bool:
         return not (self.queue or self.running or self.held)
 

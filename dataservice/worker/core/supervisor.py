@@ -226,6 +226,10 @@ class Supervisor:
         has_news = any(task.has_unreported_progress for task in self.tasks.by_id.values())
         return not (is_running or has_news or self._is_draining)
 
+    @property
+    def busy_executors(self) -> int:
+        return sum(pool.busy_count for pool in self._pools)
+
     def tick(self, samples: Mapping[ExecutorId, int]) -> None:
         """`samples` has the current sample of each executor."""
         now = self._clock()
