@@ -25,7 +25,7 @@ class Digits(torch.utils.data.Dataset):
 
 digits = load_digits()
 train = ds.DataLoader(Digits(digits.images[300:], digits.target[300:], 0.1), 32, shuffle=True, num_consumers="auto")
-test = ds.DataLoader(Digits(digits.images[:300], digits.target[:300], 0), 64, num_consumers="auto", remainder="uneven")
+test = ds.DataLoader(Digits(digits.images[:300], digits.target[:300], 0), 64, num_consumers="auto")
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
