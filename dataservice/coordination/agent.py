@@ -11,7 +11,7 @@ from dataservice.coordination import limits
 from dataservice.coordination.failure import GroupError
 from dataservice.coordination.membership import Membership
 from dataservice.errors import DataServiceError, InvalidArgument
-from dataservice.wire.messages import valid_text
+from dataservice.wire.text import valid_text
 
 
 class Agent:

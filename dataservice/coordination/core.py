@@ -17,7 +17,7 @@ from dataservice.errors import (
     NotFound,
     ResourceExhausted,
 )
-from dataservice.wire.messages import valid_text
+from dataservice.wire.text import valid_text
 
 _REMEMBERED = 4 * limits.MAX_TASKS
 _LATE_SECONDS = 300.0

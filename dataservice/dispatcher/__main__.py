@@ -17,7 +17,7 @@ from dataservice.dispatcher.server import DispatcherServer
 from dataservice.dispatcher.work_dir import WorkDir
 from dataservice.errors import DataServiceError
 from dataservice.rpc.addresses import join_address
-from dataservice.wire.messages import valid_text
+from dataservice.wire.text import valid_text
 
 logger = logging.getLogger("dataservice.dispatcher")
 

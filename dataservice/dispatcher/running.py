@@ -16,7 +16,8 @@ from dataservice.dispatcher.state import JobRecord
 from dataservice.dispatcher.task_statistics import TaskStatistics
 from dataservice.errors import InvalidArgument, Unavailable
 from dataservice.rpc.modes import is_claimed
-from dataservice.wire.messages import address_of, valid_text
+from dataservice.wire.messages import address_of
+from dataservice.wire.text import valid_text
 
 _REMEMBERED = 1024
 _WATCHING_RANKS = 16

@@ -24,7 +24,8 @@ from dataservice.rpc.handshake import ServerAuth
 from dataservice.rpc.health import Health
 from dataservice.rpc.servers import async_server
 from dataservice.wire.blobs import BlobWriter
-from dataservice.wire.messages import check_version, valid_text
+from dataservice.wire.messages import check_version
+from dataservice.wire.text import valid_text
 
 logger = logging.getLogger("dataservice.dispatcher")
 

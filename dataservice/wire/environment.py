@@ -19,7 +19,7 @@ from dataservice._protos import types_pb2
 from dataservice.errors import FailedPrecondition
 from dataservice.wire import lost_variables
 from dataservice.wire import modules as carried
-from dataservice.wire.messages import valid_text
+from dataservice.wire.text import valid_text
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 

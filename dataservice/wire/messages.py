@@ -16,6 +16,7 @@ from dataservice.dataset.plan.stage import Outcome
 from dataservice.dataset.primitives.addresses import Address
 from dataservice.dataset.primitives.inputs import Chunk, Skip, SkipNote
 from dataservice.dataset.state.trace import ROW, Record, counts_of
+from dataservice.wire.text import valid_text
 
 PROTOCOL_VERSION = 3
 
@@ -46,11 +47,6 @@ def error_of(message: types_pb2.Error) -> errors.DataServiceError:
         errors, message.kind if message.kind in errors.__all__ else "Internal"
     )
     return kind(message.message)
-
-
-def valid_text(text: str, limit: int = 2000) -> str:
-    """Short enough for a status, and without the lone surrogates that protobuf refuses."""
-    return text[:limit].encode(errors="backslashreplace").decode()
 
 
 def notes_message(outcome: Outcome) -> types_pb2.Notes:

@@ -9,9 +9,11 @@ import time
 
 from dataservice import executor_count, last_error, serving
 from dataservice.errors import DataServiceError
+from dataservice.rpc import tokens
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
-from dataservice.worker.core.frame_groups import CACHE_BYTES
-from dataservice.worker.server import WorkerServer
+from dataservice.worker import starters
+
+_CACHE_BYTES = 1 << 30
 
 
 def _names_resolver(text: str) -> bool:
@@ -76,7 +78,7 @@ def _parse(flags: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--cache-bytes",
         type=serving.whole_number(0, 1 << 50),
-        default=CACHE_BYTES,
+        default=_CACHE_BYTES,
         metavar="BYTES",
         help="for batches that one trainer or rank has read, and another has yet to (default: %(default)s)",
     )
@@ -98,8 +100,19 @@ def _is_told(stopped: "queue.SimpleQueue[None]", seconds: float) -> bool:
     return False
 
 
-def main(flags: list[str] | None = None) -> None:
+def first_starter(flags: list[str]) -> starters.Starter | None:
+    """For a worker that a program has started and waits for. The starter's imports then overlap with the server's.
+
+    With `--forked-programs`, the loaders bring their own templates.
+    """
+    return None if tokens.handed is None or "--forked-programs" in flags else starters.start_early(tokens.handed)
+
+
+def main(flags: list[str] | None = None, starter: starters.Starter | None = None) -> None:
     options = _parse(flags)
+    starter = starter or first_starter(sys.argv if flags is None else flags)
+    from dataservice.worker.server import WorkerServer
+
     stopped: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
     shell = serving.Shell("worker", options, lambda: stopped.put(None))
     if uses_tls(options.dispatcher) and not shell.uses_tls:
@@ -108,9 +121,9 @@ def main(flags: list[str] | None = None) -> None:
         sys.exit("dataservice worker: with TLS, elements go through --port. Leave out --data-port")
     try:
         dispatcher = _resolve(options.dispatcher, stopped)
-        server = WorkerServer(
-            shell, options.data_port, options.executors, options.cache_bytes, options.gpus, options.forked_programs
-        )
+        if tokens.handed is None:
+            starter = starters.start_early(shell.auth.token)
+        server = WorkerServer(shell, options.data_port, options.executors, options.cache_bytes, options.gpus, starter)
     except DataServiceError as error:
         sys.exit(f"dataservice worker: {error}")
     if options.parent_pipe is None:

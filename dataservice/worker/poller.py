@@ -53,20 +53,20 @@ class Poller:
 
     def _poll(self) -> None:
         while True:
-            ready = [key for key, _ in self._selector.select()]
-            if any(key.data is None for key in ready):
-                return
-            heads = [key.data.link.receive_at_once() for key in ready]
-            left = []
-            with self._core as supervisor, supervisor.tasks.advancing_once():
-                for key, head in zip(ready, heads, strict=True):
-                    if head is None or not key.data.deliver(supervisor, head):
-                        left.append((key, head))
+            arrived = []
+            for key, _ in self._selector.select():
+                if key.data is None:
+                    return
+                arrived.append((key, key.data.link.receive_at_once()))
+            with self._core as supervisor:
+                supervisor.tasks.put_off_advancing()
+                left = [(key, head) for key, head in arrived if head is None or not key.data.deliver(supervisor, head)]
+                supervisor.tasks.advance_put_off()
                 is_crowded = supervisor.busy_executors >= _MANY_EXECUTORS
             for key, head in left:
                 self._selector.unregister(key.fd)
                 key.data.returned.put(head)
-            if is_crowded and len(ready) < _MANY_EXECUTORS // 2:
+            if is_crowded and len(arrived) < _MANY_EXECUTORS // 2:
                 time.sleep(_GATHER_SECONDS)
 
     def close(self) -> None:

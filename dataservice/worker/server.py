@@ -31,7 +31,7 @@ from dataservice.worker.frame_sender import ServedLink
 from dataservice.worker.gpus import Gpus
 from dataservice.worker.reader_connection import ReaderConnection
 from dataservice.worker.shell import CoreShell
-from dataservice.worker.starters import Starters
+from dataservice.worker.starters import Starter, Starters
 from dataservice.worker.thread_group import ThreadGroup
 
 _MAX_GRPC_CALLS = limits.MAX_READERS + 1024  # so that a full worker can still say so
@@ -40,10 +40,16 @@ _GOODBYE_SECONDS = 0.5
 
 
 class WorkerServer:
-    """With `forked_programs`, its loaders bring their own templates, so it needs no starter."""
+    """`starter` is for its first task."""
 
     def __init__(
-        self, shell: Shell, data_port: int, executors: int, cache_bytes: int, listing: str | None, forked_programs: bool
+        self,
+        shell: Shell,
+        data_port: int,
+        executors: int,
+        cache_bytes: int,
+        listing: str | None,
+        starter: Starter | None,
     ) -> None:
         self._gpus = gpus = Gpus(listing)
         if listing is not None:
@@ -76,7 +82,7 @@ class WorkerServer:
             executors=executors,
             machine=linux.machine(),
         )
-        starters = Starters(self._auth.token, start_early=not forked_programs)
+        starters = Starters(self._auth.token, starter)
         self._shell = CoreShell(self._info, cache_bytes, starters, gpus, self._get_split, self._note_work)
 
     def look_for_gpus(self) -> None:

@@ -84,17 +84,21 @@ class Starter:
         self._process.wait()
 
 
-class Starters:
-    """Any thread may call it. With `start_early`, one starter is ready before the first task."""
+def start_early(token: Token) -> Starter | None:
+    """A starter that is ready before the first task. If it fails, that task tries again, and reports it."""
+    with contextlib.suppress(OSError):
+        return Starter(Kind(), token)
+    return None
 
-    def __init__(self, token: Token, start_early: bool) -> None:
+
+class Starters:
+    """Any thread may call it."""
+
+    def __init__(self, token: Token, unused: Starter | None) -> None:
         self._token = token
         self._lock = threading.Lock()
         self._by_kind: dict[Kind, Starter] = {}
-        self._unused: Starter | None = None
-        if start_early:
-            with contextlib.suppress(OSError):  # the first task tries again, and reports it
-                self._unused = Starter(Kind(), token)
+        self._unused = unused
 
     def acquire(self, load: Command, gpus: list[str]) -> Starter:
         kind = Kind.of(load.load, gpus)

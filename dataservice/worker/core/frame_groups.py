@@ -13,8 +13,6 @@ from dataservice.dataset.state.trace import counts_of
 from dataservice.wire.messages import Part
 from dataservice.worker.core.streams import HeldFrame
 
-CACHE_BYTES = 1 << 30
-
 _LEAST_BYTES = 1 << 16  # that a cached group counts as, which bounds their number
 
 

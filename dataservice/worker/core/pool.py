@@ -194,7 +194,7 @@ class Pool:
             self._start_each(waiting, most_busy, may_queue=True)
 
     def _start_each(self, candidates: list[_Candidate], most_busy: int, may_queue: bool) -> list[_Candidate]:
-        """Starts runs, the most urgent first. Returns the candidates that lack only an executor."""
+        """Starts runs, the most urgent first. Returns the candidates that have found no executor."""
         urgency = _urgency if len(candidates) > 1 else _same_urgency
         heap = [(urgency(candidate), number, candidate) for number, candidate in enumerate(candidates)]
         heapq.heapify(heap)
@@ -202,14 +202,16 @@ class Pool:
         while heap:
             _, number, candidate = heapq.heappop(heap)
             session, stream = candidate
+            executor = self._busy_executor_for(stream) if may_queue else self._idle_executor_for(candidate, most_busy)
+            if executor is None:
+                waiting.append(candidate)
+                continue
             length = session.run_length(stream)
             if not length:
                 continue
-            executor = self._busy_executor_for(stream) if may_queue else self._idle_executor_for(candidate, most_busy)
-            if executor is not None and self._make_ready(executor, stream):
+            if self._make_ready(executor, stream):
                 self._start(executor, session, stream, stream.start(length))
-            elif executor is None or stream.executor is not None:
-                waiting.append(candidate)
+            elif stream.executor is not None:
                 continue
             else:
                 self._with_short_run.pop(executor, None)

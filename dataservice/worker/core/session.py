@@ -38,6 +38,7 @@ _PAUSED_SECONDS = 1.0
 _SHORTEST_LEASE_SECONDS = 0.15
 _LONGEST_LEASE_SECONDS = 0.5
 _MAX_LEASE = 1 << 20
+_FEW_EXECUTORS = 2  # their whole window is needed to keep them busy
 
 
 class LocalSession:
@@ -270,7 +271,7 @@ class LocalSession:
         length = min(self._root_run_length(), len(stream.queue[0]))
         if early_room is not None:
             return length if length <= early_room else 0
-        if length <= self._room([stream]):
+        if length <= self._room(stream):
             return length
         return 1 if stream.is_awaited else 0
 
@@ -288,24 +289,29 @@ class LocalSession:
         executors = self.task.executors
         bridge = max(executors * self._root_run_length(), self.root.pace.cheap_lead(executors))
         begun = self.root.held_splits + self.root.running_splits
-        return min(bridge - begun, self._room([self.root, *(other.root for other in current)]))
+        return min(bridge - begun, self._room(self.root, *(other.root for other in current)))
 
     @property
     def has_splits_to_start(self) -> bool:
         return self.split_count is None or any(stream.queue for stream in self.busy_streams())
 
-    def _room(self, roots: list[LeasedStream]) -> int:
+    def _room(self, *roots: LeasedStream) -> int:
         """In splits, in the budget that these streams share."""
         pace = self.root.pace
-        running = sum(root.running_splits for root in roots)
+        executors = self.task.executors
+        running = held_splits = held_bytes = 0
+        for root in roots:
+            running += root.running_splits
+            held_splits += root.held_splits
+            held_bytes += root.held_bytes
         if self.budget and pace.bytes:
-            return int((self.budget - sum(root.held_bytes for root in roots)) / pace.bytes) - running
-        room = pace.window(self.task.executors, self.budget) - sum(root.held_splits for root in roots) - running
-        if not (pace.is_large and self._is_only_worker):
+            return int((self.budget - held_bytes) / pace.bytes) - running
+        room = pace.window(executors, self.budget) - held_splits - running
+        if executors <= _FEW_EXECUTORS or not (pace.is_large and self._is_only_worker):
             return room
         # The rest of the window is only for frames that wait behind a late one. A slow loop would just fill it.
         ready = sum(root.ready_splits for root in roots)
-        return min(room, self.task.executors + self._round_length + 1 - ready - running)
+        return min(room, executors + self._round_length + 1 - ready - running)
 
     @property
     def _round_length(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dataservice._protos.worker_pb2 import GetElementRequest, GetElementResponse
 from dataservice.dataset.primitives import executor_hook
-from dataservice.wire.messages import valid_text
+from dataservice.wire.text import valid_text
 from dataservice.worker.core import commands, crashes
 from dataservice.worker.core.commands import Commands, ExecutorId
 from dataservice.worker.core.pool import Pool

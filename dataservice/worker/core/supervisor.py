@@ -228,7 +228,7 @@ class Supervisor:
 
     @property
     def busy_executors(self) -> int:
-        return sum(pool.busy_count for pool in self._pools)
+        return sum([pool.busy_count for pool in self._pools])
 
     def tick(self, samples: Mapping[ExecutorId, int]) -> None:
         """`samples` has the current sample of each executor."""

@@ -1,8 +1,6 @@
 """A worker's tasks with their sessions and pools, and what follows any change in them."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.errors import DataServiceError
@@ -50,14 +48,13 @@ class Tasks:
             del session.siblings[session.number]
             self.pools.of(session.task)[0].close_shards(session, list(session.streams.values()))
 
-    @contextlib.contextmanager
-    def advancing_once(self) -> Iterator[None]:
-        """For several events that have come together. Their pools advance after the last."""
-        put_off = self._put_off = {}
-        try:
-            yield
-        finally:
-            self._put_off = None
+    def put_off_advancing(self) -> None:
+        """Before several events that have come together. Call `advance_put_off` after the last."""
+        self._put_off = {}
+
+    def advance_put_off(self) -> None:
+        put_off = self._put_off or ()
+        self._put_off = None
         for pools in put_off:
             self.advance(*pools)
 
