@@ -4,7 +4,8 @@
 
 Three machines are network namespaces, with one rank each. A round does every fault once, in a random order. A machine
 is lost by taking its link down, so that no packet says so. Its own rank goes on, as after a partition. After each
-fault, all ranks must come back to the service. Exits with status 1 on any difference or error. Needs torch and psutil.
+fault, all ranks must come back to the service. At the end, one machine loses its way to a worker for good, and
+must go on alone. Exits with status 1 on any difference or error. Needs torch and psutil.
 """
 
 import argparse
@@ -107,6 +108,12 @@ class Faults:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
+    def block_a_workers_ports(self) -> None:
+        blocked = self._other()
+        for connection in self._worker(blocked).net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN:
+                self._machines.block_port(self._leader, blocked, connection.laddr.port)
+
     def lose_another_machine_briefly(self) -> Callable[[], bool]:
         return self._lose(self._other(), SHORT_LOSS_SECONDS)
 
@@ -151,15 +158,19 @@ def run(names: list[str], rounds: int, seed: int) -> int:
             stalls[name].append(max(stall for stall, _ in results))
             differences += sum(found for _, found in results)
             logging.info("%s: %.2f s, %d differences so far", name, stalls[name][-1], differences)
+        faults.block_a_workers_ports()
+        stall, found = read_until(batches, lambda: not all(rank.workers_of_service() for rank in ranks))
+        stalls["block_a_workers_ports_for_good"].append(stall)
+        differences += found + read_until(batches, lambda: True)[1]
     print("| Fault | Count | Median stall, s | Longest |\n|---|--:|--:|--:|")
     for name, seconds in sorted(stalls.items()):
         print(f"| {name.replace('_', ' ')} | {len(seconds)} | {statistics.median(seconds):.1f} | {max(seconds):.1f} |")
-    print(f"{rounds * len(names)} faults, {differences} differences")
+    print(f"{rounds * len(names) + 1} faults, {differences} differences")
     return differences
 
 
 if __name__ == "__main__":
-    every_fault = [name for name in vars(Faults) if not name.startswith("_")]
+    every_fault = [name for name in vars(Faults) if name.startswith(("kill", "lose"))]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)

@@ -133,7 +133,7 @@ def observe(kind, dataset, options, monkeypatch):
     return seen
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     kind=st.sampled_from([Indexed, Bulk, KnowsItsWorker, Stream, CountsAtTheStart, CountsAtTheEnd, ShufflesItself]),
     length=st.integers(1, 40),

@@ -73,6 +73,10 @@ class Machines:
         _ip(*rule, "dport", str(port), "priority", "10", "table", "main")
         _ip(*rule, "priority", "20", "prohibit")
 
+    def block_port(self, number, source, port):
+        """The machine then sends nothing to this port of `source`."""
+        _ip("-n", f"machine{number}", "rule", "add", "to", self.addresses[source], "dport", str(port), "prohibit")
+
     @property
     def next_port(self):
         """Of the next run's rendezvous."""
