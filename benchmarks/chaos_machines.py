@@ -109,10 +109,7 @@ class Faults:
                 process.kill()
 
     def block_a_workers_ports(self) -> None:
-        blocked = self._other()
-        for connection in self._worker(blocked).net_connections("tcp"):
-            if connection.status == psutil.CONN_LISTEN:
-                self._machines.block_port(self._leader, blocked, connection.laddr.port)
+        self._machines.block_open_ports(self._leader, self._other())
 
     def lose_another_machine_briefly(self) -> Callable[[], bool]:
         return self._lose(self._other(), SHORT_LOSS_SECONDS)

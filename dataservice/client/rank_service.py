@@ -5,6 +5,7 @@ them it reads from. It *leaves* the service when that has been out of reach for 
 of reach, the rank looks for it again before a later epoch.
 """
 
+import contextlib
 import logging
 import os
 import secrets
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable
 
 from dataservice import linux
+from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.client.read.meter import Meter
 from dataservice.client.rendezvous import Invitation, Rendezvous
 from dataservice.client.services import ServiceAddress, Trouble, tending
@@ -24,6 +26,7 @@ from dataservice.integrations.announcements import value_announcements_of
 from dataservice.integrations.world import World
 from dataservice.rpc import tokens
 from dataservice.rpc.addresses import split_address
+from dataservice.rpc.channel import Channel
 
 logger = logging.getLogger("dataservice")
 
@@ -124,6 +127,8 @@ class RankService:
                 f"TCP port {port} of {host}, the dispatcher's, cannot be reached ({error.strerror or error}). "
                 "Each machine needs to reach free ports of the others, as for NCCL and Gloo"
             ) from None
+        with contextlib.closing(Channel("Dispatcher", self._dispatcher)) as channel:  # a stranger may have the port now
+            channel.call("GetWorkers", pb.GetWorkersRequest(), pb.GetWorkersResponse, PATIENCE_SECONDS)
 
     def _leave(self, cause: str, for_good: bool) -> None:
         if not self._has_left or not self._look_at:

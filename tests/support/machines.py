@@ -73,9 +73,11 @@ class Machines:
         _ip(*rule, "dport", str(port), "priority", "10", "table", "main")
         _ip(*rule, "priority", "20", "prohibit")
 
-    def block_port(self, number, source, port):
-        """The machine then sends nothing to this port of `source`."""
-        _ip("-n", f"machine{number}", "rule", "add", "to", self.addresses[source], "dport", str(port), "prohibit")
+    def block_open_ports(self, number, source):
+        """The machine then sends nothing to the ports on which `source` listens now."""
+        listing = subprocess.check_output(["ip", "netns", "exec", f"machine{source}", "ss", "-ltnH"], text=True)
+        for port in {line.split()[3].rpartition(":")[2] for line in listing.splitlines()}:
+            _ip("-n", f"machine{number}", "rule", "add", "to", self.addresses[source], "dport", port, "prohibit")
 
     @property
     def next_port(self):
