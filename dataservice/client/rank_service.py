@@ -128,7 +128,7 @@ class RankService:
                 "Each machine needs to reach free ports of the others, as for NCCL and Gloo"
             ) from None
         with contextlib.closing(Channel("Dispatcher", self._dispatcher)) as channel:  # a stranger may have the port now
-            channel.call("GetWorkers", pb.GetWorkersRequest(), pb.GetWorkersResponse, PATIENCE_SECONDS)
+            channel.call("GetWorkers", pb.Empty(), pb.GetWorkersResponse, PATIENCE_SECONDS)
 
     def _leave(self, cause: str, for_good: bool) -> None:
         if not self._has_left or not self._look_at:

@@ -29,6 +29,13 @@ class PassHistory:
         """Each run is a first epoch, a number of passes, and whether they were finished."""
         os.pwrite(self._file, json.dumps(runs).encode() + b"\n", 0)
 
+    def load(self, runs: list[list[int]]) -> int | None:
+        """Restores those of a state. Returns the first pass that was finished in only one of the two histories."""
+        before = self._read()
+        self.restore(runs)
+        pairs = enumerate(zip(before, self._read(), strict=False))
+        return next((at for at, (ours, theirs) in pairs if ours.was_finished != theirs.was_finished), None)
+
     def _read(self) -> list[Pass]:
         runs = json.loads(os.pread(self._file, os.fstat(self._file).st_size, 0).partition(b"\n")[0])
         return [Pass(first + step, bool(finished)) for first, count, finished in runs for step in range(count)]

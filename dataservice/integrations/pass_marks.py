@@ -1,5 +1,6 @@
 """What a pass may change in an iterable dataset, and in the datasets that it wraps: integers, lists and generators."""
 
+import inspect
 import json
 from typing import Any, NamedTuple
 
@@ -32,7 +33,10 @@ class PassMarks:
         self._marks: list[_Mark] = []
         wrapped = (one for one in walk.objects if issubclass(type(one), IterableDataset) and one is not dataset)
         for owner in (dataset, *wrapped):
-            for name, value in attributes_of(owner).items():
+            # `self.epoch += 1` may start from an attribute of the class.
+            inherited = {name: inspect.getattr_static(owner, name, None) for name in sorted(self._assigned)}
+            counters = {name: value for name, value in inherited.items() if type(value) is int}
+            for name, value in (counters | attributes_of(owner)).items():
                 if generators.is_generator(value):
                     self._marks.append(_Mark(owner, name, generators.as_json(generators.state_of(value))))
                 elif type(value) is list:

@@ -37,6 +37,19 @@ class Replica:
     """How many it has begun."""
     before_last_pass: PassMarks | None = None
 
+    def step_back(self, passes: int) -> None:
+        """In the program's own dataset, so that it has had only so many passes. The later ones are read again."""
+        marks = self.before_last_pass
+        if self.passes <= passes or marks is None or hasattr(self.dataset, "set_epoch"):
+            return
+        if self.passes > passes + 1 and not marks.equal(PassMarks(self.dataset)):
+            raise FailedPrecondition(
+                f"each pass changes this {type(self.dataset).__name__}, and it is {self.passes - passes} passes beyond "
+                "the loaded state. Load the state into a loader of a new dataset"
+            )
+        marks.restore()
+        self.passes = passes
+
 
 @dataclass(eq=False, kw_only=True)
 class IterableReader:
@@ -95,8 +108,8 @@ class IterableReader:
         position = executor_hook.installed().position
         is_alone = self.shards <= (1 if position is None else position.executors)
         if is_alone and not needs_copy and not self.always_copies:
-            if position is None and self.original.passes > earlier_passes:
-                self._step_back(self.original.passes - earlier_passes)
+            if position is None:
+                self.original.step_back(earlier_passes)
             return self.original
         replica = self._copies.pop(shard, None)
         if replica is None or needs_copy or replica.passes > earlier_passes:
@@ -104,20 +117,6 @@ class IterableReader:
         if self.history is not None:
             self._copies[shard] = replica
         return replica
-
-    def _step_back(self, passes: int) -> None:
-        """In the program's own dataset, for a pass that is read again."""
-        replica = self.original
-        marks = replica.before_last_pass
-        if marks is None or hasattr(replica.dataset, "set_epoch"):
-            return
-        if passes > 1 and not marks.equal(PassMarks(replica.dataset)):
-            raise FailedPrecondition(
-                f"each pass changes this {type(replica.dataset).__name__}, and it is {passes} passes beyond the loaded "
-                "state. Load the state into a loader of a new dataset"
-            )
-        marks.restore()
-        replica.passes -= passes
 
     def _set_up(self, dataset: Any, shard: int, is_worker: bool) -> None:
         if isinstance(dataset, IterDataPipe):

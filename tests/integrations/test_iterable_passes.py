@@ -179,3 +179,33 @@ def test_check_takes_an_iterable_that_counts_its_passes(context):
     ds.check(loader_of(Counting, num_workers=2, multiprocessing_context=context))
     with pytest.raises(errors.FailedPrecondition, match="is not deterministic"):
         ds.check(loader_of(Erratic, multiprocessing_context=context))
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("peeks", [0, 1, 2])
+def test_a_counter_of_the_class_resumes_also_after_peeks(options, peeks):
+    class Counting(data.IterableDataset):
+        passes = 0
+
+        def __iter__(self):
+            yield from range(100 * self.passes, 100 * self.passes + 50)
+            self.passes += 1
+
+    saved, resumed = (ds.DataLoader(Counting(), None, **options) for _ in range(2))
+    for _ in range(2):
+        list(saved)
+    for _ in range(peeks):
+        next(iter(resumed))
+    resumed.load_state_dict(saved.state_dict())
+    assert [min(resumed), min(resumed)] == [200, 300]
+
+
+def test_seeding_torch_again_repeats_a_data_pipes_shuffle_also_with_persistent_workers():
+    pipe = data.datapipes.iter.IterableWrapper(range(99)).shuffle(buffer_size=9).sharding_filter()
+    loader = ds.DataLoader(pipe, None, shuffle=True, num_workers=2, persistent_workers=True)
+
+    def epoch(seed):
+        torch.manual_seed(seed)
+        return list(loader)
+
+    assert epoch(1) == epoch(1) != epoch(2)

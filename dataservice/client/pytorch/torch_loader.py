@@ -318,8 +318,9 @@ class TorchLoader(Loader):
 
     def __iter__(self) -> Iterator[Any]:
         self._check_usable()
-        # Persistent workers are seeded only once.
-        follows_generator = not self._is_pipeline and (self._shuffle or not self.persistent_workers)
+        # Persistent workers are seeded only once, but a DataPipe's shuffles are seeded for each epoch.
+        draws_anew = self._shuffle or not self.persistent_workers or isinstance(self.dataset, IterDataPipe)
+        follows_generator = draws_anew and not self._is_pipeline
         fresh_seed = self._seed.fresh_seed(self.generator) if follows_generator else None
         taken = self._take_copy()
         is_mid_epoch = self._restored is not None and self._restored.position > 0
@@ -468,7 +469,8 @@ class TorchLoader(Loader):
             raise
         self._seed.has_begun_epoch = False
         if self._history is not None:
-            self._history.restore(memo.get("passes", []))
+            if (differing := self._history.load(memo.get("passes", []))) is not None:
+                self._replica.step_back(differing)
             self._peeks = memo.get("peeks", 0)
         if self._sampling is not None and self._restored is not None:
             if self._has_own_order and not self._is_prepared:
