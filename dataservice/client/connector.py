@@ -28,8 +28,8 @@ from dataservice.client.services import (
     shares_machine,
 )
 from dataservice.client.settings import Settings
+from dataservice.dataset.plan.identity import identity_among_ranks
 from dataservice.dataset.plan.plan import Plan
-from dataservice.dataset.plan.signature import digest_of
 from dataservice.dataset.run.rank_slice import with_rank_slice
 from dataservice.dataset.steps.sampled import Sampled
 from dataservice.errors import FailedPrecondition, InvalidArgument
@@ -42,14 +42,18 @@ from dataservice.wire.definition import PackedDataset, pack, pack_forked
 _made_at: collections.Counter[str] = collections.Counter()
 
 
-def _birthplace() -> str:
-    """The line of the program that makes this loader, and how often it has made one. Ranks agree on both."""
+def _calling_line() -> str:
+    """The line of the program that makes this loader."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("dataservice."):
         frame = frame.f_back
-    line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-    _made_at[line] += 1
-    return f"{line}#{_made_at[line]}"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _count(kind: str) -> int:
+    """How many loaders of this kind the program has made, with this one."""
+    _made_at[kind] += 1
+    return _made_at[kind]
 
 
 class Connector:
@@ -82,7 +86,13 @@ class Connector:
         """That of the jobs which have ended, and are no longer in the list."""
         self._templates: weakref.WeakSet[ProgramTemplate] = weakref.WeakSet()
         self._template_of_job = ""
-        self.birthplace = _birthplace() if settings.in_rounds or not settings.chose_share else ""
+        self._line = _calling_line()
+        self.birthplace = "" if settings.chose_share else f"{self._line}#{_count(self._line)}"
+        """For the check that ranks do not read the same data."""
+        self._identity = ""
+        """Of the packed dataset, if other ranks may share its job."""
+        self._number = 0
+        """Among this program's loaders of the same line and identity."""
 
     def set_executors(self, count: int | None) -> None:
         """For later jobs. A service has its own."""
@@ -130,6 +140,7 @@ class Connector:
         if self.inline:
             raise FailedPrecondition(forks.INHERITED)
         self._dataset = dataset_id
+        self._number = _count(self._line + dataset_id)
 
     def use(self, plan: Plan, reloads: bool = False, fixed_executors: bool = False) -> None:
         """Takes the dataset as it is now. With `reloads`, executors begin each epoch with a fresh copy of that."""
@@ -144,6 +155,9 @@ class Connector:
         if former is not None and packed.definition != former.definition:
             self._version += 1
         self._dataset = packed
+        if self.settings.in_rounds and (self._service is None or self.settings.local_only) and not self._is_sampled:
+            self._identity = identity_among_ranks(plan)
+            self._number = self._number or _count(self._line + self._identity)
 
     def fork_program(self, plan: Plan, classes: list[type]) -> ProgramTemplate:
         """Takes the program as it is now, for `use_forked`. A batch may hold objects of `classes`."""
@@ -232,9 +246,7 @@ class Connector:
         if not settings.in_rounds:
             by_id = self._plan is None and isinstance(self._dataset, str) and not read.unordered_by
             return pb.JobKey(name=str(self._dataset), index=on_machine, of_dataset=True) if by_id else None
-        if self._rank_service is not None:
-            name: str | None = self._name_among_machines()
-        elif self._by_machine and (len(readers) == 1 or settings.job_name is None):
+        if self._rank_service is not None or (self._by_machine and (len(readers) == 1 or settings.job_name is None)):
             name = self._name_among_ranks() if len(readers) > 1 else None
         else:
             name = settings.job_name
@@ -252,22 +264,10 @@ class Connector:
         return range(share.index, share.index + 1)
 
     def _name_among_ranks(self) -> str:
-        """Ranks that disagree on it only compute their shares apart."""
-        known: list[Any] = [self.birthplace]
-        if isinstance(self._dataset, PackedDataset):
-            definition = self._dataset.definition
-            known += [definition.outline, [blob.digest for blob in definition.blobs[1:]]]  # pickles always differ
-        digest = hashlib.sha256(ascii(known).encode()).hexdigest()[:12]
-        return f"{os.path.basename(self.birthplace)[:100]!a} {digest}".replace("'", "")
-
-    def _name_among_machines(self) -> str:
-        """Machines may have the program and its data in different folders, and each runs its own ranks' code."""
-        assert isinstance(self._dataset, PackedDataset)
-        assert self._plan is not None
-        line = self.settings.job_name or os.path.basename(self.birthplace)
-        arrays = [blob.digest for blob in self._dataset.definition.blobs[1:-1]]
-        known = [line, digest_of(self._plan), arrays]
-        return f"{line[:100]!a} {hashlib.sha256(ascii(known).encode()).hexdigest()[:12]}".replace("'", "")
+        """Ranks with the same name run one rank's code. Those that disagree on it only compute their shares apart."""
+        line = f"{os.path.basename(self._line)[:100]}#{self._number}"
+        digest = hashlib.sha256(ascii([self._identity, self.registered_id]).encode()).hexdigest()[:20]
+        return f"{line!a} {digest}".replace("'", "")
 
     def connect(self) -> ReadOptions:
         """At the start of an epoch."""
@@ -297,7 +297,7 @@ class Connector:
         settings = self.settings
         ranks = None
         if creation.num_consumers and creation.HasField("job_key"):
-            readers = world.neighbours if self._rank_service else self._readers(options.share, world)
+            readers = self._readers(options.share, world)
             ranks = RankWatch(creation.job_key.name, options.share, time.monotonic, readers)
         on_demand = functools.partial(address_on_demand, world, self.executors, self.meter, bool(self._template))
         if self._rank_service is not None:

@@ -92,7 +92,8 @@ class RankWatch:
         missing = frozenset(self._readers).difference(one.index for one in consumers)
         if consumers and missing:
             troubles[missing] = (
-                f"{_named(missing)} of {self._share.consumers} is missing, so its share is not being read"
+                f"{_named(missing)} of {self._share.consumers} is missing. It is not reading, or it has other code, "
+                "data or paths, or reads from other workers"
             )
         now = self._clock()
         apart = [

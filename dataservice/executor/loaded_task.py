@@ -147,7 +147,7 @@ class LoadedTask:
                 raise arena.size_error()
             if failure is not None:
                 failure.error = lost_variables.error_to_report(failure.error)
-            if failure is not None and isinstance(failure.error, ImportError) and "worker at" not in failure.place:
+            if failure is not None and self._may_be_of_host(failure.error) and "worker at" not in failure.place:
                 failure.place += f", {self._source.place_of(failure.error)}"
             notes = notes_message(outcome)
             size = writer.finish(notes.SerializeToString())
@@ -174,6 +174,12 @@ class LoadedTask:
             shard_ended=outcome.shard_ended,
             notes=notes,
             sizes=Frame(arena.view()).sizes,
+        )
+
+    def _may_be_of_host(self, error: BaseException) -> bool:
+        is_of_file = isinstance(error, (FileNotFoundError, PermissionError))
+        return isinstance(error, ImportError) or (
+            is_of_file and not self._source.message.worker_address.startswith("127.")
         )
 
     def named_files(self, run: Command.Run) -> list[str]:

@@ -140,4 +140,9 @@ def _install(package: str) -> None:
                     hooks.on_load_checkpoint(trainer, trainer.lightning_module, state)
         original(fit)
 
+    def needs_dividing(original: Callable[[Any, Any], bool], connector: Any, loader: Any) -> bool:
+        return not getattr(loader, "_chose_share", False) and original(connector, loader)
+
+    connectors = sys.modules[f"{package}.trainer.connectors.data_connector"]
+    replace_method(connectors._DataConnector, "_requires_distributed_sampler", needs_dividing)
     replace_method(sys.modules[f"{package}.loops.fit_loop"]._FitLoop, "_load_combined_loader_states", join_fit)

@@ -159,3 +159,44 @@ def test_a_rank_knows_its_machines_ranks_from_the_launcher_or_a_loopback_master(
     for name, value in (variables | {"MASTER_PORT": "1"}).items():
         monkeypatch.setenv(name, value)
     assert list(current_world().neighbours) == expected
+
+
+_LOADERS_OF_ONE_SHAPE = """
+    import argparse, os, sys
+    import numpy as np
+    import dataservice as ds
+
+    rank = int(os.environ["RANK"])
+    args = argparse.Namespace(local_rank=rank, length=300)
+
+    def make(kind):
+        rng = np.random.default_rng()
+        listed = [(1000 * kind + index, "") for index in range(2000)]
+        data = ds.Dataset.from_sequence(listed).take(args.length).filter(lambda _: args.length and rng.random() < 0.8)
+        return data.map(lambda pair: pair[0]).batch(8).distribute(num_consumers="auto", executors=1, timeout=120)
+
+    loaders = {kind: make(kind) for kind in ([9, 0, 1] if rank == 0 else [1, 0])}
+    for kind in (0, 1):
+        batches = list(loaders[kind])
+        assert {int(sample) // 1000 for batch in batches for sample in batch} == {kind}
+        print(loaders[kind]._job._creation.job_key.name, flush=True)
+    input()
+"""
+
+
+def test_ranks_share_a_job_only_for_the_same_data_whatever_order_they_build_their_loaders_in(tmp_path):
+    script, ranks, names = write_script(tmp_path, _LOADERS_OF_ONE_SHAPE), [], []
+    try:
+        for rank in range(2):
+            launcher = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": 2}
+            variables = {name: str(value) for name, value in (launcher | {"MASTER_PORT": os.getpid() + 1}).items()}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            ranks.append(subprocess.Popen([sys.executable, script], env=os.environ | variables, **pipes))
+            names.append([ranks[-1].stdout.readline() for _ in range(2)])
+        assert names[0] == names[1]
+        assert len(set(filter(None, names[0]))) == 2
+    finally:
+        for rank in ranks:
+            rank.kill()
+        for rank in ranks:
+            rank.communicate()

@@ -94,6 +94,7 @@ class Fingerprints:
         """What those functions import as they run."""
         self.code_files: set[str] = set()
         self._read_attributes: set[str] = set()
+        self._read_globals: set[str] = set()
         self._settings: list[tuple[str, str]] = []
         """The attributes of the user's objects that hold a string or a path, with their values."""
         self._known: dict[int, tuple[Any, bytes]] = {}
@@ -225,6 +226,7 @@ class Fingerprints:
         self._note_code(codes, loads)
         wanted = sorted({one.argval for one in loads if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         used = {name: function.__globals__[name] for name in wanted if name in function.__globals__}
+        self._read_globals.update(used)
         attributes = sorted({name for code in codes for name in code.co_names})
         reached = self._in_modules([*used.values(), *cells], attributes)
         defaults = function.__defaults__, function.__kwdefaults__

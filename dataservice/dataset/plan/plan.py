@@ -60,6 +60,7 @@ class Plan:
             if isinstance(step, Boundary):
                 own_stage = step.own_stage(self.stages) if isinstance(step, BoundaryWithOwnStage) else None
                 step.stage = self._add_stage(step.input, own_stage)
+                self.stages[step.stage].is_before_spread = isinstance(step, Spread)
                 step.splits_read = self.stages[step.stage].split_count or 0
             else:
                 step.splits_read = sum(source.splits_read for source in inputs)

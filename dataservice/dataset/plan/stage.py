@@ -74,6 +74,7 @@ class Stage:
         gives_batches = not self.tail and any(isinstance(step, Batch) for step in self.steps)
         self.may_split_by_batch = gives_batches and not (has_given_size or any(s.works_by_split for s in self.steps))
         """Whether a split is one batch, if this is the last stage."""
+        self.is_before_spread = False
         self.seed_number = number
         self.floor = 0
         """Both differ only after a resume with a change: the number that it had, and its first position since."""
@@ -209,7 +210,10 @@ class Stage:
         return None
 
     def _unsendable(self, error: Exception, origin: int) -> Failure:
-        return Failure(error.with_traceback(None), f"after {self.last.label}, at {name_samples([origin])}")
+        place = f"after {self.last.label}, at {name_samples([origin])}"
+        if self.is_before_spread:
+            place += ". The map that follows runs in other executors, so do its work on such objects in this step"
+        return Failure(error.with_traceback(None), place)
 
     def _skip(self, failure: Failure, step: int, offset: int) -> Skip:
         limit = self._limits[step]

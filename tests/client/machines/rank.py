@@ -22,7 +22,7 @@ def pipeline(url, tally=None):
     def tokenize(document):
         if tally is not None and ds.context().epoch == 0:
             assert os.environ["PLANTED"] == SECRET
-            with open(tally, "a") as file:
+            with open(tally / f"tally of {os.readlink('/proc/self/ns/net')}", "a") as file:
                 file.write("x")
             time.sleep(0.001)  # as a tokenizer's work, of which the machines here could not do much at once
         return np.frombuffer(document["text"].encode(), np.uint8).astype(np.int32)
@@ -51,9 +51,7 @@ def join_run(framework):
 def main(folder, framework, url):
     os.environ["PLANTED"] = SECRET
     settings = json.loads((folder / "settings").read_text())
-    own_folder = folder / f"machine {os.readlink('/proc/self/ns/net')}"
-    own_folder.mkdir(exist_ok=True)
-    loader = pipeline(url, own_folder / "tally").distribute(num_consumers="auto", executors=1, timeout=120)
+    loader = pipeline(url, folder).distribute(num_consumers="auto", executors=1, timeout=120)
     rank, barrier = join_run(framework)
     if rank in settings.get("idle", ()):
         barrier()

@@ -77,7 +77,7 @@ class Site:
         assert not any(statuses), text
         results = [json.loads(path.read_text()) for path in sorted(folder.glob("rank *"))]
         wait_until(lambda: not any(self.machines.servers(number, "worker") for number in range(machines)))
-        return results, [tally.stat().st_size for tally in folder.glob("machine */tally")], text
+        return results, [tally.stat().st_size for tally in folder.glob("tally of *")], text
 
     def check(self, results, first=0):
         """The batches are the inline run's, but for the last two rounds, which hold the same rows."""

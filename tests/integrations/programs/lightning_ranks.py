@@ -86,4 +86,9 @@ seen, _, _, predicted = run(lightning.pytorch, dealt)
 assert len(seen) == 15
 assert sorted(set(of_all_ranks(seen[:5]))) == of_all_ranks(predicted) == numbers
 assert run(lightning.pytorch, dealt, checkpoint="seventh.ckpt")[0] == seen[7:]
+
+# Lightning would put a sampler that pads in place of this one.
+own_sampler = ds.DataLoader(numbers, 4, sampler=torch.utils.data.SequentialSampler(numbers), num_consumers="auto")
+seen = run(lightning.pytorch, lambda shuffle=False: own_sampler if shuffle else dealt())[0]
+assert of_all_ranks(seen[: len(seen) // 3]) == numbers
 torch.distributed.destroy_process_group()

@@ -8,6 +8,7 @@ import webdataset
 from datasets.distributed import split_dataset_by_node
 
 import dataservice as ds
+from dataservice.dataset.plan.identity import identity_among_ranks
 
 
 def of_ranks(make, **options):
@@ -36,14 +37,22 @@ for part in range(4):
         for x in range(6 * part, 6 * part + 6):
             writer.write({"__key__": str(x), "txt": str(x)})
 
+DEALT = {"num_consumers": "auto", "remainder": "drop"}
 CASES = [
-    (lambda rank: rows(), {"num_consumers": "auto"}),
+    (lambda rank: rows(), DEALT),
     (lambda rank: split_dataset_by_node(rows(), rank, 2), {}),
-    (lambda rank: split_dataset_by_node(rows(), rank, 2), {"num_consumers": "auto", "shards": 2}),
-    (lambda rank: tars(), {"num_consumers": "auto", "shards": 2}),
+    (lambda rank: split_dataset_by_node(rows(), rank, 2), DEALT | {"shards": 2}),
+    (lambda rank: tars(), DEALT | {"shards": 2}),
     (lambda rank: tars(nodesplitter=webdataset.split_by_node), {"shards": 2}),
-    (lambda rank: tars(nodesplitter=webdataset.split_by_node), {"num_consumers": "auto"}),
+    (lambda rank: tars(nodesplitter=webdataset.split_by_node), DEALT),
 ]
+# Ranks must find that these are one pipeline, although each copy holds numbers of its own process.
+identities = [
+    [identity_among_ranks(ds.DataLoader(make(), seed=0, **DEALT)._plan()) for make in (rows, tars)] for _ in range(2)
+]
+assert identities[0] == identities[1]
+assert len(set(identities[0])) == 2
+
 shuffled, pytorchs = rows().shuffle(seed=1, buffer_size=8), ([], [])
 for epoch in (0, 1, 2, 7):
     shuffled.set_epoch(epoch)
