@@ -97,6 +97,17 @@ def probe_executors(executors: int) -> dict[str, float]:
         return {"processes": len(family()), "memory (MB)": megabytes(), "CPU (s)": cpu_seconds()}
 
 
+def probe_start(executors: int) -> dict[str, float]:
+    """Next to no work, which is slow enough for every executor to be started for it."""
+    samples = ds.Dataset.from_sequence(folder(96))
+    warnings.simplefilter("ignore")
+    with samples.map(lambda sample: time.sleep(0.5) or sample).batch(1).distribute(executors=executors) as loader:
+        batches = iter(loader)
+        for _ in range(48):
+            next(batches)
+        return {"processes": len(family()), "CPU (s)": cpu_seconds()}
+
+
 def fresh(probe: Any, *arguments: Any) -> dict[str, float]:
     command = [sys.executable, __file__, probe.__name__, json.dumps(arguments)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -117,9 +128,10 @@ def main(rounds: int) -> None:
     cases = [(contender, workers) for workers in (16, 48) for contender in ("PyTorch", "dataservice")]
     for (contender, workers), figures in zip(cases, medians(probe_loader, cases, rounds), strict=True):
         show(f"{contender}, {workers} workers", figures)
-    few, many = medians(probe_executors, [(16,), (48,)], rounds)
-    added = many["processes"] - few["processes"]
-    show("distribute(), each executor", {name: (many[name] - few[name]) / added for name in ("memory (MB)", "CPU (s)")})
+    for label, probe in (("each executor's start", probe_start), ("each executor in an epoch", probe_executors)):
+        few, many = medians(probe, [(16,), (48,)], rounds)
+        added = many.pop("processes") - few.pop("processes")
+        show(label, {name: (many[name] - few[name]) / added for name in few})
 
 
 if __name__ == "__main__":
