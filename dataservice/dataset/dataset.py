@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from dataservice import arguments
 from dataservice.dataset.building import dividing, rules, shuffling, spreading
 from dataservice.dataset.file_sources import FileSources, classes_of
+from dataservice.dataset.format_sources import FormatSources
 from dataservice.dataset.plan.plan import Options, Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.primitives.columns import Table
@@ -31,6 +32,7 @@ from dataservice.dataset.steps.packing import Pack
 from dataservice.dataset.steps.regroup import BucketByLength, MapSplit
 from dataservice.dataset.steps.shards import Interleave, ReadShards, listing_of
 from dataservice.dataset.steps.step import Step, known_length, name_of
+from dataservice.dataset.table_sources import TableSources
 from dataservice.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -47,7 +49,7 @@ _range = range
 _Threads = int | Literal["auto"]
 
 
-class Dataset(FileSources):
+class Dataset(FileSources, TableSources, FormatSources):
     """A sequence of elements. Start from a source such as `Dataset.range`; each method returns a new Dataset."""
 
     def __init__(self, last: Step | Chain, options: Options) -> None:

@@ -1,20 +1,14 @@
-"""The methods of Dataset that read files. Each imports its reader when it is called."""
+"""The methods of Dataset that read records and images from files. Each imports its reader when it is called."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
 
+from dataservice.dataset.source_methods import Source, SourceMethods
 from dataservice.dataset.steps.files import Paths, ReadIndexedFiles, StorageOptions
 from dataservice.dataset.steps.step import Step
 
-Source = TypeVar("Source", bound="FileSources")
 
-
-class FileSources:
+class FileSources(SourceMethods):
     """`paths` is a file, a directory, a glob, a brace pattern, a URL or a list of those. See docs/sources.md."""
-
-    @classmethod
-    def _from_source(cls: type[Source], step: Step) -> Source:
-        raise NotImplementedError
 
     @classmethod
     def from_tfrecord(
@@ -31,20 +25,6 @@ class FileSources:
         from dataservice.sources import webdataset
 
         return cls._from_source(webdataset.source(paths, storage_options))
-
-    @classmethod
-    def from_parquet(
-        cls: type[Source],
-        paths: Paths,
-        *,
-        columns: Iterable[str] | None = None,
-        batch_size: int | None = None,
-        storage_options: StorageOptions = None,
-    ) -> Source:
-        """Each row as a dict or, much faster, each `batch_size` rows of a row group as a dict of columns."""
-        from dataservice.sources import parquet
-
-        return cls._from_source(parquet.source(paths, columns, batch_size, storage_options))
 
     @classmethod
     def from_jsonl(
@@ -84,15 +64,6 @@ class FileSources:
         return cls._from_source(text.source(paths, encoding, storage_options))
 
     @classmethod
-    def from_npy(
-        cls: type[Source], paths: Paths, *, columns: Iterable[str] | None = None, storage_options: StorageOptions = None
-    ) -> Source:
-        """The rows of .npy files. Those of .npz files and of structured arrays are dicts, of `columns` if given."""
-        from dataservice.sources import npy
-
-        return cls._from_source(npy.source(paths, columns, storage_options))
-
-    @classmethod
     def from_image_folder(
         cls: type[Source],
         root: Paths,
@@ -108,13 +79,6 @@ class FileSources:
         from dataservice.sources import image_folder
 
         return cls._from_source(image_folder.source(root, classes, decode, storage_options))
-
-    @classmethod
-    def from_huggingface(cls: type[Source], dataset: Any) -> Source:
-        """The examples of a `datasets.Dataset` or `datasets.IterableDataset`, in its own format."""
-        from dataservice.sources import huggingface
-
-        return cls._from_source(huggingface.source(dataset))
 
 
 def classes_of(step: Step) -> list[str]:

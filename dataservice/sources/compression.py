@@ -11,6 +11,7 @@ from zlib_ng import zlib_ng
 
 from dataservice.errors import DataLoss, InvalidArgument
 from dataservice.sources import extras
+from dataservice.sources.seekable import Stored
 
 HEAD_BYTES = 1024
 
@@ -49,6 +50,21 @@ def _is_zlib(head: bytes) -> bool:
     except _ZlibError:
         return False
     return True
+
+
+def contents(stored: Stored, is_plain: Callable[[bytes], bool]) -> Iterator[bytes]:
+    """The file's bytes in chunks, decompressed unless its first bytes are plainly those of its format."""
+    stored.expect(0, stored.file.size)
+    first = stored.read(0, stored.chunk_bytes)
+
+    def chunks() -> Iterator[bytes]:
+        yield first
+        for offset in range(len(first), stored.file.size, stored.chunk_bytes):
+            yield stored.read(offset, stored.chunk_bytes)
+
+    head = first[:HEAD_BYTES]
+    codec = None if is_plain(head) else recognise(head)
+    return chunks() if codec is None else decompress(codec, chunks(), stored.file.name)
 
 
 def decompress(codec: str, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from dataservice._native.lines import LineCutter, read_rows, split_row
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
-from dataservice.sources import records
+from dataservice.sources import record_format, records
 from dataservice.sources.files import distinct_names
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.storage import Bytes
@@ -42,7 +42,7 @@ def source(
 
 
 @dataclass
-class Csv(records.Format):
+class Csv(record_format.Format):
     delimiter: str | None
     names: list[str] | None
     skip_lines: int
@@ -51,7 +51,7 @@ class Csv(records.Format):
     name = "from_csv"
     usual_name = r"\.[ct]sv(\.|-|$)"
 
-    def parser(self, data: Bytes, name: str) -> records.Parser:
+    def parser(self, data: Bytes, name: str) -> record_format.Parser:
         return _Parser(data, name, self)
 
 

@@ -10,6 +10,10 @@ _EXTRAS = {
     "PIL": ("Pillow", "images"),
     "fsspec": ("fsspec", "remote"),
     "zstandard": ("zstandard", "zstd"),
+    "array_record": ("array-record", "array-record"),
+    "h5py": ("h5py", "hdf5"),
+    "lance": ("pylance", "lance"),
+    "zarr": ("zarr", "zarr"),
 }
 
 

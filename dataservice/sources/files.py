@@ -4,11 +4,14 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import socket
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dataservice import arguments
 from dataservice.dataset.steps.files import StorageOptions
@@ -17,12 +20,19 @@ from dataservice.redaction import SecretDict
 from dataservice.sources import remote
 from dataservice.sources.source_file import File, in_threads
 
+_PROCESS = uuid.uuid4().hex
+_SIGNATURE = re.compile(r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|awsaccesskeyid|sig|se|st)=[^&]*", re.I)
+"""The parts of a query that change when a URL is signed again. Any other part may choose the object."""
+
 
 class Files:
     """Held in arrays, which a host maps once for all its executors."""
 
     _signed_urls: Mapping[int, str] = SecretDict()
     """By file number. The arrays may be written to disk, so they hold URLs without their signatures."""
+
+    _build = ""
+    """Tells this listing from all others."""
 
     def __init__(self, files: Sequence[File], storage_options: StorageOptions) -> None:
         names = [file.name for file in files]
@@ -36,6 +46,8 @@ class Files:
         self.storage_options = SecretDict(storage_options) if storage_options else {}
         self.host = socket.gethostname()
         self.remote = any(file.remote for file in files)
+        if self.remote and not self._numbers[:, 1].all():
+            self._build = uuid.uuid4().hex
         self.copies: dict[str, int] = {}
         """The version at which this process first saw its host's own copy of a file."""
 
@@ -48,6 +60,19 @@ class Files:
 
     def __iter__(self) -> Iterator[File]:
         return map(self.__getitem__, range(len(self)))
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self._numbers[:, 0]
+
+    def identity(self, file: File) -> str:
+        """Names this version of the file, for keys in the host cache. It may hold secrets, so only its hash is stored.
+
+        If a store tells no version, the name holds only for this listing.
+        """
+        if not file.remote:
+            return f"{file.size} {file.version} {file.inode} {file.ends} {file.path}"
+        return f"{file.size} {file.version or self._build or _PROCESS} {_SIGNATURE.sub('', file.path)}"
 
     def first_newer_than(self, time_ns: int) -> str | None:
         """The name of a file that was changed after this time, or whose store does not say when it was."""

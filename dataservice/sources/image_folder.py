@@ -15,7 +15,7 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument, NotFound, ResourceExhausted
 from dataservice.redaction import without_signature
-from dataservice.sources import extras, paths, records, storage
+from dataservice.sources import extras, paths, record_format, storage
 from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.source_file import File, in_threads
 
@@ -89,14 +89,14 @@ class Images:
 
     def _fetch(self, number: int) -> bytes | None:
         file = self._files[number]
-        if file.size > records.MAX_RECORD_BYTES:
+        if file.size > record_format.MAX_RECORD_BYTES:
             return None
         with storage.open_file(file, self._files) as stored:
             return stored.read(0, file.size)
 
     def _element(self, number: int, data: bytes | None) -> Any:
         if data is None:
-            limit = f"{self.path_of(number)} has more than {records.MAX_RECORD_BYTES:,} bytes, which is the limit"
+            limit = f"{self.path_of(number)} has more than {record_format.MAX_RECORD_BYTES:,} bytes, which is the limit"
             return Failure(ResourceExhausted(limit), "")
         if not self._decode:
             return data, int(self._labels[number])

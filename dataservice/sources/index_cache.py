@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from dataservice import atomic_file
 from dataservice._native.memory import Buffer
-from dataservice.sources.remote import RemoteFile
-from dataservice.sources.storage import LocalFile
+from dataservice.sources.cache import location
+from dataservice.sources.storage import LocalFile, StoredFile
 
 logger = logging.getLogger("dataservice")
 
@@ -39,17 +39,16 @@ _stored_since_trim: dict[str, int] = {}
 
 
 def folder() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(os.environ.get("DATASERVICE_CACHE") or os.path.join(caches, "dataservice"), "index")
+    return os.path.join(location.root(), "index")
 
 
 def checksum(spans: Spans) -> int:
     return zlib.crc32(np.ascontiguousarray(spans, "<i8").data)
 
 
-def stamp_of(stored: LocalFile | RemoteFile) -> tuple[int, int, int, int]:
+def stamp_of(stored: StoredFile) -> tuple[int, int, int, int]:
     """Changes whenever the file is written to."""
-    if isinstance(stored, RemoteFile):
+    if not isinstance(stored, LocalFile):
         return stored.file.size, stored.file.version, 0, 0
     status = os.fstat(stored.descriptor)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, stored.file.ends
@@ -58,7 +57,7 @@ def stamp_of(stored: LocalFile | RemoteFile) -> tuple[int, int, int, int]:
 class Entry:
     """The index of one file under one way of cutting it."""
 
-    def __init__(self, stored: LocalFile | RemoteFile, cutting: str) -> None:
+    def __init__(self, stored: StoredFile, cutting: str) -> None:
         place = stored.file.name if stored.file.remote else os.path.realpath(stored.file.path)
         key = os.fsencode(f"{VERSION}\0{cutting}\0{place}")
         self._path = os.path.join(folder(), hashlib.sha256(key).hexdigest()[:32])

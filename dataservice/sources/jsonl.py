@@ -8,7 +8,7 @@ from typing import Any
 from dataservice._native.lines import count_openings
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
-from dataservice.sources import records
+from dataservice.sources import record_format, records
 from dataservice.sources.storage import Bytes
 from dataservice.sources.text import Lines, checked_encoding
 
@@ -25,13 +25,13 @@ def source(paths: Paths, encoding: str | None, storage_options: StorageOptions) 
 
 
 @dataclass
-class JsonLines(records.Format):
+class JsonLines(record_format.Format):
     encoding: str | None
 
     name = "from_jsonl"
     usual_name = r"\.(jsonl?|ndjson)(\.|-|$)"
 
-    def parser(self, data: Bytes, name: str) -> records.Parser:
+    def parser(self, data: Bytes, name: str) -> record_format.Parser:
         return _Parser(data, name, self.encoding)
 
 

@@ -25,11 +25,11 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import index_cache, records, storage
+from dataservice.sources import compression, index_cache, record_format, storage
 from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
-from dataservice.sources.remote import RemoteFile
+from dataservice.sources.seekable import Seekable
 from dataservice.sources.source_file import File, in_threads
 
 _NAME = "from_npy"
@@ -109,16 +109,14 @@ def _opened(
     """The arrays' headers, and a file object at the data of each. With `verify`, a damaged .npz raises at once."""
     file = files[number]
     with storage.open_file(file, files) as stored, contextlib.ExitStack() as stack:
-        window = storage.Window(storage.contents(stored, _is_plain), 0)
+        window = storage.Window(compression.contents(stored, _is_plain), 0)
         plain = _is_plain(stored.read(0, len(_NPY)))
         head = window.read(0, len(_NPY))
         if not head.startswith(_ZIP):
             stream: Any = _Forward(window)
             yield {None: _header(stream, file.name, 0 if plain else None, file.size if plain else None)}, [stream]
             return
-        whole = (
-            storage.Seekable(stored, file.size) if plain else io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
-        )
+        whole = Seekable(stored, file.size) if plain else io.BytesIO(b"".join(compression.contents(stored, _is_plain)))
         archive = stack.enter_context(zipfile.ZipFile(whole))
         members = _chosen_members(archive, file, columns)
         if verify:
@@ -184,9 +182,7 @@ def _verify(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
             pass
 
 
-def _verify_once(
-    stored: storage.LocalFile | RemoteFile, archive: zipfile.ZipFile, members: list[zipfile.ZipInfo]
-) -> None:
+def _verify_once(stored: storage.StoredFile, archive: zipfile.ZipFile, members: list[zipfile.ZipInfo]) -> None:
     checksums = [(member.filename, member.CRC) for member in members]
     entry = index_cache.Entry(stored, f"{_NAME} verified {checksums!a}")
     if entry.load() is None:
@@ -234,8 +230,8 @@ def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -
     if not shape:
         raise InvalidArgument(f"{name} is a single value, and has no rows. In a .npz, leave it out with columns=")
     array = Array(dtype, shape, fortran_order, None if start is None else start + stream.tell())
-    if array.row_bytes > records.MAX_RECORD_BYTES:
-        raise InvalidArgument(f"{name} has rows of more than {records.MAX_RECORD_BYTES:,} bytes")
+    if array.row_bytes > record_format.MAX_RECORD_BYTES:
+        raise InvalidArgument(f"{name} has rows of more than {record_format.MAX_RECORD_BYTES:,} bytes")
     needed = stream.tell() + shape[0] * array.row_bytes
     if min(shape) < 0 or max(*shape, needed) >= _MAX_SIZE or bool in map(type, shape) or dtype.subdtype:
         raise ValueError(f"no array has the shape {shape!r:.200} and the dtype {dtype!r:.200}")

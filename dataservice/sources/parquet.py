@@ -16,10 +16,11 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import extras, storage
+from dataservice.sources import compression, extras, storage
 from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import elements_per_read
+from dataservice.sources.seekable import Seekable
 from dataservice.sources.shard_prefetch import ShardsAhead
 from dataservice.sources.source_file import in_threads
 
@@ -90,9 +91,9 @@ class RowGroups:
             footer = self._footers.get(number)
             local = None
             plain = footer is not None or _is_plain(stored.read(0, 4))
-            data: Any = storage.Seekable(stored, file.size)
+            data: Any = Seekable(stored, file.size)
             if not plain:
-                data = io.BytesIO(b"".join(storage.contents(stored, _is_plain)))
+                data = io.BytesIO(b"".join(compression.contents(stored, _is_plain)))
             elif isinstance(stored, storage.LocalFile):
                 data = stack.enter_context(extras.require("pyarrow", _NAME).OSFile(file.path))
                 local = stored

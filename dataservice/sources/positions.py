@@ -8,20 +8,21 @@ import numpy as np
 
 from dataservice._native import routing
 from dataservice.dataset.primitives.addresses import Positions
+from dataservice.sources.cache.planner import Planned
 from dataservice.sources.files import Files
 
 _GROUP_BYTES = 4 << 20
 _MAX_GROUP = 1024
 
 
-class CountedFiles:
+class CountedFiles(Planned):
     """An IndexedReader that opens each file once for a group of positions, and holds none open between groups."""
 
     def __init__(self, files: Files, counts: Sequence[int]) -> None:
         self.files = files
         self.edges = np.cumsum([0, *counts], dtype=np.int64)
         self.size = int(self.edges[-1])
-        self._group = elements_per_read(self.size, sum(file.size for file in files))
+        self._group = elements_per_read(self.size, int(files.sizes.sum()))
 
     def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
         raise NotImplementedError

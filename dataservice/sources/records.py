@@ -1,120 +1,39 @@
-"""Reads files that are a series of records, by an index or as a stream.
-
-A format cuts a file into spans, and decodes one span by itself. Damage is a span that fails to decode. Both kinds
-of access use the same two calls, so they give the same elements.
-"""
+"""Reads files that are a series of records, by an index or as a stream."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from dataservice._native.rows import byte_runs
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
-from dataservice.errors import DataLoss, ResourceExhausted
-from dataservice.sources import index_cache, storage
+from dataservice.errors import DataLoss
+from dataservice.sources import compression, index_cache, record_format, storage
 from dataservice.sources.files import Files, listing
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive
-from dataservice.sources.source_file import File, in_threads
-from dataservice.sources.storage import Bytes, LocalFile, Window
+from dataservice.sources.record_format import Format, Parser, Records
+from dataservice.sources.source_file import in_threads
+from dataservice.sources.storage import LocalFile, Window
 
-MAX_RECORD_BYTES = 1 << 30
-BLOCK_BYTES = 256 << 10
-
-_MAX_JOINED_BYTES = 1 << 20
 _MAX_OPEN_INDEXES = 16_384  # each is a mapping, of which a process may have about 65,000
-
-
-class Parser:
-    """Cuts and decodes one file."""
-
-    cutting = ""
-    """Everything besides the format and the file that bears on `cut`."""
-    has_lines = False
-
-    def cut(self, data: Bytes) -> Iterator[Spans]:
-        """The last span of a truncated file may pass its end. Nothing is read before the last span's stop."""
-        raise NotImplementedError
-
-    def decode(self, record: bytes) -> Any:
-        """Raises ValueError for a damaged record."""
-        raise NotImplementedError
-
-    def decode_all(self, records: list[bytes]) -> list[Any]:
-        """May raise ValueError for anything unusual. Each record is then given to `decode`."""
-        return list(map(self.decode, records))
-
-
-class Format:
-    """A dataclass of the options that change the elements."""
-
-    name: str
-    usual_name: str
-
-    def is_plain(self, head: bytes) -> bool:
-        """Whether a file that starts so is surely of this format, even if it looks compressed."""
-        return False
-
-    def parser(self, data: Bytes, name: str) -> Parser:
-        raise NotImplementedError
 
 
 def source(kind: Format, paths: Paths, storage_options: StorageOptions) -> Step:
     listed = list_files(paths, kind.usual_name, storage_options)
     files, direct = storage.probe(listed, storage_options, kind.is_plain)
-    digest = listing(list(files), vars(kind))
-    if direct:
-        return steps.indexed(kind.name, IndexedRecords(kind, files), len(files), digest)
-    return steps.streamed(kind.name, StreamedRecords(kind, files), len(files), digest)
-
-
-class _Records:
-    """The bytes of some spans, of which there is at least one. Those of a span past the limit are left out."""
-
-    def __init__(self, read: Callable[[int, int], bytes], spans: Spans, adjacent: bool) -> None:
-        self.spans = spans
-        first = int(spans[0, 0])
-        last = int(spans[-1, 1])
-        if adjacent and len(spans) > 1 and last - first <= min(_MAX_JOINED_BYTES, MAX_RECORD_BYTES):
-            block = read(first, last - first)
-            self.data = byte_runs(block, spans, first)
-            self.complete = len(block) == last - first
-        else:
-            starts = spans[:, 0].tolist()
-            sizes = (spans[:, 1] - spans[:, 0]).tolist()
-            ranges = zip(starts, sizes, strict=True)
-            self.data = [read(start, size) if size <= MAX_RECORD_BYTES else b"" for start, size in ranges]
-            self.complete = sum(map(len, self.data)) == sum(sizes)
-
-    def elements(self, parser: Parser, file: File) -> list[Any]:
-        if self.complete:
-            try:
-                return parser.decode_all(self.data)
-            except ValueError:
-                pass
-        return [self._element(parser, file, number) for number in range(len(self.data))]
-
-    def _element(self, parser: Parser, file: File, number: int) -> Any:
-        start, stop, line = self.spans[number].tolist()
-        size = stop - start
-        reason = "the file ends within this record, so it is truncated"
-        if len(self.data[number]) == size:
-            try:
-                return parser.decode(self.data[number])
-            except ValueError as error:
-                reason = str(error)
-        place = f"line {line}" if parser.has_lines else f"offset {start}"
-        if size > MAX_RECORD_BYTES:
-            reason = f"the record has {size:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
-            return Failure(ResourceExhausted(f"{file.name}, {place}: {reason}"), "")
-        return Failure(DataLoss(f"{file.name}, {place}: {reason}"), "")
+    digest = listing(list(files), kind.listed_options())
+    reading = kind.inspect(files)
+    reader: Any = IndexedRecords(kind, files) if direct else StreamedRecords(kind, files)
+    if reading:
+        reader.misread_listing = digest
+        digest = listing(list(files), kind.listed_options(), reading)
+    return (steps.indexed if direct else steps.streamed)(kind.name, reader, len(files), digest)
 
 
 class IndexedRecords(CountedFiles):
@@ -163,7 +82,7 @@ class IndexedRecords(CountedFiles):
 
         try:
             parser, index = self._open.get(number) or self._load(number, local, self._checksums[number])
-            records = _Records(read, index[rows], are_consecutive(rows))
+            records = Records(read, index[rows], are_consecutive(rows))
             local.check()
         finally:
             local.close()
@@ -192,11 +111,14 @@ class StreamedRecords:
         file = self._files[shard]
         reached = 0
         with storage.open_file(file, self._files) as stored:
-            data = Window(storage.contents(stored, self._kind.is_plain), MAX_RECORD_BYTES + BLOCK_BYTES)
+            data = Window(
+                compression.contents(stored, self._kind.is_plain),
+                record_format.MAX_RECORD_BYTES + record_format.BLOCK_BYTES,
+            )
             try:
                 parser = self._kind.parser(data, file.name)
                 for spans in filter(len, parser.cut(data)):
-                    records = _Records(data.read, spans, adjacent=True)
+                    records = Records(data.read, spans, adjacent=True)
                     elements = records.elements(parser, file)
                     reached = int(spans[-1, 1])
                     if data.damage and not records.complete:  # that explains the last record

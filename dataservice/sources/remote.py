@@ -269,38 +269,38 @@ def modified_ns(file: File, storage_options: StorageOptions) -> int | None:
 
 
 class RemoteFile:
-    """Holds no connection. Each read is followed by a look at the file's version."""
-
-    chunk_bytes = 8 << 20
+    """Requests parts of one version of a file. It holds no connection and no data, and any thread may use it."""
 
     def __init__(self, file: File, storage_options: StorageOptions) -> None:
         self.file = file
         self._storage_options = storage_options
         self._filesystem, self._path = _connect(file.path, storage_options)
-        self._whole: bytes | None = None
+        self._server = urllib.parse.urlsplit(file.path).netloc if file.path.startswith("http") else None
 
-    def read(self, offset: int, size: int) -> bytes:
-        stop = min(offset + size, self.file.size)
-        if self._whole is not None or offset >= stop:
-            return (self._whole or b"")[offset:stop]
+    @property
+    def takes_ranges(self) -> bool | None:
+        """Whether the server honours ranges. None until one of its answers to this process has shown that."""
+        return True if self._server is None else _takes_ranges.get(self._server)
+
+    def fetch(self, start: int, stop: int) -> tuple[int, bytes]:
+        """`start` and these bytes. If the server ignores ranges, 0 and the whole file."""
         try:
-            return _retried(self.file.path, self._storage_options, lambda: self._fetch(offset, stop))
+            return _retried(self.file.path, self._storage_options, lambda: self._fetch(start, stop))
         except FileNotFoundError:
             raise self.file.changed("it is gone") from None
 
-    def _fetch(self, offset: int, stop: int) -> bytes:
+    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
         try:
-            data: bytes = self._filesystem.cat_file(self._path, start=offset, end=stop)
+            data: bytes = self._filesystem.cat_file(self._path, start=start, end=stop)
         finally:  # a file that has shrunk makes the read fail
             self._filesystem.invalidate_cache(self._path)
             if _file(self.file.path, self._filesystem.info(self._path))[1:3] != self.file[1:3]:
                 raise self.file.changed("the store has another version")
-        if len(data) == self.file.size:  # all was asked for, or the server ignores ranges
-            self._whole = data
-            return data[offset:stop]
-        if len(data) != stop - offset:
-            raise OSError(f"{len(data)} bytes came, and not {stop - offset}")
-        return data
+        if len(data) not in (stop - start, self.file.size):
+            raise OSError(f"{len(data)} bytes came, and not {stop - start}")
+        if self._server is not None and stop - start < self.file.size:
+            _takes_ranges[self._server] = len(data) == stop - start
+        return (start if len(data) == stop - start else 0), data
 
-    def close(self) -> None:
-        self._whole = None
+
+_takes_ranges: dict[str, bool] = {}

@@ -1,28 +1,22 @@
 """Reads the bytes of a listed file, and raises if it is no longer the file that was listed."""
 
 import contextlib
-import io
 import os
 import socket
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from dataservice.dataset.primitives import file_reads
 from dataservice.errors import DataLoss, FailedPrecondition
 from dataservice.sources import compression
+from dataservice.sources.cache.cached_file import CachedFile
 from dataservice.sources.files import Files
 from dataservice.sources.paths import inode_of
-from dataservice.sources.remote import RemoteFile
+from dataservice.sources.seekable import Bytes as Bytes
 from dataservice.sources.source_file import File, in_threads
 
 _END_BYTES = 4096
-
-
-class Bytes(Protocol):
-    def read(self, offset: int, size: int) -> bytes:
-        """Fewer than `size` only at the end."""
-        ...
 
 
 class LocalFile:
@@ -45,6 +39,9 @@ class LocalFile:
         data = file_reads.counted_pread(self.descriptor, max(0, min(size, self.file.size - offset)), offset)
         self.check()
         return data
+
+    def expect(self, start: int, stop: int) -> None:
+        """The kernel reads ahead by itself."""
 
     def check(self) -> None:
         """Vouches for what has been read so far."""
@@ -72,8 +69,11 @@ class LocalFile:
         os.close(self.descriptor)
 
 
-def open_file(file: File, files: Files) -> "contextlib.closing[LocalFile | RemoteFile]":
-    return contextlib.closing(RemoteFile(file, files.storage_options) if file.remote else LocalFile(file, files))
+StoredFile = LocalFile | CachedFile
+
+
+def open_file(file: File, files: Files) -> "contextlib.closing[StoredFile]":
+    return contextlib.closing(CachedFile(file, files) if file.remote else LocalFile(file, files))
 
 
 def probe(listed: list[File], storage_options: Any, is_plain: Callable[[bytes], bool]) -> tuple[Files, bool]:
@@ -89,20 +89,6 @@ def probe(listed: list[File], storage_options: Any, is_plain: Callable[[bytes], 
 
     looks = in_threads(look, listed)
     return Files([file for file, _ in looks], storage_options), all(direct for _, direct in looks)
-
-
-def contents(stored: LocalFile | RemoteFile, is_plain: Callable[[bytes], bool]) -> Iterator[bytes]:
-    """The file's bytes in chunks, decompressed unless its first bytes are plainly those of its format."""
-    first = stored.read(0, stored.chunk_bytes)
-
-    def chunks() -> Iterator[bytes]:
-        yield first
-        for offset in range(len(first), stored.file.size, stored.chunk_bytes):
-            yield stored.read(offset, stored.chunk_bytes)
-
-    head = first[: compression.HEAD_BYTES]
-    codec = None if is_plain(head) else compression.recognise(head)
-    return chunks() if codec is None else compression.decompress(codec, chunks(), stored.file.name)
 
 
 class Window:
@@ -145,27 +131,3 @@ class Window:
         passed = min(self._floor - self._start, len(self._buffer))
         del self._buffer[:passed]
         self._start += passed
-
-
-class Seekable(io.RawIOBase):
-    """A file object, for libraries that want one."""
-
-    def __init__(self, data: Bytes, size: int, position: int = 0) -> None:
-        self._data = data
-        self._size = size
-        self._position = position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._data.read(self._position, self._size if size < 0 else size)
-        self._position += len(data)
-        return data

@@ -12,7 +12,7 @@ from dataservice._native.lines import LineCutter
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
-from dataservice.sources import records
+from dataservice.sources import record_format, records
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.storage import Bytes
 
@@ -39,17 +39,17 @@ def checked_encoding(encoding: str | None) -> str | None:
 
 
 @dataclass
-class Text(records.Format):
+class Text(record_format.Format):
     encoding: str | None
 
     name = "from_text"
     usual_name = r"\.te?xt(\.|-|$)"
 
-    def parser(self, data: Bytes, name: str) -> records.Parser:
+    def parser(self, data: Bytes, name: str) -> record_format.Parser:
         return Lines(data, name, self.encoding)
 
 
-class Lines(records.Parser):
+class Lines(record_format.Parser):
     """A byte-order mark settles the encoding. Without one it is `encoding`, or UTF-8."""
 
     has_lines = True
@@ -86,7 +86,7 @@ class Lines(records.Parser):
         offset = self._start
         width = self._unit.itemsize
         while True:
-            block = data.read(offset, records.BLOCK_BYTES)
+            block = data.read(offset, record_format.BLOCK_BYTES)
             spans = cutter.cut(block if width == 1 else self._narrowed(block))
             spans[:, :2] = spans[:, :2] * width + self._start
             yield spans

@@ -10,7 +10,7 @@ from dataservice._native import example
 from dataservice._native.tfrecord import HEADER_BYTES, cut, find_header, payload
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
-from dataservice.sources import records
+from dataservice.sources import record_format, records
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.storage import Bytes
 
@@ -22,7 +22,7 @@ def source(paths: Paths, parse: bool, storage_options: StorageOptions) -> Step:
 
 
 @dataclass
-class TFRecord(records.Format):
+class TFRecord(record_format.Format):
     parse: bool
 
     name = "from_tfrecord"
@@ -31,12 +31,12 @@ class TFRecord(records.Format):
     def is_plain(self, head: bytes) -> bool:
         return find_header(head[:HEADER_BYTES]) == 0
 
-    def parser(self, data: Bytes, name: str) -> records.Parser:
+    def parser(self, data: Bytes, name: str) -> record_format.Parser:
         return _Parser(self.parse)
 
 
 @dataclass
-class _Parser(records.Parser):
+class _Parser(record_format.Parser):
     parse: bool
 
     def decode(self, record: bytes) -> Any:
@@ -54,15 +54,15 @@ class _Parser(records.Parser):
             yield spans
             offset += stop
             # Between large records, only the headers are read.
-            size = HEADER_BYTES if stop - start > _LARGE_RECORD else records.BLOCK_BYTES
+            size = HEADER_BYTES if stop - start > _LARGE_RECORD else record_format.BLOCK_BYTES
 
 
 def _next_header(data: Bytes, offset: int) -> int:
     """Where the records go on after a damaged header, or else the end."""
     while True:
-        block = data.read(offset, records.BLOCK_BYTES)
+        block = data.read(offset, record_format.BLOCK_BYTES)
         if (found := find_header(block)) >= 0:
             return offset + found
-        if len(block) < records.BLOCK_BYTES:
+        if len(block) < record_format.BLOCK_BYTES:
             return offset + len(block)
         offset += len(block) - HEADER_BYTES + 1

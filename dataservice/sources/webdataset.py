@@ -9,7 +9,7 @@ import numpy as np
 
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
-from dataservice.sources import records, tar
+from dataservice.sources import record_format, records, tar
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.storage import Bytes
 
@@ -23,14 +23,14 @@ def source(paths: Paths, storage_options: StorageOptions) -> Step:
 
 
 @dataclass
-class WebDataset(records.Format):
+class WebDataset(record_format.Format):
     name = "from_webdataset"
     usual_name = r"\.(tar|tgz|tzst)(\.|-|$)"
 
     def is_plain(self, head: bytes) -> bool:
         return tar.size_in(head[: tar.BLOCK]) is not None
 
-    def parser(self, data: Bytes, name: str) -> records.Parser:
+    def parser(self, data: Bytes, name: str) -> record_format.Parser:
         return _Parser()
 
 
@@ -71,7 +71,7 @@ def _runs(data: Bytes) -> Iterator[tuple[_Run, bool]]:
         yield run, False
 
 
-class _Parser(records.Parser):
+class _Parser(record_format.Parser):
     def cut(self, data: Bytes) -> Iterator[Spans]:
         """A sample beside a damaged header counts as damaged too, unless its neighbours show that it is whole."""
         usual: set[str] | None = None

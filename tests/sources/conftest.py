@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from dataservice.sources import records
+from dataservice.sources import record_format
 
 
 @pytest.fixture(autouse=True)
@@ -29,4 +29,4 @@ def write(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that short inputs cross the edges of blocks."""
-    monkeypatch.setattr(records, "BLOCK_BYTES", 28)
+    monkeypatch.setattr(record_format, "BLOCK_BYTES", 28)

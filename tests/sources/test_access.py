@@ -16,7 +16,7 @@ from support.record_files import COMPRESSORS, tar, tfrecord
 
 import dataservice as ds
 from dataservice.dataset.dataset import plan_of
-from dataservice.sources import compression, records
+from dataservice.sources import compression, record_format
 
 LINES = [f"line {number * 7919}" for number in range(30_000)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
@@ -105,7 +105,7 @@ def test_one_compressed_file_makes_a_stream_that_shuffles_as_shards_do(write):
     ids=["text", "tfrecord", "webdataset"],
 )
 def test_a_record_past_the_limit_is_refused_and_can_be_skipped(write, monkeypatch, small_blocks, pack, read, join):
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 20_000)
+    monkeypatch.setattr(record_format, "MAX_RECORD_BYTES", 20_000)
     dataset = read(write(pack(join([b"a", b"b" * 50_000, b"c"]))))
     with pytest.raises(ds.errors.ResourceExhausted, match="the limit is 20,000"):
         list(dataset)

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.failure import MAX_SHARDS, Failure, name_samples, record_origin
@@ -37,6 +37,18 @@ class ListedFile(Protocol):
 class ListedFiles(Protocol):
     def __iter__(self) -> Iterator[ListedFile]: ...
     def first_newer_than(self, time_ns: int) -> str | None: ...
+
+
+class ShardWindow(NamedTuple):
+    """Where a `shuffle(shards=n)` stands."""
+
+    shards: list[int]
+    """Those whose records are being mixed."""
+    following: list[int]
+    """Some of the later ones, in the order of their use."""
+    is_past_middle: bool
+    positions: Positions
+    """The source's positions that are about to be read."""
 
 
 class IndexedReader(Protocol):

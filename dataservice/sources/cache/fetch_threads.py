@@ -1,0 +1,79 @@
+"""The threads on which a process fetches ahead.
+
+A thread starts when there is a task, and ends when none is left. So an idle process has none, and nothing needs to be
+stopped. Tasks are short, and their results are only a saving: whoever needs the bytes can always fetch them itself.
+"""
+
+import collections
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+MAX_THREADS = 32
+
+_Result = TypeVar("_Result")
+
+
+class Task(Generic[_Result]):
+    """Starts in the background. An urgent task goes before all that are not."""
+
+    def __init__(self, function: Callable[[], _Result], is_urgent: bool) -> None:
+        self._function = function
+        self._future: Future[_Result] = Future()
+        self._pool = _pool
+        _pool.add(self, is_urgent)
+
+    def run(self) -> None:
+        if not self._future.set_running_or_notify_cancel():
+            return
+        try:
+            self._future.set_result(self._function())
+        except BaseException as error:
+            self._future.set_exception(error)
+
+    def result(self) -> _Result:
+        """Runs the task in this thread if no other has begun it, or if it was begun before a fork."""
+        if self._pool is not _pool or self._future.cancel():
+            return self._function()
+        return self._future.result()
+
+    def cancel(self) -> None:
+        if self._pool is _pool:
+            self._future.cancel()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._urgent: collections.deque[Task[Any]] = collections.deque()
+        self._later: collections.deque[Task[Any]] = collections.deque()
+        self._threads = 0
+
+    def add(self, task: Task[Any], is_urgent: bool) -> None:
+        with self._lock:
+            (self._urgent if is_urgent else self._later).append(task)
+            if self._threads < MAX_THREADS:
+                threading.Thread(target=self._work, name="dataservice-fetch", daemon=True).start()
+                self._threads += 1
+
+    def _work(self) -> None:
+        while (task := self._next_or_end()) is not None:
+            task.run()
+
+    def _next_or_end(self) -> Task[Any] | None:
+        with self._lock:
+            if self._urgent or self._later:
+                return (self._urgent or self._later).popleft()
+            self._threads -= 1
+        return None
+
+
+def _reset() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_reset)
