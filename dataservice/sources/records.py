@@ -111,10 +111,8 @@ class StreamedRecords:
         file = self._files[shard]
         reached = 0
         with storage.open_file(file, self._files) as stored:
-            data = Window(
-                compression.contents(stored, self._kind.is_plain),
-                record_format.MAX_RECORD_BYTES + record_format.BLOCK_BYTES,
-            )
+            reach = record_format.MAX_RECORD_BYTES + record_format.BLOCK_BYTES
+            data = Window(compression.contents(stored, self._kind.is_plain), reach)
             try:
                 parser = self._kind.parser(data, file.name)
                 for spans in filter(len, parser.cut(data)):

@@ -14,7 +14,7 @@ import re
 import time
 import urllib.parse
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from dataservice import redaction
@@ -304,3 +304,8 @@ class RemoteFile:
 
 
 _takes_ranges: dict[str, bool] = {}
+
+
+def check_unchanged(files: Sequence[File], storage_options: StorageOptions) -> None:
+    """Raises if the store no longer has one of these files in the version that was listed."""
+    in_threads(lambda file: RemoteFile(file, storage_options).fetch(0, 1), [file for file in files if file.size])

@@ -50,7 +50,7 @@ class CachedFile:
         if offset >= stop:
             return b""
         numbers = blocks_of(offset, stop)
-        parts = []
+        parts: list[bytes] = []
         for number in numbers:
             base = number * blocks.BLOCK_BYTES
             start = max(offset - base, 0)

@@ -18,7 +18,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,14 +85,11 @@ class _Planner:
 
     def __init__(self, reader: Planned) -> None:
         edges = reader.edges
-        self._prepares = (
-            edges is not None and len(edges) > 1 and type(reader).prepare_shard is not Planned.prepare_shard
-        )
         self._file_blocks = -(-reader.files.sizes // blocks.BLOCK_BYTES)
         self._shard_bytes = np.zeros(0, np.int64)
-        if edges is not None and self._prepares:
+        if edges is not None and type(reader).prepared_bytes is not Planned.prepared_bytes:
             self._shard_bytes = np.array(list(map(reader.prepared_bytes, range(len(edges) - 1))), np.int64)
-            self._prepares = bool(self._shard_bytes.any())
+        self._prepares = bool(self._shard_bytes.any())
         self.total_bytes = int(self._shard_bytes.sum() if self._prepares else reader.files.sizes.sum())
         self.has_work = self._prepares or reader.files.remote
         self.is_in_use = False
@@ -211,10 +208,9 @@ class _Planner:
             self._expect_blocks(reader, _positions_of(reader, shard), is_due)
             return
         else:
-            every = reader.byte_ranges(_positions_of(reader, shard))
-            tasks = [
-                task for one in every for task in _fetch(reader.files, one.file, _blocks_in(one, reader.files), is_due)
-            ]
+            tasks = []
+            for ranges in reader.byte_ranges(_positions_of(reader, shard)):
+                tasks += _fetch(reader.files, ranges.file, _blocks_in(ranges, reader.files), is_due)
         if not fits:
             self._tasks += tasks
 
@@ -248,9 +244,8 @@ def _fetch(files: Files, number: int, numbers: set[int], is_due: bool) -> list[T
     if not file.remote:
         return []
     remote = RemoteBlocks(file, files)
-    return [
-        Task(functools.partial(_store, remote, request), is_due) for request in merged(remote.absent(sorted(numbers)))
-    ]
+    requests = merged(remote.absent(sorted(numbers)))
+    return [Task(functools.partial(_store, remote, request), is_due) for request in requests]
 
 
 def _store(remote: RemoteBlocks, request: range) -> None:
@@ -284,22 +279,17 @@ def _request_exactly(reader: Planned, positions: Positions) -> None:
     file_plans.set_plan(reader.files, plan)
 
 
-def _joined(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Sorted spans, of which close neighbours become one request."""
-    first = last = None
+    joined: list[tuple[int, int]] = []
     for start, stop in spans:
-        if start >= stop:
-            continue
-        if first is None or last is None:
-            first = start
-        elif start - last > _MAX_GAP_BYTES or (
-            start >= last and stop - first > blocks.REQUEST_BLOCKS * blocks.BLOCK_BYTES
-        ):
-            yield first, last
-            first = start
-        last = max(last or 0, stop)
-    if first is not None and last is not None:
-        yield first, last
+        first, last = joined[-1] if joined else (0, 0)
+        is_short = stop - first <= blocks.REQUEST_BLOCKS * blocks.BLOCK_BYTES
+        if joined and (start < last or (start - last <= _MAX_GAP_BYTES and is_short)):
+            joined[-1] = (first, max(last, stop))
+        elif start < stop:
+            joined.append((start, stop))
+    return joined
 
 
 _planners: weakref.WeakKeyDictionary[Planned, _Planner] = weakref.WeakKeyDictionary()
