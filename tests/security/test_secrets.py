@@ -23,7 +23,7 @@ import dataservice as ds
 from dataservice import errors, redaction
 from dataservice.dataset.dataset import plan_of
 from dataservice.rpc import registration
-from dataservice.sources import remote
+from dataservice.sources.remote import faults
 from dataservice.wire import secret_parts
 from dataservice.wire.definition import pack
 
@@ -44,6 +44,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
         shown = self.path + login + self.headers.get("X-Key", "")
         status = self.server.status if self.server.marker in shown else 403
+        if with_body and self.server.status_of_reads:
+            status = self.server.status_of_reads
         body = "\n".join(LINES).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
@@ -63,11 +65,12 @@ def marker():
 
 @pytest.fixture
 def web(marker, monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (0,))
     monkeypatch.setenv("DATASERVICE_CACHE", str(tmp_path / "cache"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.marker = marker
         server.status = 200
+        server.status_of_reads = None
         server.host = f"127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
@@ -217,7 +220,7 @@ def test_a_failed_read_shows_no_secret(web, marker, caplog, source, status, kind
 @pytest.mark.parametrize("status", [403, 404])
 def test_an_error_from_a_worker_shows_no_secret(web, marker, cluster, source, status):
     dataset = source(web)
-    web.status = status
+    web.status_of_reads = status  # the check before the epoch passes
     with pytest.raises(errors.FailedPrecondition, match=r"a\.txt") as caught, dataset.distribute(cluster) as loader:
         list(loader)
     assert "on a worker" in str(caught.value.__cause__)

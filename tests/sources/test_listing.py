@@ -14,7 +14,7 @@ from support.isolation import run_offline
 from support.processes import run_python, write_script
 
 import dataservice as ds
-from dataservice.sources import remote
+from dataservice.sources.remote import faults
 
 NAMES = ["a/x/1.txt", "a/y/1.txt", "b/x/1.txt", "b/2.txt", "b/.3.txt", ".c/x/1.txt", "4.txt"]
 
@@ -42,7 +42,7 @@ S3 = """
 
     logging.getLogger("werkzeug").disabled = True
     threading.Thread(target=make_server("127.0.0.1", 5000, store, threaded=True).serve_forever, daemon=True).start()
-    remote.RETRY_SECONDS = (0, 0)
+    remote.faults.RETRY_SECONDS = (0, 0)
     s3fs.S3FileSystem.retries = 1
     options = {"endpoint_url": "http://127.0.0.1:5000", "key": "test", "secret": "test"}
     options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
@@ -99,7 +99,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def web(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (0,))
     for name in NAMES:
         write(name, name)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:

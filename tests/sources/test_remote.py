@@ -11,8 +11,8 @@ import pytest
 from support.isolation import run_offline
 
 import dataservice as ds
-from dataservice.sources import remote
 from dataservice.sources.cache import blocks
+from dataservice.sources.remote import faults
 
 LINES = [f"line {number}" for number in range(100)]
 
@@ -94,7 +94,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def web(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 300)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.data, server.faults, server.takes_ranges = "\n".join(LINES).encode(), [], True
