@@ -20,12 +20,12 @@ from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import SameDataCheck, is_sharded
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
+from dataservice.dataset.building import indexing
 from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.snapshot.by_shard import SnapshotShards
 from dataservice.dataset.state.resume import Place, place_of, state_of
-from dataservice.dataset.steps.step import known_length
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.integrations import lightning_hook
 from dataservice.integrations.world import current_world
@@ -192,7 +192,7 @@ class Loader(lightning_hook.ResumedByLightning):
         return self._with_remainder(self._options).share.steps(self._length())
 
     def _length(self) -> int:
-        return known_length(self._plan().length)
+        return indexing.length_of(self._plan().steps[-1])
 
     def __bool__(self) -> bool:
         return True

@@ -22,6 +22,8 @@ _COMMANDS = {
     "shutdown": ("command.admin:shutdown", "end a service's jobs, workers and dispatcher"),
     "profile": ("command.profile:main", "read a dataset for a while, and show where the time goes"),
     "snapshot": ("command.snapshot:main", "fill a dataset's snapshots on workers"),
+    "index": ("command.index:main", "index files on workers, for all machines"),
+    "cache": ("command.cache:main", "show or empty this machine's cache of data"),
 }
 _TRACEBACK_VARIABLE = "DATASERVICE_TRACEBACK"
 _SIGNALLED = 128

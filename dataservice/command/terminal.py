@@ -57,6 +57,10 @@ def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
+def data_size(size: float) -> str:
+    power = sum(size >= 999.5 * 1000**below for below in range(3))
+    return f"{rate(size / 1000**power)} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
 def data_rate(bytes_per_second: float) -> str:
-    power = sum(bytes_per_second >= 999.5 * 1000**below for below in range(3))
-    return f"{rate(bytes_per_second / 1000**power)} {('B', 'kB', 'MB', 'GB')[power]}/s"
+    return f"{data_size(bytes_per_second)}/s"

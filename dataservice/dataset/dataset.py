@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
-from dataservice.dataset.building import dividing, rules, shuffling, spreading
+from dataservice.dataset.building import dividing, indexing, rules, shuffling, spreading
 from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.format_sources import FormatSources
 from dataservice.dataset.plan.plan import Options, Plan
@@ -292,9 +292,14 @@ class Dataset(FileSources, TableSources, FormatSources):
     # Steps on positions
 
     def shuffle(
-        self, buffer_size: int | None = None, *, seed: int | None = None, reshuffle: bool | None = None
+        self,
+        buffer_size: int | None = None,
+        *,
+        shards: int | None = None,
+        seed: int | None = None,
+        reshuffle: bool | None = None,
     ) -> "Dataset":
-        """Permutes all elements, or each `buffer_size` consecutive ones.
+        """Permutes all elements, or each `buffer_size` consecutive ones, or those of each few shards.
 
         Example:
             >>> sorted(Dataset.range(5).shuffle())
@@ -303,6 +308,8 @@ class Dataset(FileSources, TableSources, FormatSources):
         Args:
             buffer_size: How many consecutive elements are permuted together. If the source is a stream or files of
                 records, their order is shuffled too, and 16 are read in turn. None permutes all elements.
+            shards: Permutes the shards of a file source, and then all elements within each `shards` of them. The host
+                cache then needs room for only about three times that many shards.
             seed: Replaces the pipeline's seed for this step.
             reshuffle: False keeps one order in all epochs and passes of `repeat`. By default each has a new one.
                 It must be given if `take` and `skip` both divide the result.
@@ -312,7 +319,12 @@ class Dataset(FileSources, TableSources, FormatSources):
         """
         window = arguments.optional_integer("buffer_size", buffer_size, 1)
         seed = arguments.optional_integer("seed", seed, 0, _MAX_SEED)
-        return Dataset(shuffling.shuffled(self._step, window, seed, reshuffle), self._options)
+        shards = arguments.optional_integer("shards", shards, 1, MAX_SHARDS)
+        if shards is None:
+            return Dataset(shuffling.shuffled(self._step, window, seed, reshuffle), self._options)
+        if window is not None:
+            raise InvalidArgument("shuffle() takes a buffer_size or shards, but not both")
+        return Dataset(shuffling.shuffled_by_shards(self._step, shards, seed, reshuffle), self._options)
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes over the dataset, or passes without end."""
@@ -470,13 +482,26 @@ class Dataset(FileSources, TableSources, FormatSources):
         return inline.iterate(self._plan, self._options.epoch or 0)
 
     def __len__(self) -> int:
+        if self._last.length is None:
+            return self._length_by_index
         return known_length(self._last.length)
+
+    @functools.cached_property
+    def _length_by_index(self) -> int:
+        return indexing.length_of(self._step)
+
+    @functools.cached_property
+    def _with_index(self) -> "Dataset | None":
+        step = indexing.with_index(self._step)
+        return None if step is None else Dataset(step, self._options)
 
     def __bool__(self) -> bool:
         return self._last.length != 0
 
     def __getitem__(self, index: int) -> Any:
         position = arguments.integer("a dataset's index", index, -ENDLESS, ENDLESS - 1)
+        if not self._step.indexed and self._with_index is not None:
+            return self._with_index[position]
         length = self._step.length
         if not self._step.indexed or length is None:
             raise TypeError(f"elements have no index by the time of {self._step.label}. Use skip(n), or iterate")

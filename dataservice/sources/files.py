@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,12 @@ from dataservice.dataset.steps.files import StorageOptions
 from dataservice.errors import InvalidArgument
 from dataservice.redaction import SecretDict
 from dataservice.sources import remote
+from dataservice.sources.cache import host_cache
 from dataservice.sources.source_file import File, in_threads
+
+_ALWAYS_CHECKED = 8
+_CHECK_PAUSE = 50
+_SECONDS_TO_LIST_A_FILE = 0.0004
 
 _PROCESS = uuid.uuid4().hex
 _SIGNATURE = re.compile(r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|awsaccesskeyid|sig|se|st)=[^&]*", re.I)
@@ -31,6 +37,7 @@ class Files:
     _signed_urls: Mapping[int, str] = SecretDict()
     """By file number. The arrays may be written to disk, so they hold URLs without their signatures."""
 
+    _next_check = 0.0
     _build = ""
     """Tells this listing from all others."""
 
@@ -48,6 +55,8 @@ class Files:
         self.remote = any(file.remote for file in files)
         if self.remote and not self._numbers[:, 1].all():
             self._build = uuid.uuid4().hex
+        if self.remote:
+            self._put_off_check(0)
         self.copies: dict[str, int] = {}
         """The version at which this process first saw its host's own copy of a file."""
 
@@ -73,6 +82,21 @@ class Files:
         if not file.remote:
             return f"{file.size} {file.version} {file.inode} {file.ends} {file.path}"
         return f"{file.size} {file.version or self._build or _PROCESS} {_SIGNATURE.sub('', file.path)}"
+
+    def check_fresh(self) -> None:
+        """Before an epoch. A read from the cache asks no store, so this is what notices a changed remote file.
+
+        Many files are checked less often than in each epoch, so that checks take about a fiftieth of the time.
+        """
+        began = time.time()
+        if not self.remote or began < self._next_check or not host_cache.shared().limit:
+            return
+        remote.check_unchanged([file for file in self if file.remote], self.storage_options)
+        self._put_off_check(time.time() - began)
+
+    def _put_off_check(self, seconds_taken: float) -> None:
+        if len(self) > _ALWAYS_CHECKED:
+            self._next_check = time.time() + _CHECK_PAUSE * max(seconds_taken, _SECONDS_TO_LIST_A_FILE * len(self))
 
     def first_newer_than(self, time_ns: int) -> str | None:
         """The name of a file that was changed after this time, or whose store does not say when it was."""

@@ -23,6 +23,8 @@ logger = logging.getLogger("dataservice")
 
 VERSION = 1
 MAX_BYTES = 4 << 30
+MAX_MAPPED = 16_384
+"""How many indexes a reader keeps open. Each is a mapping, of which a process may have about 65,000."""
 SPARED_SECONDS = 24 * 3600
 """Or a dataset whose indexes pass the bound would evict them itself, and each executor would scan its files again."""
 
@@ -57,8 +59,9 @@ def stamp_of(stored: StoredFile) -> tuple[int, int, int, int]:
 class Entry:
     """The index of one file under one way of cutting it."""
 
-    def __init__(self, stored: StoredFile, cutting: str) -> None:
-        place = stored.file.name if stored.file.remote else os.path.realpath(stored.file.path)
+    def __init__(self, stored: StoredFile, cutting: str, identity: str = "") -> None:
+        """`identity` names the version of a remote file more exactly than its name does."""
+        place = (identity or stored.file.name) if stored.file.remote else os.path.realpath(stored.file.path)
         key = os.fsencode(f"{VERSION}\0{cutting}\0{place}")
         self._path = os.path.join(folder(), hashlib.sha256(key).hexdigest()[:32])
         self._stamp = stamp_of(stored)

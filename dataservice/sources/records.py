@@ -11,17 +11,23 @@ from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
-from dataservice.errors import DataLoss
-from dataservice.sources import compression, index_cache, record_format, storage
+from dataservice.errors import DataLoss, DataServiceError
+from dataservice.sources import cached_records, compression, index_cache, record_format, record_index, storage
+from dataservice.sources.cache import host_cache, planner
+from dataservice.sources.cached_records import CachedRecords, FileIndex, Indexer
 from dataservice.sources.files import Files, listing
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.paths import list_files
-from dataservice.sources.positions import CountedFiles, are_consecutive
+from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
+from dataservice.sources.progress import Progress
 from dataservice.sources.record_format import Format, Parser, Records
+from dataservice.sources.record_index import RecordIndex
+from dataservice.sources.seekable import Stored
 from dataservice.sources.source_file import in_threads
 from dataservice.sources.storage import LocalFile, Window
 
-_MAX_OPEN_INDEXES = 16_384  # each is a mapping, of which a process may have about 65,000
+_FETCHED_START_BYTES = 16 << 20
+_GROUP = 256
 
 
 def source(kind: Format, paths: Paths, storage_options: StorageOptions) -> Step:
@@ -45,31 +51,31 @@ class IndexedRecords(CountedFiles):
 
         def measure(number: int) -> tuple[int, int]:
             with contextlib.closing(LocalFile(files[number], files)) as local:
-                _, spans = self._load(number, local)
+                _, spans = self._load(number, local, files)
             return len(spans), index_cache.checksum(spans)
 
-        counts, checksums = zip(*in_threads(measure, range(len(files))), strict=True)
+        with Progress("indexing", "files", len(files)) as progress:
+            counts, checksums = zip(*in_threads(measure, range(len(files)), progress), strict=True)
         self._checksums = np.array(checksums, np.int64)
         super().__init__(files, counts)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
 
-    def _load(self, number: int, local: LocalFile, checksum: int | None = None) -> tuple[Parser, Spans]:
+    @property
+    def kind(self) -> Format:
+        return self._kind
+
+    def _load(self, number: int, local: LocalFile, files: Files, checksum: int | None = None) -> tuple[Parser, Spans]:
         local.check()
         parser = self._kind.parser(local, local.file.name)
-        entry = index_cache.Entry(local, f"{self._kind.name} {parser.cutting}")
-        spans = entry.load()
-        if spans is None:
-            rows = bytearray()
-            for some in parser.cut(local):
-                rows += some.tobytes()
-            spans = np.frombuffer(rows, np.int64).reshape(-1, 3)
-            entry.store(spans)
-            spans = spans if (mapped := entry.load()) is None else mapped
+        if local.file.size <= record_index.SMALL_FILE_BYTES:
+            spans = record_index.gathered(parser.cut(local))
+        else:
+            spans = RecordIndex(local, files, f"{self._kind.name} {parser.cutting}").get(parser.cut(local))
         if checksum is not None and checksum != index_cache.checksum(spans):
             raise local.file.changed("its records lie elsewhere")
-        if len(self._open) >= _MAX_OPEN_INDEXES:
+        if len(self._open) >= index_cache.MAX_MAPPED:
             self._open.popitem()
         self._open[number] = parser, spans
         return parser, spans
@@ -81,7 +87,7 @@ class IndexedRecords(CountedFiles):
             return local.pread(local.descriptor, min(size, local.file.size - offset), offset)
 
         try:
-            parser, index = self._open.get(number) or self._load(number, local, self._checksums[number])
+            parser, index = self._open.get(number) or self._load(number, local, self.files, self._checksums[number])
             records = Records(read, index[rows], are_consecutive(rows))
             local.check()
         finally:
@@ -92,41 +98,97 @@ class IndexedRecords(CountedFiles):
 class StreamedRecords:
     """Each file is a shard."""
 
+    can_be_indexed = False
+    """Whether its files are remote and, as far as is known, not compressed."""
+
     def __init__(self, kind: Format, files: Files) -> None:
         self._kind = kind
         self._files = files
         self.shards = len(files)
         # A missing library, a refused key or a wrong option shows in the first file, and is best raised now.
-        with contextlib.closing(self.read(0)) as elements:
-            next(elements, None)
+        with storage.open_file(files[0], files) as stored:
+            with contextlib.closing(self._elements(storage.Unannounced(stored))) as elements:
+                next(elements, None)
+            self.can_be_indexed = files.remote and not cached_records.is_compressed(kind, stored)
 
     @property
     def files(self) -> Files:
         return self._files
 
+    @property
+    def kind(self) -> Format:
+        return self._kind
+
     def path_of(self, shard: int) -> str:
         return self._files[shard].name
 
-    def read(self, shard: int) -> Generator[Any, None, None]:
+    def indexed(self) -> CachedRecords | None:
+        try:
+            return CachedRecords(self._kind, self._files, may_unpack=False)
+        except cached_records.IsCompressed:
+            return None
+
+    def unpacked(self) -> CachedRecords:
+        return CachedRecords(self._kind, self._files, may_unpack=True)
+
+    def is_cheap_to_index(self) -> bool:
+        """Whether the cache would keep what a scan fetches, or the files seem to have been indexed before."""
+        if self._files.sizes.sum() <= planner.USABLE_SHARE * host_cache.shared().limit:
+            return True
+        return all(self._known_index(number) is not None for number in (0, self.shards - 1))
+
+    def _known_index(self, shard: int) -> FileIndex | None:
+        with storage.open_file(self._files[shard], self._files) as stored:
+            indexer = Indexer(self._kind, self._files, stored)
+            return None if indexer.is_compressed or indexer.index.known() is None else indexer.load()
+
+    def expect_shards(self, shards: list[int], open_shards: int) -> None:
+        """Fetches the start of these files, which this machine is about to read."""
+        needed = (len(shards) + open_shards) * min(_FETCHED_START_BYTES, int(self._files.sizes.max()))
+        if self._files.remote and 2 * needed <= host_cache.shared().limit:
+            for shard in shards:
+                with contextlib.suppress(DataServiceError):
+                    planner.fetch_start(self._files, shard, _FETCHED_START_BYTES)
+
+    def read_from(self, shard: int, first: int) -> Generator[Any, None, None] | None:
+        """The shard without its first records. None if only reading those could find where they end."""
+        index = self._known_index(shard) if self.can_be_indexed else None
+        return None if index is None or first > len(index.spans) else self._read_by_index(shard, index, first)
+
+    def _read_by_index(self, shard: int, index: FileIndex, first: int) -> Generator[Any, None, None]:
+        spans = index.spans[first:]
         file = self._files[shard]
-        reached = 0
+        group = min(_GROUP, elements_per_read(len(index.spans), file.size))
         with storage.open_file(file, self._files) as stored:
-            reach = record_format.MAX_RECORD_BYTES + record_format.BLOCK_BYTES
-            data = Window(compression.contents(stored, self._kind.is_plain), reach)
-            try:
-                parser = self._kind.parser(data, file.name)
-                for spans in filter(len, parser.cut(data)):
-                    records = Records(data.read, spans, adjacent=True)
-                    elements = records.elements(parser, file)
-                    reached = int(spans[-1, 1])
-                    if data.damage and not records.complete:  # that explains the last record
-                        yield from elements[:-1]
-                        reached = int(spans[-1, 0])
-                        break
-                    data.release(reached)
-                    yield from elements
-                damage = data.damage
-            except DataLoss as error:
-                damage = error
+            stored.expect(int(spans[0, 0]) if len(spans) else file.size, file.size)
+            for start in range(0, len(spans), group):
+                yield from Records(stored.read, spans[start : start + group], adjacent=True).elements(
+                    index.parser, file
+                )
+
+    def read(self, shard: int) -> Generator[Any, None, None]:
+        with storage.open_file(self._files[shard], self._files) as stored:
+            yield from self._elements(stored)
+
+    def _elements(self, stored: Stored) -> Generator[Any, None, None]:
+        file = stored.file
+        reached = 0
+        reach = record_format.MAX_RECORD_BYTES + record_format.BLOCK_BYTES
+        data = Window(compression.contents(stored, self._kind.is_plain, self._kind.usual_name), reach)
+        try:
+            parser = self._kind.parser(data, file.name)
+            for spans in filter(len, parser.cut(data)):
+                records = Records(data.read, spans, adjacent=True)
+                elements = records.elements(parser, file)
+                reached = int(spans[-1, 1])
+                if data.damage and not records.complete:  # that explains the last record
+                    yield from elements[:-1]
+                    reached = int(spans[-1, 0])
+                    break
+                data.release(reached)
+                yield from elements
+            damage = data.damage
+        except DataLoss as error:
+            damage = error
         if damage is not None:
             yield Failure(DataLoss(f"{file.name}, after offset {reached} of its contents: {damage}"), "")

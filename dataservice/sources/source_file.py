@@ -1,14 +1,19 @@
 """One file of a source, and a way to ask about many files at once."""
 
-import itertools
+import resource
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from dataservice.errors import FailedPrecondition
 from dataservice.redaction import without_signature
+from dataservice.sources.progress import Progress
 
-_THREADS = 16
+_THREADS = 32
+_ROUND = 4096
+_MANY = 256
+_LONG_SECONDS = 0.01
 
 _Result = TypeVar("_Result")
 
@@ -41,16 +46,47 @@ class File(NamedTuple):
         )
 
 
-def in_threads(function: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
-    """For work that waits on a disk or a network, once for each file."""
+def in_threads(
+    function: Callable[[Any], _Result], items: Sequence[Any], progress: Progress | None = None
+) -> list[_Result]:
+    """For work that may wait on a disk or a network, once for each file. The first error in the items' order is raised.
+
+    Work that turns out to wait little, as on files in the page cache, goes on in the calling thread. Threads would only
+    contend for the interpreter.
+    """
+
+    def work(item: Any) -> _Result:
+        result = function(item)
+        if progress is not None:
+            progress.advance()
+        return result
+
     if len(items) < 2:
-        return list(map(function, items))
+        return list(map(work, items))
     results: list[_Result] = []
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        remaining = iter(items)
-        while some := list(itertools.islice(remaining, 256 * _THREADS)):  # a future for each of millions is costly
-            results += pool.map(function, some)
+        for start in range(0, len(items), _ROUND):  # a future for each of millions is costly
+            some = items[start : start + _ROUND]
+            if len(some) >= _MANY:
+                results += _while_busy(work, some)
+            results += pool.map(work, some[len(results) - start :])
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return results
+
+
+def _while_busy(work: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
+    """The results of the first items, up to one that takes long or to where this thread has often had to wait."""
+    results: list[_Result] = []
+    first_waits = _waits()
+    for item in items:
+        began = time.thread_time()
+        results.append(work(item))
+        if time.thread_time() - began > _LONG_SECONDS or _waits() - first_waits > len(results) // 4:
+            break
+    return results
+
+
+def _waits() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

@@ -13,6 +13,7 @@ from dataservice.sources import compression
 from dataservice.sources.cache.cached_file import CachedFile
 from dataservice.sources.files import Files
 from dataservice.sources.paths import inode_of
+from dataservice.sources.progress import Progress
 from dataservice.sources.seekable import Bytes as Bytes
 from dataservice.sources.source_file import File, in_threads
 
@@ -76,6 +77,18 @@ def open_file(file: File, files: Files) -> "contextlib.closing[StoredFile]":
     return contextlib.closing(CachedFile(file, files) if file.remote else LocalFile(file, files))
 
 
+class Unannounced:
+    """An open file of which only the start will be read, so that nothing is fetched ahead."""
+
+    def __init__(self, stored: StoredFile) -> None:
+        self.file = stored.file
+        self.chunk_bytes = 256 << 10
+        self.read = stored.read
+
+    def expect(self, start: int, stop: int) -> None:
+        pass
+
+
 def probe(listed: list[File], storage_options: Any, is_plain: Callable[[bytes], bool]) -> tuple[Files, bool]:
     """The files, and whether they are all local and not compressed."""
     files = Files(listed, storage_options)
@@ -87,7 +100,8 @@ def probe(listed: list[File], storage_options: Any, is_plain: Callable[[bytes], 
             head = local.read(0, compression.HEAD_BYTES)
             return file._replace(ends=local.ends()), is_plain(head) or compression.recognise(head) is None
 
-    looks = in_threads(look, listed)
+    with Progress("looking at", "files", len(listed)) as progress:
+        looks = in_threads(look, listed, progress)
     return Files([file for file, _ in looks], storage_options), all(direct for _, direct in looks)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from dataservice.dataset.building import dividing
+from dataservice.dataset.building import dividing, indexing
 from dataservice.dataset.plan.plan import Options, Plan, in_version_1, revised
 from dataservice.dataset.plan.signature import digest_of
 from dataservice.dataset.primitives.addresses import ENDLESS, Positions
@@ -12,8 +12,9 @@ from dataservice.dataset.snapshot.indexed import Snapshot
 from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot
 from dataservice.dataset.steps.boundary import Boundary, positional
 from dataservice.dataset.steps.file_order import InterleaveIndexedFiles
-from dataservice.dataset.steps.files import ReadIndexedFiles
+from dataservice.dataset.steps.files import InterleaveFiles, ReadIndexedFiles
 from dataservice.dataset.steps.index import Shuffle
+from dataservice.dataset.steps.shard_shuffle import ShuffleShards
 from dataservice.dataset.steps.shards import Interleave
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
@@ -21,6 +22,8 @@ from dataservice.errors import InvalidArgument
 
 def shuffled(step: Step, window: int | None, seed: int | None, reshuffle: bool | None) -> Step:
     order: dict[str, Any] = {"seed": seed, "reshuffle": reshuffle is None or bool(reshuffle)}
+    if window is None and not step.indexed and step.length != ENDLESS and (indexed := indexing.with_index(step)):
+        return _whole_shuffle_of_stream(step, indexed, order, is_default=reshuffle is None)
     if window is None:
         _check_whole_shuffle(step)
     mixed = step if window is None else _with_mixed_shards(step, order)
@@ -31,12 +34,46 @@ def shuffled(step: Step, window: int | None, seed: int | None, reshuffle: bool |
     return shuffle
 
 
+def _whole_shuffle_of_stream(stream: Step, indexed: Step, order: dict[str, Any], is_default: bool) -> Step:
+    shuffle = Shuffle(inputs=(indexed,), window=None, **order)
+    dividing.note_shuffle(shuffle, stream, is_default)
+    if not isinstance(_start_of_order(stream), Interleave):
+        return shuffle
+    return revised(shuffle, _with_mixed_shards(stream, order))  # which is all that it did in sequence version 1
+
+
+def shuffled_by_shards(step: Step, shards: int, seed: int | None, reshuffle: bool | None) -> Step:
+    source, one_each = _source_of_order(step)
+    indexed = indexing.with_index(step, may_unpack=True) if isinstance(source, InterleaveFiles) else step
+    source = _source_of_order(indexed)[0] if indexed else source
+    if not (indexed and indexed.indexed and one_each and isinstance(source, ReadIndexedFiles)):
+        raise InvalidArgument(
+            f"shuffle(shards={shards}) must follow one source of files that can be indexed, with only maps in between, "
+            f"and here it follows {step.label}. Shuffle each source first, or write shuffle() or shuffle(10_000)"
+        )
+    order: dict[str, Any] = {"window": None, "seed": seed, "reshuffle": reshuffle is None or bool(reshuffle)}
+    edges = source.code.edges
+    if edges is None or not source.size:  # each file is one record
+        shuffle = Shuffle(inputs=(indexed,), **order)
+    else:
+        shuffle = ShuffleShards(inputs=(indexed,), code=edges, shards=shards, **order)
+    dividing.note_shuffle(shuffle, step, is_default=reshuffle is None)
+    return shuffle
+
+
 def _check_whole_shuffle(step: Step) -> None:
     if step.length == ENDLESS:
         raise InvalidArgument(
             "an endless dataset cannot be shuffled as a whole. Write shuffle().repeat(), or give a buffer_size"
         )
-    if isinstance(_source_of_order(step)[0], Interleave):
+    source, one_each = _source_of_order(step)
+    if isinstance(source, InterleaveFiles) and hasattr(source.reader, "unpacked") and step.counted and one_each:
+        raise InvalidArgument(
+            "shuffle() without a buffer_size needs every element by its index, and these files are a stream, as "
+            "compressed files and their snapshots are. Write shuffle(10_000), which mixes the files and then each "
+            "10,000 elements. Or write shuffle(shards=16) after the source, which mixes 16 whole files at a time"
+        )
+    if isinstance(source, Interleave):
         raise InvalidArgument(
             "shuffle() without a buffer_size needs every element by its index, and this source is a stream, which "
             "is read in order. Write shuffle(10_000), which mixes the shards and then each 10,000 elements"

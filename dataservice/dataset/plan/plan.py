@@ -10,6 +10,7 @@ from dataservice.dataset.plan.stage import BoundaryWithOwnStage, Stage
 from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.dataset.steps.boundary import Boundary, Spread
 from dataservice.dataset.steps.file_order import InterleaveIndexedFiles
+from dataservice.dataset.steps.files import StreamFiles, reads_huggingface_shards, with_whole_huggingface_streams
 from dataservice.dataset.steps.index import DeclareLength, Shuffle
 from dataservice.dataset.steps.merge import Repeat
 from dataservice.dataset.steps.mix import Mix
@@ -51,6 +52,7 @@ class Plan:
         self._variants: dict[str, Plan] = {}
         self.steps: list[Step] = []
         self.stages: list[Stage] = []
+        self._stages_without_seed = 0
         for number, entry in enumerate(description):
             inputs = tuple(self.steps[source] for source in entry["inputs"])
             own = code[number] if code else None
@@ -90,7 +92,8 @@ class Plan:
         if self.sequence > 1 and any(isinstance(step, Fetch) for step in stage.steps):
             stage.split_length = 1  # a DataLoader's split is one batch
         self.stages.append(stage)
-        stage.seed_number = last.seed_number(stage.number)
+        stage.seed_number = last.seed_number(stage.number - self._stages_without_seed)
+        self._stages_without_seed += self.sequence > 1 and _may_get_index(last)
         return stage.number
 
     @classmethod
@@ -123,7 +126,10 @@ class Plan:
 
     @property
     def _has_steps_of_version_2(self) -> bool:
-        return any(isinstance(step, _NEW_IN_VERSION_2) for step in self.steps)
+        return any(
+            isinstance(step, _NEW_IN_VERSION_2) or _may_get_index(step) or reads_huggingface_shards(step)
+            for step in self.steps
+        )
 
     @classmethod
     def from_outline(cls, outline: str, code: Sequence[Any] | None = None) -> "Plan":
@@ -255,6 +261,18 @@ class Plan:
         return f"{where}: {count}splits of {samples:,} sample{'s' if samples > 1 else ''}"
 
 
+def _may_get_index(step: Step) -> bool:
+    return isinstance(step, StreamFiles) and step.may_get_index
+
+
+def with_seeds_of_streams(step: Step) -> Step:
+    """The same steps, with each stream of files counted in the seeds of later stages. Snapshots are stored so."""
+    if isinstance(step, StreamFiles) and step.may_get_index:
+        return dataclasses.replace(step, may_get_index=False)
+    inputs = tuple(map(with_seeds_of_streams, step.inputs))
+    return step if inputs == step.inputs else dataclasses.replace(step, inputs=inputs)
+
+
 class _Text(str):
     """Shows as lines at a prompt or in a notebook."""
 
@@ -272,6 +290,8 @@ def in_version_1(step: Step) -> Step:
     """The steps that the same calls built under sequence version 1. The step itself if they are the same."""
     if isinstance(step, Revised):
         return Plan.from_outline(step.former, step.code).steps[-1]
+    if reads_huggingface_shards(step):
+        return with_whole_huggingface_streams(step)
     inputs = tuple(map(in_version_1, step.inputs))
     if isinstance(step, (InterleaveIndexedFiles, Spread)):
         return inputs[0]

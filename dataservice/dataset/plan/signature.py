@@ -52,7 +52,7 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
         defaults = {field.name: field.default for field in dataclasses.fields(step)}
         arguments = {name: value for name, value in step.arguments.items() if value != defaults[name]}
         for name in step.unsigned:
-            del arguments[name]
+            arguments.pop(name, None)
         if isinstance(step, Map):
             del arguments["threads"]
         elif isinstance(step, IgnoreErrors):

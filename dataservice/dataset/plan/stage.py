@@ -1,6 +1,7 @@
 """Computes the splits of one stage. The inline run and the executors both do it here."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from dataservice.dataset.primitives.observer import Items
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.batching import Batch
 from dataservice.dataset.steps.boundary import Boundary, own_steps
+from dataservice.dataset.steps.files import ReadIndexedFiles
 from dataservice.dataset.steps.gpu import GpuMap
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.mapping import IgnoreErrors, Map
@@ -29,6 +31,8 @@ SPLIT_SIZE = 32
 LONG_SPLIT_SIZE = 4096
 
 MAX_SPLIT_ELEMENTS = 1 << 24
+
+_RUNS_ANNOUNCED = 8
 
 
 class Sink(Protocol):
@@ -83,6 +87,7 @@ class Stage:
         holders = () if self.reads_shards else (step for step in self.steps if not step.known_by_arguments)
         self.held = HeldGenerators({f"step {step.number}": step.code for step in holders if step.code is not None})
         self._may_make_generators = self.seeded and not self.reads_shards
+        self._announced: tuple[Address | None, int] = (None, 0)
         _mark_writers(last)
 
     @property
@@ -146,6 +151,8 @@ class Stage:
         """Each split's elements with their source indices. Nothing runs until they are taken."""
         positions = self.positions(splits, end)
         first = self.start_of(splits.start)
+        if self._file_sources and any(source.fetches_ahead for source in self._file_sources):
+            self._announce(positions, scope)
         origins = self.head.origins(positions, scope).tolist()
         # One read for all splits saves their arithmetic, unless user code would run under the wrong seed.
         shared = None if self._reads_ahead else self.head.read(positions, scope)
@@ -163,6 +170,25 @@ class Stage:
                 items = step.transform(items, scope)
             yield ((origins[position - first], element) for position, element in items)
             collections.deque(given, maxlen=0)  # map_split may leave some, and the next split starts after them
+
+    @functools.cached_property
+    def _file_sources(self) -> list[ReadIndexedFiles]:
+        """Those that may fetch ahead."""
+        return [step for step in self.steps if isinstance(step, ReadIndexedFiles) and step.may_fetch_ahead]
+
+    def _announce(self, positions: Positions, scope: Scope) -> None:
+        """Tells the sources of this run's positions, and of those of the next few runs."""
+        self.head.expect(positions, scope, is_due=True)
+        if not (self.head.indexed and len(positions)):
+            return
+        start = int(positions[-1]) + 1
+        stop = min(start + _RUNS_ANNOUNCED * len(positions), self.head.length or 0)
+        address, announced = self._announced
+        if address == scope.address and start < announced <= stop:
+            start = announced
+        self._announced = (scope.address, stop)
+        if start < stop:
+            self.head.expect(consecutive(start, stop), scope, is_due=False)
 
     def write(
         self, outputs: Iterable[Items], splits: range, address: Address, sink: Sink, enough: Callable[[], bool]
@@ -271,8 +297,10 @@ class OpenShard:
         length = self._stage.split_length
         if self._records is None or self._taken > split * length:
             self.close()
-            self._records = self._source.records(self._address.shard)
-            self._taken = 0
+            self._source.note_opening(self._address)
+            rest = self._source.records_from(self._address.shard, split * length) if split else None
+            self._records = rest or self._source.records(self._address.shard)
+            self._taken = split * length if rest else 0
         with seeding.entered(self._address):
             for earlier in range(self._taken // length, split):
                 if self._stage.seeded:

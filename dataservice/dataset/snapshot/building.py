@@ -12,7 +12,7 @@ import numpy as np
 from dataservice import arguments
 from dataservice.dataset.plan.fingerprint import Fingerprints
 from dataservice.dataset.plan.identity import code_digests
-from dataservice.dataset.plan.plan import Options, Plan, chain_of, in_version_1, revised
+from dataservice.dataset.plan.plan import Options, Plan, chain_of, in_version_1, revised, with_seeds_of_streams
 from dataservice.dataset.plan.signature import digest_of
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.snapshot.by_shard import InterleaveSnapshot, SnapshotShards, Ungroup
@@ -23,6 +23,7 @@ from dataservice.dataset.snapshot.split_file import FORMAT
 from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot, StoredBoundary, frozen
 from dataservice.dataset.snapshot.store import Store, with_checksum
 from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.files import with_whole_huggingface_streams
 from dataservice.dataset.steps.revised import Revised
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
@@ -71,6 +72,8 @@ def snapshot_after(step: Step, options: Options, path: Any, version: Any) -> Ste
     version = checked_version(version)
     if step.length == ENDLESS:
         raise InvalidArgument("an endless dataset cannot be stored. Write snapshot(path).repeat(), or take(n) first")
+    step = with_seeds_of_streams(step)
+    step = with_whole_huggingface_streams(step, keeps_shuffled=True)  # so that stored snapshots keep their keys
     snapshot = _snapshot(step, options, folder, version)
     former = in_version_1(step)
     return snapshot if former is step else revised(snapshot, _snapshot(former, options, folder, version))

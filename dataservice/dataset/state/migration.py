@@ -1,4 +1,4 @@
-"""Recognises a state of sequence version 1 whose pipeline is refused today, and was edited as the error says."""
+"""Recognises a state of sequence version 1 whose pipeline is refused today, or whose files were misread."""
 
 import dataclasses
 import itertools
@@ -21,6 +21,13 @@ def is_of_refused_form(theirs: Signature, plan: Plan) -> bool:
         if difference(theirs, former, strict=False) is None:
             return True
     return False
+
+
+def is_of_misread_files(theirs: Signature, plan: Plan) -> bool:
+    """Whether the state's pipeline read the files of one of these sources, and got other records from them."""
+    former = {getattr(step.code, "misread_listing", None) for step in plan.steps if step.known_by_arguments}
+    words = {word for entry in theirs.steps.values() for word in entry.split()}
+    return any(f"listing={listing}" in words for listing in former if listing)
 
 
 def _possible_edits(plan: Plan) -> list[tuple[int, str]]:

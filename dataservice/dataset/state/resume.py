@@ -11,7 +11,7 @@ from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import SEQUENCE_VERSION, Plan
 from dataservice.dataset.plan.signature import Signature, difference, final_batch, signature_of
 from dataservice.dataset.state.cursor import starts_of
-from dataservice.dataset.state.migration import is_of_refused_form
+from dataservice.dataset.state.migration import is_of_misread_files, is_of_refused_form
 from dataservice.dataset.state.remix import Remix
 from dataservice.dataset.state.split_log import SplitLog
 from dataservice.dataset.steps.batch_edges import BatchEdges
@@ -133,6 +133,8 @@ def place_of(state: Any, plan: Plan) -> Place:
     if (differs := difference(theirs, own, strict=False)) is not None:
         if state["version"] == 1 and is_of_refused_form(theirs, own):
             return _next_epoch(place, "its shuffle() gave an order that is now refused")
+        if state["version"] == 1 and is_of_misread_files(theirs, own):
+            return _next_epoch(place, "that release read its files otherwise")
         raise FailedPrecondition(
             f"the state was saved by another pipeline: {differs}. Only the size of the final batch, and the weights "
             "and members of a mix of named datasets, may change. To start an epoch afresh, use set_epoch"

@@ -1,19 +1,22 @@
 """The steps that read files. Their readers are in `code`, so a plan needs none of the readers' libraries."""
 
+import functools
 import itertools
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
-from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.addresses import Address, Positions
+from dataservice.dataset.primitives.columns import Table
 from dataservice.dataset.primitives.failure import MAX_SHARDS, Failure, name_samples, record_origin
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.boundary import Boundary
 from dataservice.dataset.steps.indexed_sources import FromSequence, Source
+from dataservice.dataset.steps.shard_forecast import ShardForecast
 from dataservice.dataset.steps.shards import Interleave, ReadShards
 from dataservice.dataset.steps.step import Step
-from dataservice.errors import InvalidArgument
+from dataservice.errors import DataServiceError, InvalidArgument
 
 _ORIGINS_PER_SHARD = record_origin(0, 0) - record_origin(1, 0)
 
@@ -36,6 +39,7 @@ class ListedFile(Protocol):
 
 class ListedFiles(Protocol):
     def __iter__(self) -> Iterator[ListedFile]: ...
+    def check_fresh(self) -> None: ...
     def first_newer_than(self, time_ns: int) -> str | None: ...
 
 
@@ -47,12 +51,15 @@ class ShardWindow(NamedTuple):
     following: list[int]
     """Some of the later ones, in the order of their use."""
     is_past_middle: bool
-    positions: Positions
-    """The source's positions that are about to be read."""
+    positions: Callable[[], Positions]
+    """Gives the source's positions that are about to be read."""
 
 
 class IndexedReader(Protocol):
-    """Yields a Failure in a damaged record's place. What it raises may not happen again, so is never skipped."""
+    """Yields a Failure in a damaged record's place. What it raises may not happen again, so is never skipped.
+
+    A reader that fetches ahead also has the members of `sources.cache.planner.Planned`.
+    """
 
     size: int
 
@@ -68,7 +75,14 @@ class IndexedReader(Protocol):
 
 
 class StreamReader(Protocol):
-    """Fails as an IndexedReader does."""
+    """Fails as an IndexedReader does. A reader may also have these members:
+
+    - `indexed()` gives an IndexedReader of the same elements, or None. `can_be_indexed` is false if that is known to
+      give None. `is_cheap_to_index()` says whether `len()` may call it, and is needed unless the headers tell the size.
+    - `unpacked()` does the same for `shuffle(shards=n)`, also for compressed files.
+    - `read_from(shard, first)` is `read` without the first records, or gives None.
+    - `expect_shards(shards, open_shards)` hears which shards this machine will open next.
+    """
 
     shards: int
 
@@ -109,8 +123,36 @@ class ReadIndexedFiles(Source):
     name: str
     files: int
     listing: str
+    rows: int = 1
+    """How many samples one element holds."""
 
     known_by_arguments = True
+    added_later = ("rows",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.weight = self.rows
+
+    @property
+    def table(self) -> Table | None:
+        return getattr(self.code, "table", None)
+
+    @property
+    def may_fetch_ahead(self) -> bool:
+        return bool(getattr(self.code, "may_fetch_ahead", False))
+
+    @property
+    def fetches_ahead(self) -> bool:
+        """Whether `expect` has anything to do at present."""
+        return bool(getattr(self.code, "fetches_ahead", False))
+
+    def expect(self, positions: Positions, scope: Scope, is_due: bool) -> None:
+        if len(positions) and self.fetches_ahead:
+            self.code.expect(positions, is_due)
+
+    def check_fresh(self) -> None:
+        if self.code is not None:
+            self.code.files.check_fresh()
 
     @property
     def label(self) -> str:
@@ -149,12 +191,31 @@ class StreamFiles(ReadShards):
     listing: str = ""
     rows: int = 1
     """How many samples one record holds."""
+    may_get_index: bool = False
+    """Later stages then have the seeds that they would have after the same files with an index."""
 
     known_by_arguments = True
+    unsigned = added_later = ("may_get_index",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.weight = self.rows
+        self.forecast: ShardForecast | None = None
+
+    def check_fresh(self) -> None:
+        if self.code is not None:
+            self.code.files.check_fresh()
+
+    def note_opening(self, address: Address) -> None:
+        if self.forecast is not None and hasattr(self.code, "expect_shards") and self.code.files.remote:
+            self.code.expect_shards(*self.forecast.after(address))
+
+    def records_from(self, number: int, first: int) -> Iterator[Any] | None:
+        try:
+            records = self.code.read_from(number, first) if hasattr(self.code, "read_from") else None
+        except DataServiceError:  # a read from the start reports it in its proper place
+            return None
+        return records and self._observed(lambda _: self._placed(records, number, first), number)
 
     @property
     def label(self) -> str:
@@ -167,8 +228,14 @@ class StreamFiles(ReadShards):
         return False
 
     def _records(self, number: int) -> Iterator[Any]:
+        def records() -> Iterator[Any]:
+            yield from self.code.read(number)
+
+        return self._placed(records(), number, 0)
+
+    def _placed(self, records: Iterator[Any], number: int, first: int) -> Iterator[Any]:
         try:
-            for count, record in enumerate(self.code.read(number)):
+            for count, record in enumerate(records, first):
                 if type(record) is Failure:
                     record.place = f"in {self.name}, at {name_samples([record_origin(number, count)])}"
                 yield record
@@ -180,6 +247,19 @@ class StreamFiles(ReadShards):
 class InterleaveFiles(Interleave):
     size: int | None
     """The number of elements, if the files' headers tell it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.stream, StreamFiles):
+            self.stream.forecast = ShardForecast(functools.partial(self._shards, 0, self.shards), self.width)
+
+    @property
+    def stream(self) -> StreamFiles:
+        return cast(StreamFiles, self.input.input)
+
+    @property
+    def reader(self) -> Any:
+        return self.stream.code
 
     def _measure(self) -> Any:
         return self.size
@@ -213,15 +293,38 @@ class StreamHuggingFace(ReadShards):
 
     @property
     def label(self) -> str:
-        return "from_huggingface(streamed: shuffle(n) mixes n elements)"
+        if self.shards == 1:
+            return "from_huggingface(streamed: shuffle(n) mixes n elements)"
+        return f"from_huggingface({self.shards:,} shards, streamed: shuffle(n) mixes shards and n elements)"
 
 
-def indexed(name: str, reader: IndexedReader, files: int, listing: str) -> Step:
-    return ReadIndexedFiles(code=reader, size=reader.size, name=name, files=files, listing=listing)
+def reads_huggingface_shards(step: Step) -> bool:
+    """Whether it interleaves the shards of a Hugging Face stream, which was one shard in sequence version 1."""
+    return type(step) is Interleave and step.shards > 1 and isinstance(step.input.input, StreamHuggingFace)
+
+
+def with_whole_huggingface_streams(step: Step, keeps_shuffled: bool = False) -> Step:
+    """The same steps, with each Hugging Face stream as one shard. That changes the order only before a shuffle."""
+    if isinstance(step, Interleave) and reads_huggingface_shards(step) and not (keeps_shuffled and step.shuffled):
+        stream = step.input.input
+        code = stream.code and ([stream.code[1].dataset], iter)
+        boundary = replace(step.input, inputs=(replace(stream, code=code, shards=1),))
+        return replace(step, inputs=(boundary,), shards=1)
+    inputs = tuple(with_whole_huggingface_streams(source, keeps_shuffled) for source in step.inputs)
+    return step if inputs == step.inputs else replace(step, inputs=inputs)
+
+
+def may_get_index(reader: Any) -> bool:
+    return hasattr(reader, "indexed") and getattr(reader, "can_be_indexed", True)
+
+
+def indexed(name: str, reader: IndexedReader, files: int, listing: str, rows: int = 1) -> Step:
+    return ReadIndexedFiles(code=reader, size=reader.size, name=name, files=files, listing=listing, rows=rows)
 
 
 def streamed(name: str, reader: StreamReader, files: int, listing: str, size: int | None = None, rows: int = 1) -> Step:
     if reader.shards > MAX_SHARDS:
         raise InvalidArgument(f"{name} found {reader.shards:,} shards, and the limit is {MAX_SHARDS:,}. Merge them")
     stream = StreamFiles(code=reader, shards=reader.shards, name=name, files=files, listing=listing, rows=rows)
+    stream.may_get_index = may_get_index(reader)
     return InterleaveFiles(inputs=(Boundary(inputs=(stream,)),), shards=reader.shards, lanes=None, size=size)

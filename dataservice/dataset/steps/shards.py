@@ -71,7 +71,16 @@ class ReadShards(Step):
     @final
     def records(self, number: int) -> Iterator[Any]:
         """The shard's records. If reading raises, a Failure is the last one. A subclass overrides `_records`."""
-        records: Records = self._records
+        return self._observed(self._records, number)
+
+    def records_from(self, number: int, first: int) -> Iterator[Any] | None:
+        """`records` without the first ones. None if those must be read to find the rest."""
+        return None
+
+    def note_opening(self, address: Address) -> None:
+        """Before a shard's stream is computed."""
+
+    def _observed(self, records: Records, number: int) -> Iterator[Any]:
         for observer in self.observers:
             records = functools.partial(observer.records, self, records)
         return records(number)

@@ -56,6 +56,8 @@ class Step:
     """Whether its `listing` or `key` says what it reads. Its code then holds what differs from host to host."""
     unsigned: ClassVar[tuple[str, ...]] = ()
     """The fields that may differ when a saved state is loaded."""
+    added_later: ClassVar[tuple[str, ...]] = ()
+    """The fields that outlines leave out at their defaults. A snapshot's key may include an outline."""
 
     def __init_subclass__(cls) -> None:
         KINDS[cls.__name__] = cls
@@ -104,7 +106,11 @@ class Step:
     @property
     def arguments(self) -> dict[str, Any]:
         names = (field.name for field in fields(self) if field.name not in ("inputs", "code", "carried"))
-        return {name: getattr(self, name) for name in names}
+        arguments = {name: getattr(self, name) for name in names}
+        for name in self.added_later:
+            if arguments[name] == getattr(type(self), name):
+                del arguments[name]
+        return arguments
 
     @property
     def input(self) -> "Step":
@@ -168,6 +174,11 @@ class Step:
     def needs(self, positions: Positions, scope: Scope) -> list[Need]:
         """All that `read` will read."""
         return [Need(step, self.locate(positions, scope), scope) for step in self.inputs]
+
+    def expect(self, positions: Positions, scope: Scope, is_due: bool) -> None:
+        """Announces positions to the sources that fetch ahead. Due ones are read next, and the others soon."""
+        for need in self.needs(positions, scope) if self.inputs else ():
+            need.step.expect(need.positions, need.scope, is_due)
 
     @final
     def read(self, positions: Positions, scope: Scope) -> Iterator[Any]:

@@ -85,6 +85,8 @@ class CachedFile:
         share = max(_MIN_BLOCKS_AHEAD, _PROCESS_BLOCKS_AHEAD // max(len(_read_in_order), 1))
         ahead = min(share, _FIRST_BLOCKS_AHEAD + number - self._expected.start)
         self._next_ahead = max(self._next_ahead, number)
+        if self._tasks and min(self._tasks) < number:  # the reader has skipped them
+            self._tasks = {other: task for other, task in self._tasks.items() if other >= number}
         while self._next_ahead < min(number + ahead, self._expected.stop):
             is_first = self._next_ahead == self._expected.start  # one block alone comes sooner
             stop = min(self._next_ahead + (1 if is_first else blocks.REQUEST_BLOCKS), self._expected.stop)

@@ -17,6 +17,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -37,8 +38,11 @@ logger = logging.getLogger("dataservice")
 USABLE_SHARE = 0.85
 """Of the cache's limit. The cache removes a tenth of its entries at a time."""
 
+_REMEMBERED_SECONDS = 60.0
+"""Then a planner looks at the cache again, since another program may have pushed its blocks out."""
 _AHEAD_BYTES = 256 << 20
-_MAX_GAP_BYTES = 64 << 10
+_GAPS_IN_A_BLOCK = 16
+"""A gap between two records is fetched with them if it is at most this part of a block."""
 _MAX_REQUESTED_BYTES = 256 << 20
 _SHARDS_PREPARED_AHEAD = 2
 
@@ -60,6 +64,10 @@ class Planned:
         """What `read` will ask of the files that `storage.open_file` gives. Only remote sources are asked."""
         return ()
 
+    def shard_ranges(self, shard: int) -> Iterable[ByteRanges]:
+        """`byte_ranges` for a whole shard."""
+        return self.byte_ranges(np.arange(self.edges[shard], self.edges[shard + 1], dtype=np.int64))
+
     def prepared_bytes(self, shard: int) -> int:
         """About how much of the cache a shard takes once it is decoded. 0 for a reader that decodes nothing into it."""
         return 0
@@ -68,8 +76,12 @@ class Planned:
         """Decodes the shard into the cache, unless it is there. It is called on other threads than `read`."""
 
     @property
+    def may_fetch_ahead(self) -> bool:
+        return _planner_of(self).is_needed
+
+    @property
     def fetches_ahead(self) -> bool:
-        return _planner_of(self).has_work
+        return _planner_of(self).has_work()
 
     def expect(self, positions: Positions, is_due: bool) -> None:
         with contextlib.suppress(DataServiceError, OSError):
@@ -91,15 +103,24 @@ class _Planner:
             self._shard_bytes = np.array(list(map(reader.prepared_bytes, range(len(edges) - 1))), np.int64)
         self._prepares = bool(self._shard_bytes.any())
         self.total_bytes = int(self._shard_bytes.sum() if self._prepares else reader.files.sizes.sum())
-        self.has_work = self._prepares or reader.files.remote
+        self.is_needed = self._prepares or reader.files.remote
         self.is_in_use = False
+        self._start_afresh()
+        self._window_is_too_large = False
+        self._tasks: list[Task[object]] = []
+        self._has_warned = False
+
+    def _start_afresh(self) -> None:
+        self._expiry = time.monotonic() + _REMEMBERED_SECONDS
         self._unseen = len(self._shard_bytes) if self._prepares else int(self._file_blocks.sum())
         self._seen_blocks: dict[int, set[int]] = collections.defaultdict(set)
         self._seen_shards: set[int] = set()
         self._window: tuple[Sequence[int], bool] | None = None
-        self._window_is_too_large = False
-        self._tasks: list[Task[object]] = []
-        self._has_warned = False
+
+    def has_work(self) -> bool:
+        if self.is_needed and time.monotonic() >= self._expiry:
+            self._start_afresh()
+        return self.is_needed and self._unseen > 0
 
     def _room(self) -> int:
         """This source's part of the cache, in proportion to its size among those that the process reads."""
@@ -110,24 +131,22 @@ class _Planner:
     # By positions
 
     def expect(self, reader: Planned, positions: Positions, is_due: bool) -> None:
-        if not self._unseen:
-            return
         fits = self.total_bytes <= self._room()
         if self._prepares:
             self._expect_prepared(reader, positions, is_due, fits)
         elif fits:
             file_plans.set_plan(reader.files, file_plans.IN_BLOCKS)
-            self._expect_blocks(reader, positions, is_due)
+            self._expect_blocks(reader.files, reader.byte_ranges(positions), is_due)
         elif is_due:
             _request_exactly(reader, positions)
 
-    def _expect_blocks(self, reader: Planned, positions: Positions, is_due: bool) -> None:
-        for ranges in reader.byte_ranges(positions):
+    def _expect_blocks(self, files: Files, wanted: Iterable[ByteRanges], is_due: bool) -> None:
+        for ranges in wanted:
             seen = self._seen_blocks[ranges.file]
-            if len(seen) < self._file_blocks[ranges.file] and (new := _blocks_in(ranges, reader.files) - seen):
+            if len(seen) < self._file_blocks[ranges.file] and (new := _blocks_in(ranges, files) - seen):
                 seen |= new
                 self._unseen -= len(new)
-                _fetch(reader.files, ranges.file, new, is_due)
+                _fetch(files, ranges.file, new, is_due)
 
     def _expect_prepared(self, reader: Planned, positions: Positions, is_due: bool, fits: bool) -> None:
         assert reader.edges is not None
@@ -163,8 +182,6 @@ class _Planner:
         self._window = moment
         room = self._room()
         fits = self.total_bytes <= room
-        if fits and not self._unseen:
-            return
         sizes = functools.cache(functools.partial(self._bytes_of_shard, reader))
         current = sum(map(sizes, window.shards))
         self._window_is_too_large = current > room
@@ -191,7 +208,7 @@ class _Planner:
             needed,
         )
         if not self._prepares:
-            _request_exactly(reader, window.positions)
+            _request_exactly(reader, window.positions())
 
     def _forget(self) -> None:
         """Shards that are announced again are renewed in the order of their use, so the cache drops past ones first."""
@@ -205,11 +222,11 @@ class _Planner:
             tasks: list[Task[object]] = [Task(functools.partial(reader.prepare_shard, shard), is_due)]
             self._unseen -= fits
         elif fits:
-            self._expect_blocks(reader, _positions_of(reader, shard), is_due)
+            self._expect_blocks(reader.files, reader.shard_ranges(shard), is_due)
             return
         else:
             tasks = []
-            for ranges in reader.byte_ranges(_positions_of(reader, shard)):
+            for ranges in reader.shard_ranges(shard):
                 tasks += _fetch(reader.files, ranges.file, _blocks_in(ranges, reader.files), is_due)
         if not fits:
             self._tasks += tasks
@@ -221,11 +238,6 @@ class _Planner:
         if len(reader.edges) - 1 == len(reader.files):
             return int(reader.files.sizes[shard])
         return self.total_bytes * int(reader.edges[shard + 1] - reader.edges[shard]) // max(int(reader.edges[-1]), 1)
-
-
-def _positions_of(reader: Planned, shard: int) -> Positions:
-    assert reader.edges is not None
-    return np.arange(reader.edges[shard], reader.edges[shard + 1], dtype=np.int64)
 
 
 def _blocks_in(ranges: ByteRanges, files: Files) -> set[int]:
@@ -285,7 +297,7 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     for start, stop in spans:
         first, last = joined[-1] if joined else (0, 0)
         is_short = stop - first <= blocks.REQUEST_BLOCKS * blocks.BLOCK_BYTES
-        if joined and (start < last or (start - last <= _MAX_GAP_BYTES and is_short)):
+        if joined and (start < last or (start - last <= blocks.BLOCK_BYTES // _GAPS_IN_A_BLOCK and is_short)):
             joined[-1] = (first, max(last, stop))
         elif start < stop:
             joined.append((start, stop))

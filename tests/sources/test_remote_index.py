@@ -1,0 +1,231 @@
+"""Remote files give the sequence of local ones, and a machine fetches each of their bytes about once."""
+
+import gzip
+import itertools
+import random
+
+import numpy as np
+import pytest
+from support.counting_store import CountingStore
+from support.record_files import tar
+
+import dataservice as ds
+from dataservice.sources.cache import blocks, host_cache
+
+SHARDS = 20
+BLOCK_BYTES = 16 << 10
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", BLOCK_BYTES)
+    draw = random.Random(0)
+    for shard in range(SHARDS):
+        data = tar([(f"{shard}-{number}.bin", draw.randbytes(6000)) for number in range(30 + shard % 3)])
+        (tmp_path / f"{shard:02}.tar").write_bytes(data)
+        (tmp_path / f"{shard:02}.tar.gz").write_bytes(gzip.compress(data, 1))
+    with CountingStore(tmp_path) as store:
+        store.size = sum(path.stat().st_size for path in tmp_path.glob("*.tar"))
+        yield store
+
+
+def source(root, suffix="tar"):
+    return ds.Dataset.from_webdataset(f"{root}/{{00..{SHARDS - 1}}}.{suffix}")
+
+
+def keys(dataset):
+    return [sample["__key__"] for sample in dataset]
+
+
+def with_draws(sample):
+    return sample["__key__"], random.random(), float(np.random.random())
+
+
+PIPELINES = {
+    "in order": lambda data: data.map(with_draws),
+    "buffer": lambda data: data.shuffle(50).map(with_draws).batch(7, collate=list),
+    "filtered": lambda data: (
+        data.map(with_draws).filter(lambda row: row[1] < 0.5).shuffle(9).map(lambda row: (row, random.random()))
+    ),
+    "whole": lambda data: data.map(with_draws).shuffle().batch(7, collate=list),
+    "buffer, then whole": lambda data: data.shuffle(50).skip(3).shuffle().map(with_draws),
+    "shards": lambda data: data.shuffle(shards=3).map(with_draws),
+}
+
+
+@pytest.mark.parametrize("limit", ["", "0", "1MB"])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_the_sequence_is_that_of_local_files_with_any_cache(store, monkeypatch, name, limit):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", limit)
+    local, remote = (PIPELINES[name](source(root)).with_options(epoch=3) for root in (store.folder, store.url))
+    assert list(iter(remote)) == list(local)
+
+
+def test_workers_give_that_sequence_too_and_resume_in_it(store):
+    with ds.LocalCluster(executors=2) as cluster:
+        for name in ("buffer", "whole", "shards"):
+            local, remote = (PIPELINES[name](source(root)) for root in (store.folder, store.url))
+            with remote.distribute(cluster) as loader, remote.distribute(cluster) as resumed:
+                first = list(itertools.islice(iter(loader), 40))
+                resumed.load_state_dict(loader.state_dict())
+                assert first + list(iter(resumed)) == list(local)
+
+
+def test_len_and_indexing_work_and_only_they_scan(store):
+    remote, local = source(store.url), source(store.folder)
+    assert list(remote.map(dict).batch(2, collate=list).take(3)) == list(local.batch(2, collate=list).take(3))
+    assert store.take_bytes_sent() < store.size / 2
+    assert len(remote.batch(8)) == len(local.batch(8))
+    assert len(remote.take(10**6)) == len(remote.distribute(executors=0)) == len(local)
+    assert remote[-1] == local[-1]
+    assert remote.shuffle(50).map(with_draws)[77] == list(remote.shuffle(50).map(with_draws))[77]
+    with pytest.raises(TypeError, match="known only once it has run"):
+        len(remote.filter(bool))
+
+
+def test_len_does_not_fetch_more_than_the_cache_keeps(store, monkeypatch):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", "1MB")
+    dataset = source(store.url)
+    store.take_bytes_sent()
+    with pytest.raises(TypeError, match="dataservice index"):
+        len(dataset)
+    assert store.take_bytes_sent() < store.size / 10
+    source(store.url).shuffle()
+    assert len(source(store.url)) == len(source(store.folder))
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+@pytest.mark.parametrize("name", ["buffer", "whole", "shards"])
+def test_each_byte_is_fetched_once_when_the_cache_has_room(store, name, takes_ranges):
+    store.takes_ranges = takes_ranges
+    for epoch in range(2):
+        assert list(iter(PIPELINES[name](source(store.url)).with_options(epoch=epoch)))
+    assert 0.9 * store.size < store.take_bytes_sent() < 1.02 * store.size
+
+
+@pytest.mark.parametrize(("suffix", "share"), [("tar", 0.2), ("tar.gz", 0.4)])
+def test_shards_are_fetched_about_once_an_epoch_with_a_small_cache(store, monkeypatch, suffix, share):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", str(int(1.25 * share * store.size)))  # small blocks take more room
+    dataset = source(store.url, suffix).shuffle(shards=1)
+    for epoch in range(2):
+        store.take_bytes_sent()
+        assert keys(dataset.with_options(epoch=epoch)) == keys(
+            source(store.folder).shuffle(shards=1).with_options(epoch=epoch)
+        )
+        assert 0.6 * store.size < store.take_bytes_sent() < 1.1 * store.size
+
+
+def test_a_whole_shuffle_of_more_than_the_cache_holds_fetches_only_its_records(store, monkeypatch):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", "200kB")
+    dataset = source(store.url).shuffle()
+    store.take_bytes_sent()
+    assert len(keys(dataset)) == len(dataset)
+    assert store.take_bytes_sent() < 1.5 * store.size
+
+
+def test_a_stream_resumes_without_replay_once_its_index_is_known(store):
+    dataset = ds.Dataset.from_webdataset(f"{store.url}/02.tar").with_options(split_size=4)
+    len(dataset)
+    loader = dataset.distribute(executors=0)
+    first = list(itertools.islice(iter(loader), 28))
+    resumed = dataset.distribute(executors=0)
+    resumed.load_state_dict(loader.state_dict())
+    host_cache.shared().clear()
+    store.take_bytes_sent()
+    assert first + list(iter(resumed)) == list(ds.Dataset.from_webdataset(store.folder / "02.tar"))
+    assert store.take_bytes_sent() < store.size / SHARDS / 2
+
+
+@pytest.mark.parametrize("tells_versions", [True, False])
+@pytest.mark.parametrize("shuffled", [True, False])
+def test_an_object_that_has_changed_is_never_served_from_the_cache(store, tells_versions, shuffled):
+    def build():
+        dataset = ds.Dataset.from_text(f"{store.url}/a.txt")
+        return dataset.shuffle() if shuffled else dataset
+
+    store.tells_versions = tells_versions
+    (store.folder / "a.txt").write_text("one\ntwo\n")
+    before = build()
+    assert sorted(before) == ["one", "two"]
+    (store.folder / "a.txt").write_text("a\nb\nc\nd\n")
+    assert sorted(build()) == ["a", "b", "c", "d"]
+    if tells_versions:
+        with pytest.raises(ds.errors.FailedPrecondition, match="has changed"):
+            list(before)
+
+
+def test_a_url_that_is_signed_again_finds_its_blocks_and_another_query_does_not(store):
+    def fetched(query):
+        assert keys(iter(ds.Dataset.from_webdataset(f"{store.url}/00.tar?{query}")))
+        return store.take_bytes_sent()
+
+    assert fetched("id=1&X-Amz-Signature=aa") > 100_000
+    assert fetched("id=1&X-Amz-Signature=bb") < 100
+    assert fetched("id=2&X-Amz-Signature=bb") > 100_000
+
+
+def test_compressed_files_are_shuffled_by_shards_but_not_as_a_whole(store):
+    for root in (store.folder, store.url):
+        packed = source(root, "tar.gz")
+        assert list(packed.shuffle(shards=4)) == list(source(store.folder).shuffle(shards=4))
+        with pytest.raises(ds.errors.InvalidArgument, match=r"shuffle\(shards=16\)"):
+            packed.shuffle()
+    mixed = ds.Dataset.from_webdataset([f"{store.url}/00.tar", f"{store.url}/01.tar.gz"])
+    with pytest.raises(ds.errors.InvalidArgument, match=r"shuffle\(shards=16\)"):
+        mixed.shuffle()
+    assert sorted(keys(mixed.shuffle(shards=1))) == sorted(keys(mixed))
+
+
+@pytest.mark.parametrize("cut", [4, 3000])
+def test_a_truncated_compressed_shard_gives_its_whole_records_and_data_loss(write, cut):
+    lines = [str(number**3) for number in range(5000)]
+    path = write(gzip.compress("".join(f"{line}\n" for line in lines).encode())[:-cut])
+    dataset = ds.Dataset.from_text(path)
+    with pytest.raises(ds.errors.DataLoss, match=path.name):
+        list(dataset.shuffle(shards=1))
+    assert sorted(dataset.shuffle(shards=1).ignore_errors()) == sorted(dataset.ignore_errors())
+
+
+def test_shuffling_by_shards_mixes_all_of_each_few_files(write):
+    draw = random.Random(0)
+    for _ in range(25):
+        lengths = [draw.choice([0, 1, 5, 40]) for _ in range(draw.randint(1, 12))]
+        paths = [write("".join(f"{file} {row}\n" for row in range(length))) for file, length in enumerate(lengths)]
+        width = draw.randint(1, 5)
+        plain = ds.Dataset.from_text(paths)
+        lines = list(plain.shuffle(shards=width, seed=draw.randrange(99)))
+        assert sorted(lines) == sorted(plain)
+        left = dict(enumerate(lengths))
+        begun = set()
+        for line in lines:
+            file = int(line.split()[0])
+            left[file] -= 1
+            begun.add(file)
+            assert sum(left[one] > 0 for one in begun) <= width
+
+
+def test_shuffling_by_shards_is_new_in_each_epoch_unless_it_is_fixed(store):
+    def epochs(**options):
+        dataset = source(store.folder).shuffle(shards=4, **options)
+        return [keys(dataset.with_options(epoch=epoch)) for epoch in (0, 1)]
+
+    first, second = epochs()
+    files = [{key.partition("-")[0] for key in epoch[:60]} for epoch in (first, second)]
+    assert [len(some) for some in files] == [4, 4]
+    assert files[0] != files[1]
+    assert len(set(map(tuple, epochs(reshuffle=False)))) == 1
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda files: ds.Dataset.range(9).shuffle(shards=2),
+        lambda files: files.filter(bool).shuffle(shards=2),
+        lambda files: files.batch(2).shuffle(shards=2),
+        lambda files: files.shuffle(10, shards=2),
+        lambda files: files.shuffle(shards=0),
+    ],
+)
+def test_shuffling_by_shards_is_refused_where_there_are_none(write, build):
+    with pytest.raises(ds.errors.InvalidArgument, match="shards"):
+        build(ds.Dataset.from_text(write("a\nb\n")))
