@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from dataservice import arguments
-from dataservice.dataset.building import dividing, indexing, rules, shuffling, spreading
+from dataservice.dataset.building import dividing, indexing, rules, shuffling, spreading, stray_rows
 from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.format_sources import FormatSources
 from dataservice.dataset.plan.plan import Options, Plan
@@ -418,6 +418,7 @@ class Dataset(FileSources, TableSources, FormatSources):
 
     @functools.cached_property
     def _plan(self) -> Plan:
+        stray_rows.check(self._step)
         plan = Plan.of(spreading.with_spread_maps(self._step), self._options)
         dividing.check_seeds(self._step, plan)
         return plan

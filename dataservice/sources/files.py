@@ -37,22 +37,26 @@ class Files:
     _signed_urls: Mapping[int, str] = SecretDict()
     """By file number. The arrays may be written to disk, so they hold URLs without their signatures."""
 
+    stray_rows: Mapping[str, str] = {}
+    """If a table's "first" or "last" rows are no data: the message for a pipeline that would deliver them."""
+
     _next_check = 0.0
     _build = ""
     """Tells this listing from all others."""
 
     def __init__(self, files: Sequence[File], storage_options: StorageOptions) -> None:
-        names = [file.name for file in files]
-        signed_urls = {number: file.path for number, file in enumerate(files) if file.path != names[number]}
-        if signed_urls:
-            self._signed_urls = SecretDict(signed_urls)
-        paths = [os.fsencode(name) for name in names]
-        self._paths = np.frombuffer(b"".join(paths), np.uint8)
-        self._edges = np.cumsum([0, *map(len, paths)])
-        self._numbers = np.array([file[1:] for file in files], np.int64)
+        names = _names(files)
+        self.remote = not all(name[0] == "/" for name in names)
+        if self.remote and (signed := {n: file.path for n, file in enumerate(files) if file.path != names[n]}):
+            self._signed_urls = SecretDict(signed)
+        joined = "".join(names)
+        self._paths = np.frombuffer(os.fsencode(joined), np.uint8)
+        lengths = map(len, names if joined.isascii() else map(os.fsencode, names))
+        self._edges = np.cumsum(np.fromiter(itertools.chain([0], lengths), np.int64))
+        numbers = itertools.chain.from_iterable(file[1:] for file in files)
+        self._numbers = np.fromiter(numbers, np.int64).reshape(-1, len(File._fields) - 1)
         self.storage_options = SecretDict(storage_options) if storage_options else {}
         self.host = socket.gethostname()
-        self.remote = any(file.remote for file in files)
         if self.remote and not self._numbers[:, 1].all():
             self._build = uuid.uuid4().hex
         if self.remote:
@@ -110,9 +114,14 @@ class Files:
         return next((file.name for file in itertools.compress(files, verdicts)), None)
 
 
+def _names(files: Sequence[File]) -> list[str]:
+    """A local file's name is its path. Taking that saves two calls for each of millions."""
+    return [file.path if file.path[0] == "/" else file.name for file in files]
+
+
 def listing(files: Sequence[File], *options: Any) -> str:
     """A digest of the files and options, which stays the same when the files move together."""
-    names = [file.name for file in files]
+    names = _names(files)
     lowest, highest = min(names), max(names)  # what these two share, all do
     folder = lowest[: lowest.rfind("/") + 1]
     while not highest.startswith(folder):
