@@ -130,7 +130,7 @@ def listing(files: Sequence[File], *options: Any) -> str:
 
 
 def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(values, check_circular=False).encode()).hexdigest()[:16]
 
 
 def distinct_names(argument: str, names: Iterable[str] | None) -> list[str] | None:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -49,6 +49,12 @@ class Text(record_format.Format):
         return Lines(data, name, self.encoding)
 
 
+class Cutter(Protocol):
+    def cut(self, block: bytes) -> Spans:
+        """The spans that end in this block, which has one byte for each code unit. An empty block ends the text."""
+        ...
+
+
 class Lines(record_format.Parser):
     """A byte-order mark settles the encoding. Without one it is `encoding`, or UTF-8."""
 
@@ -82,7 +88,7 @@ class Lines(record_format.Parser):
     def cut(self, data: Bytes) -> Iterator[Spans]:
         return self.cut_by(LineCutter(self.keeps_blanks), data)
 
-    def cut_by(self, cutter: LineCutter, data: Bytes) -> Iterator[Spans]:
+    def cut_by(self, cutter: Cutter, data: Bytes) -> Iterator[Spans]:
         offset = self._start
         width = self._unit.itemsize
         while True:
@@ -93,6 +99,11 @@ class Lines(record_format.Parser):
             if not block:
                 return
             offset += len(block)
+
+    def excerpt(self, data: Bytes, offset: int, size: int) -> tuple[str, bool]:
+        """The text in `size` bytes, with invalid ones replaced, and whether the file ends there."""
+        block = data.read(max(offset, self._start), size)
+        return block.decode(self.encoding, "replace"), len(block) < size
 
     def _narrowed(self, block: bytes) -> bytes:
         """One byte for each code unit, with ASCII kept."""

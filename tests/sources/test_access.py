@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import lzma
 import os
 import pickle
 import random
@@ -11,6 +10,7 @@ import socket
 import sys
 import zlib
 
+import lz4.frame
 import pytest
 from support.record_files import COMPRESSORS, tar, tfrecord
 
@@ -71,8 +71,8 @@ def test_a_damaged_stream_is_refused_exactly_if_zlib_refuses_it(codec):
 def test_a_formula_is_not_zlib_and_other_compression_is_named(write):
     assert ds.Dataset.from_text(write("x^2 + 1\n"))[0] == "x^2 + 1"
     assert list(ds.Dataset.from_text(write(COMPRESSORS["zlib"](b"a\n", 3)))) == ["a"]
-    with pytest.raises(ds.errors.InvalidArgument, match="compressed as xz"):
-        ds.Dataset.from_text(write(lzma.compress(b"a")))
+    with pytest.raises(ds.errors.InvalidArgument, match="compressed as LZ4"):
+        ds.Dataset.from_text(write(lz4.frame.compress(b"a")))
 
 
 @pytest.mark.parametrize("source", RECORD_SOURCES, ids=lambda source: source.__name__)
