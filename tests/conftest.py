@@ -34,11 +34,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    """The tests, and every process that they start, use a token file of their own."""
+    """The tests, and every process that they start, use a token file and a cache of their own."""
     state, environment = tempfile.TemporaryDirectory(prefix="dataservice-tests-"), pytest.MonkeyPatch()
     config.add_cleanup(state.cleanup)
     config.add_cleanup(environment.undo)
     environment.setenv("XDG_STATE_HOME", state.name)
+    environment.setenv("DATASERVICE_CACHE", os.path.join(state.name, "cache"))
     for name in list(os.environ):
         if name.startswith(("DATASERVICE_TOKEN", "DATASERVICE_TLS", "DATASERVICE_INSECURE")):
             environment.delenv(name)

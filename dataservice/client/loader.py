@@ -174,7 +174,7 @@ class Loader(lightning_hook.ResumedByLightning):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator go on from a position that `state_dict` gave, in any process and on any rank."""
         self._check_ordered()
-        self._restore(place_of(state, self._plan_in_state()))
+        self._restore(place_of(state, self._plan_in_state(), self._connector.settings.in_rounds))
 
     def get_state(self) -> dict[str, Any]:
         """`state_dict()`, under the name that JAX's loaders give it."""

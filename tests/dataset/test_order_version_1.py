@@ -3,15 +3,19 @@
 orders_version_1.json was written by the first release. It holds each state, and what that release gave after it.
 """
 
+import contextlib
 import itertools
 import json
+import random
 from pathlib import Path
 
 import pytest
+from support.counting_store import CountingStore
 
 from dataservice import Dataset, from_dataset_id, register_dataset
 
 STORED = Path(__file__).with_name("orders_version_1.json")
+_stores = contextlib.ExitStack()
 
 
 def odd(x):
@@ -26,6 +30,21 @@ def files(folder):
     for number in range(5):
         (folder / f"{number}.jsonl").write_text("".join(f"{100 * number + n}\n" for n in range(30)))
     return Dataset.from_jsonl(folder / "*.jsonl")
+
+
+def remote_files(folder):
+    files(folder)
+    return Dataset.from_jsonl(f"{_stores.enter_context(CountingStore(folder)).url}/{{0..4}}.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def _close_stores():
+    with _stores:
+        yield
+
+
+def drawn(x):
+    return x + random.randrange(9)
 
 
 def stream():
@@ -43,6 +62,8 @@ REORDERED = {
     "indexed snapshot": lambda folder: files(folder).map(abs).snapshot(folder / "s").shuffle(20),
     "staged snapshot": lambda folder: stream().filter(odd).resplit(8).snapshot(folder / "s").map(abs).shuffle(20),
     "snapshot of a shuffle": lambda folder: files(folder).shuffle(20).snapshot(folder / "s"),
+    "remote files": lambda folder: remote_files(folder).map(drawn).shuffle(20),
+    "whole shuffle of remote files": lambda folder: remote_files(folder).map(abs).shuffle(),
 }
 EDITED = {
     "stream": lambda folder: stream().filter(odd).shuffle(10_000),
@@ -75,7 +96,7 @@ def test_a_state_finishes_its_epoch_in_the_old_order_and_goes_on_in_the_new(name
         assert loader.state_dict()["version"] == 2
 
 
-@pytest.mark.parametrize("name", REORDERED)
+@pytest.mark.parametrize("name", [name for name in REORDERED if "remote" not in name])
 def test_the_old_order_is_finished_with_another_batch_size_and_on_ranks(name, tmp_path):
     stored, dataset = json.loads(STORED.read_text())[name], batches(REORDERED[name](tmp_path), 3)
     ranks = [dataset.distribute(executors=0, num_consumers=2, consumer_index=r, remainder="uneven") for r in (0, 1)]
@@ -93,3 +114,12 @@ def test_a_state_of_a_pipeline_that_is_now_refused_starts_the_next_epoch_and_say
     loader.load_state_dict(json.loads(STORED.read_text())[name]["state"])
     assert "now refused. The loader goes on with epoch 1" in caplog.text
     assert list(loader) == list(dataset.with_options(epoch=1))
+
+
+def test_ranks_start_the_next_epoch_where_a_shuffle_of_shards_has_become_a_whole_one(tmp_path, caplog):
+    name = "whole shuffle of remote files"
+    dataset = batches(REORDERED[name](tmp_path))
+    loader = dataset.distribute(executors=0, num_consumers=2, consumer_index=1, remainder="uneven")
+    loader.load_state_dict(json.loads(STORED.read_text())[name]["state"])
+    assert "now mixes all records. The loader goes on with epoch 1" in caplog.text
+    assert list(loader) == list(dataset.with_options(epoch=1))[1::2]

@@ -125,7 +125,7 @@ def _checked(state: Any) -> dict[str, Any]:
     return dict(state)
 
 
-def place_of(state: Any, plan: Plan) -> Place:
+def place_of(state: Any, plan: Plan, is_among_ranks: bool = False) -> Place:
     state = _checked(state)
     theirs = Signature(*json.loads(state["pipeline"]))
     place = Place(state["epoch"], state["position"], bool(state["after_end"]), **json.loads(state["cursor"]))
@@ -143,6 +143,8 @@ def place_of(state: Any, plan: Plan) -> Place:
         return place
     if not {stage.gpus for stage in own.stages} <= {stage.gpus for stage in plan.stages}:
         return _next_epoch(place, "its order needs a step on GPUs, which now runs only to fill its snapshot")
+    if is_among_ranks and plan.indexed and not own.indexed:  # their job is arranged for an indexed pipeline
+        return _next_epoch(place, "its shuffle() mixed only the shards, and now mixes all records")
     if difference(theirs, own, strict=True) is not None:
         place = _changed(place, theirs, own)
     if own is not plan:
