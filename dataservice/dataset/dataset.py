@@ -14,7 +14,6 @@ from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.format_sources import FormatSources
 from dataservice.dataset.plan.plan import Options, Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
-from dataservice.dataset.primitives.columns import Table
 from dataservice.dataset.primitives.failure import MAX_SHARDS
 from dataservice.dataset.run import inline
 from dataservice.dataset.snapshot import finished
@@ -32,7 +31,7 @@ from dataservice.dataset.steps.packing import Pack
 from dataservice.dataset.steps.regroup import BucketByLength, MapSplit
 from dataservice.dataset.steps.shards import Interleave, ReadShards, listing_of
 from dataservice.dataset.steps.step import Step, known_length, name_of
-from dataservice.dataset.table_sources import TableSources
+from dataservice.dataset.table_sources import TableSources, table_of
 from dataservice.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -89,9 +88,18 @@ class Dataset(FileSources, TableSources, FormatSources):
         return Dataset(FromSequence(code=obj, size=len(obj), name=type(obj).__name__, in_bulk=in_bulk), Options())
 
     @staticmethod
-    def from_arrays(nest: Any) -> "Dataset":
-        """The rows of a nest of arrays, tensors or lists. Each row is a copy, and has the nest's shape."""
-        table = Table(nest)
+    def from_arrays(nest: Any, *, fill_null: Any = None) -> "Dataset":
+        """The rows of a nest of arrays, tensors or lists, or of a table. Each row is a copy, and has the nest's shape.
+
+        Example:
+            >>> Dataset.from_arrays({"x": [1, 2], "name": ["a", "b"]})[1]
+            {'x': 2, 'name': 'b'}
+
+        Args:
+            nest: Its leaves have one length. Or a pandas, Arrow or Polars table, whose rows are dicts.
+            fill_null: For a table: the value that replaces nulls, or a dict of values by column.
+        """
+        table = table_of(nest, fill_null)
         return Dataset(FromArrays(code=table, size=table.rows), Options())
 
     @staticmethod

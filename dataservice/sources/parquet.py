@@ -1,11 +1,9 @@
-"""Parquet files. Each row group is a shard."""
+"""Parquet files as a stream, in which each row group is a shard. `RowGroups.indexed` gives them an index."""
 
-import collections
-import contextlib
-import io
-import itertools
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, TypeAlias
+import functools
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,65 +13,76 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.step import Step
-from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import compression, extras, storage
+from dataservice.errors import DataLoss
+from dataservice.sources import arrow, arrow_types, extras, storage
+from dataservice.sources.arrow_types import pa
+from dataservice.sources.cache import host_cache
+from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.files import Files, distinct_names, listing
+from dataservice.sources.parquet_catalog import Catalog
+from dataservice.sources.parquet_decoder import GroupDecoder
+from dataservice.sources.parquet_files import UNBUFFERED_BYTES, ParquetFiles
+from dataservice.sources.parquet_indexed import IndexedBatches, IndexedRows
 from dataservice.sources.paths import list_files
-from dataservice.sources.positions import elements_per_read
-from dataservice.sources.seekable import Seekable
+from dataservice.sources.row_filter import RowFilter
 from dataservice.sources.shard_prefetch import ShardsAhead
-from dataservice.sources.source_file import in_threads
-
-MAX_NESTING = 48  # leaves later steps room within an element's limit
+from dataservice.sources.table_layout import Layout
 
 _NAME = "from_parquet"
-_BUFFER_BYTES = 8 << 20
-_UNBUFFERED_BYTES = 32 << 20  # up to which a row group's pages are read in one go, which saves a copy
-_DECODED_BYTES = 16 << 20
-_DECODED_BATCHES = 8  # a footer's sizes are those before dictionaries are expanded
-_KEPT_FOOTERS = 64
-
-_Batch: TypeAlias = tuple[list[str], list[Any], int]
-"""The names of the columns, their arrays, and the number of rows."""
+_MAX_BYTES_AHEAD = 32 << 20  # of one row group. The many requests for a larger one already run at once
 
 
-def source(paths: Paths, columns: Iterable[str] | None, batch_size: int | None, options: StorageOptions) -> Step:
+def source(
+    paths: Paths,
+    columns: Iterable[str] | None,
+    batch_size: int | None,
+    filters: Any,
+    fill_null: Any,
+    options: StorageOptions,
+) -> Step:
     names = distinct_names("columns", columns)
     batch_size = arguments.optional_integer("batch_size", batch_size, 1, 2**31 - 1)
     extras.require("pyarrow.parquet", _NAME)
+    row_filter = None if filters is None else RowFilter(filters)
+    paths = list(paths) if isinstance(paths, Iterator) else paths
     listed = list_files(paths, r"\.(parquet|parq|pq)(\.|-|$)", options)
-    files = storage.probe(listed, options, _is_plain)[0]
-    reader = RowGroups(files, names, batch_size)
-    digest = listing(list(files), names, batch_size)
-    return steps.streamed(_NAME, reader, len(listed), digest, reader.size, batch_size or 1)
+    first_path = paths if isinstance(paths, (str, os.PathLike)) else next(iter(paths))
+    catalog = Catalog(listed, os.fsdecode(first_path), names, row_filter, fill_null, options)
+    reader = RowGroups(catalog, batch_size)
 
-
-def _is_plain(head: bytes) -> bool:
-    return head.startswith(b"PAR1")
-
-
-def _is_damage(error: Exception) -> bool:
-    """pyarrow reports bad bytes as an OSError too, but one without a number."""
-    if isinstance(error, (DataServiceError, MemoryError)):
-        return isinstance(error, DataLoss)
-    return getattr(error, "errno", None) is None
+    files = list(catalog.files)
+    digest = listing(files, names, batch_size)
+    has_new_options = row_filter is not None or fill_null is not None
+    if has_new_options or catalog.differs_from_release(in_columns=batch_size is not None):
+        reader.misread_listing = None if has_new_options else digest
+        details = [catalog.layout.schema.names, catalog.decoder.description(0), catalog.layout.fills.description]
+        digest = listing(files, names, batch_size, details)
+    return steps.streamed(_NAME, reader, len(files), digest, reader.size, batch_size or 1)
 
 
 class RowGroups:
-    def __init__(self, files: Files, columns: list[str] | None, batch_size: int | None) -> None:
-        self._files = files
-        self._columns = columns
-        self._batch_size = batch_size
-        self._footers: dict[int, Any] = {}
-        counts = in_threads(self._count_rows, range(len(files)))
-        groups = [(number, group) for number, rows in enumerate(counts) for group, count in enumerate(rows) if count]
-        self._groups = np.array(groups, np.int64)
-        self.shards = len(groups)
-        self._ahead = ShardsAhead(len(groups))
-        self.size = sum(divide_up(count, batch_size or 1) for rows in counts for count in rows)
+    """A StreamReader. One from a journal of release 0.1 has no layout, and gives each file's own columns."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_footers": {}}
+    misread_listing: str | None = None
+    _layout: Layout | None = None
+
+    def __init__(self, catalog: Catalog, batch_size: int | None) -> None:
+        self._files = catalog.files
+        self._columns: list[str] | None = None
+        self._batch_size = batch_size
+        self._decoder = catalog.decoder
+        self._layout = catalog.layout
+        self._groups = np.array(catalog.groups, np.int64).reshape(-1, 4)
+        self.shards = len(catalog.groups)
+        self._ahead = ShardsAhead(self.shards)
+        self.size: int | None = None
+        if catalog.decoder.row_filter is None:
+            self.size = sum(divide_up(group.rows, batch_size or 1) for group in catalog.groups)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._layout is None:
+            self._decoder = GroupDecoder(ParquetFiles(self._files, widens_int96=False), {}, None, pa.schema([]))
 
     @property
     def files(self) -> Files:
@@ -82,133 +91,91 @@ class RowGroups:
     def path_of(self, shard: int) -> str:
         return self._files[self._groups[shard, 0]].name
 
-    @contextlib.contextmanager
-    def _open(self, number: int, group: int | None = None) -> Iterator[tuple[Any, storage.LocalFile | None]]:
-        """Also gives the local file to check, if pyarrow reads that by itself."""
-        parquet = extras.require("pyarrow.parquet", _NAME)
-        file = self._files[number]
-        with storage.open_file(file, self._files) as stored, contextlib.ExitStack() as stack:
-            footer = self._footers.get(number)
-            local = None
-            plain = footer is not None or _is_plain(stored.read(0, 4))
-            data: Any = Seekable(stored, file.size)
-            if not plain:
-                data = io.BytesIO(b"".join(compression.contents(stored, _is_plain)))
-            elif isinstance(stored, storage.LocalFile):
-                data = stack.enter_context(extras.require("pyarrow", _NAME).OSFile(file.path))
-                local = stored
-                local.check()
-            footer = footer or parquet.read_metadata(data)
-            if plain:
-                if len(self._footers) >= _KEPT_FOOTERS:
-                    self._footers = {}
-                self._footers[number] = footer
-            small = group is not None and footer.row_group(group).total_byte_size <= _UNBUFFERED_BYTES
-            options = {"pre_buffer": False, "page_checksum_verification": True}
-            yield (
-                parquet.ParquetFile(data, metadata=footer, buffer_size=0 if small else _BUFFER_BYTES, **options),
-                local,
-            )
+    # An index
 
-    def _count_rows(self, number: int) -> list[int]:
-        """Of each row group, since a footer's total can be wrong."""
-        file = self._files[number]
-        if not file.size:
-            raise DataLoss(f"{file.name} is empty, and so lacks Parquet's footer. Write it again, or leave it out")
-        try:
-            with self._open(number) as (table, _):
-                footer = table.metadata
-                names = table.schema_arrow.names
-                depth = max(map(_depth, table.schema_arrow.types), default=0)
-        except Exception as error:
-            if not _is_damage(error):
-                raise
-            raise DataLoss(f"{file.name} is truncated, damaged or not a Parquet file ({error})") from None
-        counts = collections.Counter(names)
-        for name in self._columns or names:
-            if counts[name] != 1:
-                found = f"{counts[name] or 'no'} columns"
-                raise InvalidArgument(f"{file.name} has {found} named {name!r}. Choose columns= from {names!r:.1000}")
-        if depth > MAX_NESTING:
-            raise InvalidArgument(f"{file.name} has a column that is nested more than {MAX_NESTING} levels deep")
-        return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+    @property
+    def can_be_indexed(self) -> bool:
+        return self._layout is not None
+
+    def is_cheap_to_index(self) -> bool:
+        """Counting the rows that pass a filter reads only the columns that it tests."""
+        return True
+
+    def indexed(self) -> IndexedRows | IndexedBatches | None:
+        if self._layout is None:
+            return None
+        rows = IndexedRows(self._decoder, self._layout, self._groups, self._batch_size)
+        reader = rows if self._batch_size is None else IndexedBatches(rows, self._batch_size)
+        vars(reader)["misread_listing"] = self.misread_listing
+        return reader
+
+    # The stream
+
+    def expect_shards(self, shards: Sequence[int], open_shards: int) -> None:
+        """Begins to fetch the remote row groups that this machine will read next."""
+        if self._layout is None:
+            return
+        for shard in shards:
+            size = int(self._groups[shard, 3])
+            if size <= _MAX_BYTES_AHEAD and 2 * size * (len(shards) + open_shards) <= host_cache.shared().limit:
+                Task(functools.partial(self._begin_fetching, shard, self._layout.schema.names), is_urgent=False)
+
+    def _begin_fetching(self, shard: int, names: list[str]) -> None:
+        number, group = self._groups[shard, :2].tolist()
+        self._decoder.begin_fetching(number, group, names)
 
     def read(self, shard: int) -> Generator[Any, None, None]:
         """In columns, pyarrow's threads are busier with a row group each than with a column each."""
         batches = self._ahead.take(shard, self._read_if_small) if self._batch_size else None
-        if batches is None:
-            yield from self._read(shard, threads=True)
+        elements = self._read(shard, threads=True) if batches is None else _emptying(batches)
+        file = self._files[self._groups[shard, 0]]
+        if file.remote or not self._batch_size:
+            yield from elements
             return
-        with storage.open_file(self._files[self._groups[shard, 0]], self._files) as stored:
+        with storage.open_file(file, self._files) as stored:
             assert isinstance(stored, storage.LocalFile)
-            while batches:
+            for element in elements:
                 stored.check()
-                yield batches.pop(0)
+                yield element
 
     def _read_if_small(self, shard: int) -> list[Any] | None:
-        number, group = self._groups[shard].tolist()
+        number, group = self._groups[shard, :2].tolist()
         if self._files[number].remote:
             return None
-        footer = self._footers.get(number)
-        if footer is None:
-            with self._open(number):
-                footer = self._footers.get(number)
-        about = footer and footer.row_group(group)
-        if about is None or max(about.total_byte_size, 4 * about.num_rows * about.num_columns) > _UNBUFFERED_BYTES:
+        footer = self._decoder.files.footer(number)
+        about = footer.metadata.row_group(group)
+        if footer.is_wrapped or max(about.total_byte_size, 4 * about.num_rows * about.num_columns) > UNBUFFERED_BYTES:
             return None
         return list(self._read(shard, threads=False))
 
-    def _read(self, shard: int, threads: bool) -> Generator[Any, None, None]:
-        (number, group), row = self._groups[shard].tolist(), 0
-        with self._open(number, group) as (table, local):
-            from dataservice.sources import arrow  # only now is pyarrow known to be installed
-
-            about = table.metadata.row_group(group)
-            size = self._batch_size or elements_per_read(about.num_rows, about.total_byte_size)
-            try:
-                threads &= local is not None  # they must not call into a Python file
-                for names, arrays, count in self._batches(table, group, min(size, about.num_rows), threads):
-                    if local:
-                        local.check()
-                    if self._batch_size is None:
-                        yield from arrow.rows(names, arrays, count)
-                    else:
-                        yield dict(zip(names, map(arrow.column, arrays), strict=True))
-                    row += count
-                if row != about.num_rows:
-                    raise DataLoss(f"the footer promises {about.num_rows} rows")
-            except Exception as error:
-                if not _is_damage(error):
-                    raise
-                if local:
-                    local.check()
-                offset = about.column(0).dictionary_page_offset or about.column(0).data_page_offset
-                place = f"{self.path_of(shard)}, row group {group} at offset {offset}"
-                yield Failure(DataLoss(f"{place}: it is damaged, and unreadable from its row {row} on ({error})"), "")
-
-    def _batches(self, table: Any, group: int, size: int, threads: bool) -> Iterator[_Batch]:
-        """Several are decoded at once, since pyarrow's threads wait for one another after each call."""
-
-        def decoded(together: int) -> Iterator[_Batch]:
-            for rows in table.iter_batches(together, [group], self._columns, use_threads=threads):
-                names = self._columns or rows.schema.names
-                arrays = list(map(rows.column, names))
-                for start in range(0, len(rows), size):
-                    yield names, [array.slice(start, size) for array in arrays], min(size, len(rows) - start)
-
-        about = table.metadata.row_group(group)
-        given = 0
-        fitting = _DECODED_BYTES * about.num_rows // max(about.total_byte_size, 1) // size
-        together = min(size * max(1, min(fitting, _DECODED_BATCHES)), about.num_rows)
+    def _read(self, shard: int, threads: bool) -> Iterator[Any]:
+        number, group = self._groups[shard, :2].tolist()
+        layout = self._layout
         try:
-            for batch in decoded(together):
-                yield batch
-                given += 1
-        except Exception as error:
-            if together == size or not _is_damage(error):
-                raise
-            yield from itertools.islice(decoded(size), given, None)  # those before the damage can still be had
+            schema = self._own_schema(number) if layout is None else layout.schema
+            for batch in self._decoder.batches(number, group, schema, self._batch_size, threads):
+                if layout is None:
+                    yield from self._elements_as_released(batch)
+                elif self._batch_size is None:
+                    yield from layout.rows(batch)
+                else:
+                    yield layout.columns(batch)
+        except DataLoss as error:
+            yield Failure(error, "")
+
+    def _own_schema(self, number: int) -> Any:
+        stored = self._decoder.files.footer(number).schema
+        fields = map(stored.field, self._columns or stored.names)
+        return pa.schema([(field.name, arrow_types.plain_type(field, reads_extensions=False)) for field in fields])
+
+    def _elements_as_released(self, batch: Any) -> list[Any]:
+        names = batch.schema.names
+        if self._batch_size is None:
+            return arrow.rows(names, batch.columns, len(batch), widens_floats=True)
+        return [{name: arrow.column(batch.column(name), (name,), None) for name in names}]
 
 
-def _depth(kind: Any) -> int:
-    return max((1 + _depth(kind.field(number).type) for number in range(kind.num_fields)), default=0)
+def _emptying(batches: list[Any]) -> Iterator[Any]:
+    """Holds no batch that it has given."""
+    while batches:
+        yield batches.pop(0)

@@ -79,7 +79,7 @@ def test_each_type_has_its_documented_form(save):
         "point": {"values": np.float32([1, 2, 3, 4]), "offsets": np.array([0, 2, 4])},
     }
     assert_same(list(ds.Dataset.from_parquet(save(table), batch_size=9)), [columns])
-    first = {"small": 1, "real": 0.5, **{name: columns[name][0] for name in ("time", "day", "price")}}
+    first = {"small": 1, "real": np.float32(0.5), **{name: columns[name][0] for name in ("time", "day", "price")}}
     assert_same(next(iter(ds.Dataset.from_parquet(save(table)))), {**first, "point": np.float32([1, 2])})
 
 

@@ -1,7 +1,7 @@
 """Reads rows out of a nest of columns: the inverse of batching."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,26 @@ def _gather(column: Any, rows: Positions, arena: Arena | None) -> Any:
     return tensors.from_array(gather(array, rows, arena), name)
 
 
+class BulkTable:
+    """A table that makes many batches at a time more quickly than each by itself. Arrow's tables are of this kind."""
+
+    rows: int
+
+    def read(self, positions: Positions) -> Iterator[Any]:
+        """Rows that user code may change in place."""
+        raise NotImplementedError
+
+    def makes_batches_of(self, size: int) -> bool:
+        raise NotImplementedError
+
+    def batches(self, rows: Positions, sizes: Sequence[int]) -> Iterator[Any]:
+        """Lazily, for each size: what collating the next that many of `rows` would give, where that is defined.
+
+        A batch with an unreadable row is that row's Failure. One that cannot be made is an InvalidArgument.
+        """
+        raise NotImplementedError
+
+
 class Table:
     """A nest whose leaves are arrays, tensors or lists of one length."""
 
@@ -81,6 +101,9 @@ class Table:
     def copy_of_row(self, index: int) -> Any:
         """A row that user code may change in place."""
         return self._row(index, True)
+
+    def read(self, positions: Positions) -> Iterator[Any]:
+        return map(self.copy_of_row, positions.tolist())
 
     def batch(self, rows: Positions, arena: Arena | None) -> Any:
         """What collating these rows would give."""

@@ -4,21 +4,42 @@ import collections
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataservice._native import loops, routing
 from dataservice._native.collate import Collator
 from dataservice.dataset.primitives import executor_hook
-from dataservice.dataset.primitives.addresses import ENDLESS, Positions, Reach, static_reach
-from dataservice.dataset.primitives.columns import Table
+from dataservice.dataset.primitives.addresses import ENDLESS, Address, Positions, Reach, static_reach
+from dataservice.dataset.primitives.columns import BulkTable, Table
 from dataservice.dataset.primitives.failure import USER_ERRORS, Failure
 from dataservice.dataset.primitives.padding import pad
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.batch_edges import BatchEdges
 from dataservice.dataset.steps.mapping import FlatMap
 from dataservice.dataset.steps.step import Step
+from dataservice.errors import InvalidArgument
+
+_MAX_ROWS_AHEAD = 1 << 16
+
+
+class _Begun(NamedTuple):
+    """Batches that a BulkTable has been asked for, and that have not all been taken."""
+
+    address: Address
+    positions: range
+    """Those that are left."""
+    batches: Iterator[Any]
+    streak: int
+    """How many batches before these were read in order."""
+
+
+class _BegunSlot(list[_Begun]):
+    """Holds at most one, which a reader removes while it uses it. It travels empty."""
+
+    def __reduce__(self) -> Any:
+        return _BegunSlot, ()
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -36,6 +57,7 @@ class Batch(Step):
         self.edges = BatchEdges(self.size, *(self.carried or ()))
         super().__post_init__()
         self.weight *= self.size
+        self._begun = _BegunSlot()
 
     @property
     def label(self) -> str:
@@ -104,8 +126,11 @@ class Batch(Step):
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
         collate = self._collate()
         table = self.input.table if collate is None else None
-        if table is not None and table.gathers:
+        if isinstance(table, Table) and table.gathers:
             yield from self._gather(table, positions, scope)
+            return
+        if isinstance(table, BulkTable) and table.makes_batches_of(self.size):
+            yield from self._gather_in_bulk(table, positions, scope)
             return
         elements = self.input.read(self.locate(positions, scope), scope)
         for members in self._each_members(positions, self.input_length(scope)):
@@ -127,6 +152,48 @@ class Batch(Step):
                 batch = self.fail(error, [members.start], scope)
             yield batch
             start = stop
+
+    def _gather_in_bulk(self, table: BulkTable, positions: Positions, scope: Scope) -> Iterator[Any]:
+        is_in_order = len(positions) == 1 or (len(positions) > 1 and bool((np.diff(positions) == 1).all()))
+        if is_in_order and self.indexed:
+            batches = self._read_with_later_ones(table, range(positions[0], positions[-1] + 1), scope)
+        else:
+            batches = self._batches_of(table, positions, scope)
+        for position, batch in zip(positions.tolist(), batches, strict=True):
+            if isinstance(batch, InvalidArgument):
+                yield self.fail(batch, list(self.edges.members(position, self.input_length(scope))), scope)
+            else:
+                yield batch
+
+    def _batches_of(self, table: BulkTable, positions: Positions, scope: Scope) -> Iterator[Any]:
+        rows = self.input.origins(self.locate(positions, scope), scope)
+        return table.batches(rows, list(map(len, self._each_members(positions, self.input_length(scope)))))
+
+    def _read_with_later_ones(self, table: BulkTable, wanted: range, scope: Scope) -> Iterator[Any]:
+        """A caller that reads batch after batch has later ones gathered along, as many as it has read in order so far.
+
+        A table pays for each shard that a gather touches, and one shuffled batch may touch as many as it has rows.
+        """
+        assert self.length is not None
+        try:
+            address, left, batches, streak = self._begun.pop()
+        except IndexError:
+            address = None
+        if address is None or address != scope.address or left.start != wanted.start:
+            left = range(wanted.start, wanted.start)
+            streak = 0
+        for position in wanted:
+            if not left:
+                ahead = min(streak, _MAX_ROWS_AHEAD // self.size)
+                left = range(position, min(wanted.stop + ahead, self.length))
+                batches = self._batches_of(table, np.arange(left.start, left.stop), scope)
+            batch = next(batches)
+            left = range(position + 1, left.stop)
+            streak += 1
+            has_ended = position + 1 == self.length or (type(batch) is Failure and batch.final)
+            if position + 1 == wanted.stop and not has_ended:
+                self._begun[:] = [_Begun(scope.address, left, batches, streak)]
+            yield batch
 
     def _collate(self) -> Callable[[list[Any]], Any] | None:
         return self.code if self.name else None

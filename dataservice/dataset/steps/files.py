@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from dataservice.dataset.primitives.addresses import Address, Positions
-from dataservice.dataset.primitives.columns import Table
+from dataservice.dataset.primitives.columns import BulkTable, Table
 from dataservice.dataset.primitives.failure import MAX_SHARDS, Failure, name_samples, record_origin
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.boundary import Boundary
@@ -134,7 +134,7 @@ class ReadIndexedFiles(Source):
         self.weight = self.rows
 
     @property
-    def table(self) -> Table | None:
+    def table(self) -> Table | BulkTable | None:
         return getattr(self.code, "table", None)
 
     @property

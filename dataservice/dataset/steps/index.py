@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from dataservice._native.keys import derive, permute
 from dataservice.dataset.primitives import seeding
 from dataservice.dataset.primitives.addresses import ENDLESS, Address, Positions, Reach
-from dataservice.dataset.primitives.columns import Table
+from dataservice.dataset.primitives.columns import BulkTable, Table
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.step import Need, Step
@@ -27,7 +27,7 @@ class IndexStep(Step):
     wraps_elements: ClassVar[bool] = False
 
     @property
-    def table(self) -> Table | None:
+    def table(self) -> Table | BulkTable | None:
         first, *others = (step.table for step in self.inputs)
         return None if self.wraps_elements or any(other is not first for other in others) else first
 

@@ -10,7 +10,7 @@ from typing import Any
 from dataservice._native import loops
 from dataservice.dataset.primitives import executor_hook
 from dataservice.dataset.primitives.addresses import Positions
-from dataservice.dataset.primitives.columns import Table
+from dataservice.dataset.primitives.columns import BulkTable, Table
 from dataservice.dataset.primitives.failure import USER_ERRORS, Failure
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.dataset.steps.step import Step, finite
@@ -118,9 +118,9 @@ class FromArrays(Source):
         return False
 
     @property
-    def table(self) -> Table:
-        table: Table = self.code
+    def table(self) -> Table | BulkTable:
+        table: Table | BulkTable = self.code
         return table
 
     def _read(self, positions: Positions, scope: Scope) -> Iterator[Any]:
-        return map(self.table.copy_of_row, positions.tolist())
+        return self.table.read(positions)

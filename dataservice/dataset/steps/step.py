@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, final
 import numpy as np
 
 from dataservice.dataset.primitives.addresses import ENDLESS, Positions, Reach, static_reach
-from dataservice.dataset.primitives.columns import Table
+from dataservice.dataset.primitives.columns import BulkTable, Table
 from dataservice.dataset.primitives.failure import Failure, name_samples
 from dataservice.dataset.primitives.observer import Items, Read, StepObserver, Transform
 from dataservice.dataset.primitives.scope import Scope
@@ -193,7 +193,7 @@ class Step:
         return step.read(positions, scope)
 
     @property
-    def table(self) -> Table | None:
+    def table(self) -> Table | BulkTable | None:
         """If every element is an unchanged row of one table: that. The `origins` are then the rows."""
         return None
 
