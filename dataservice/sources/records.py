@@ -22,7 +22,7 @@ from dataservice.sources.positions import CountedFiles, are_consecutive, element
 from dataservice.sources.progress import Progress
 from dataservice.sources.record_format import Format, Parser, Records
 from dataservice.sources.record_index import RecordIndex
-from dataservice.sources.seekable import Stored
+from dataservice.sources.seekable import InMemory, Stored
 from dataservice.sources.source_file import in_threads
 from dataservice.sources.storage import LocalFile, Window
 
@@ -68,10 +68,12 @@ class IndexedRecords(CountedFiles):
 
     def _load(self, number: int, local: LocalFile, files: Files, checksum: int | None = None) -> tuple[Parser, Spans]:
         local.check()
-        parser = self._kind.parser(local, local.file.name)
         if local.file.size <= record_index.SMALL_FILE_BYTES:
-            spans = record_index.gathered(parser.cut(local))
+            data = InMemory(local.read(0, local.file.size))
+            parser = self._kind.parser(data, local.file.name)
+            spans = record_index.gathered(parser.cut(data))
         else:
+            parser = self._kind.parser(local, local.file.name)
             spans = RecordIndex(local, files, f"{self._kind.name} {parser.cutting}").get(parser.cut(local))
         if checksum is not None and checksum != index_cache.checksum(spans):
             raise local.file.changed("its records lie elsewhere")

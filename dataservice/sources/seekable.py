@@ -23,6 +23,14 @@ class Stored(Bytes, Protocol):
         """Announces that these bytes will be read in order. A remote file then fetches them ahead, and keeps them."""
 
 
+class InMemory:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+
 class Seekable(io.RawIOBase):
     """A file object, for libraries that want one."""
 

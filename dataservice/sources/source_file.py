@@ -1,7 +1,6 @@
 """One file of a source, and a way to ask about many files at once."""
 
 import resource
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -79,14 +78,12 @@ def in_threads(
 def _while_busy(work: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
     """The results of the first items, up to one that takes long or to where this thread has often had to wait."""
     results: list[_Result] = []
-    first_waits = _waits()
+    first = latest = resource.getrusage(resource.RUSAGE_THREAD)
     for item in items:
-        began = time.thread_time()
+        before = latest
         results.append(work(item))
-        if time.thread_time() - began > _LONG_SECONDS or _waits() - first_waits > len(results) // 4:
+        latest = resource.getrusage(resource.RUSAGE_THREAD)
+        seconds = latest.ru_utime + latest.ru_stime - before.ru_utime - before.ru_stime
+        if seconds > _LONG_SECONDS or latest.ru_nvcsw - first.ru_nvcsw > len(results) // 4:
             break
     return results
-
-
-def _waits() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
