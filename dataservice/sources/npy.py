@@ -19,6 +19,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from dataservice._native import routing
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.steps import files as steps
@@ -26,6 +27,7 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
 from dataservice.sources import compression, index_cache, record_format, storage
+from dataservice.sources.cache.planner import ByteRanges
 from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
@@ -43,10 +45,11 @@ _MAX_SIZE = 1 << 56  # a larger count or offset would overflow
 _HEADER_DAMAGE = (IndexError, OverflowError, SyntaxError, TypeError, tokenize.TokenError, MemoryError, RecursionError)
 _DAMAGE = (ValueError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OverflowError)
 _VERIFY_BYTES = 8 << 20
+_HEADER_READ_BYTES = 4096
 _NO_SPANS = np.zeros((0, 3), np.int64)
 
 _damage_found: dict[tuple[Any, ...], str | None] = {}
-"""What this process knows of each indexed .npz: by its path, its stamp and the arrays that are read."""
+"""What this process knows of each indexed .npz: by its identity, its stamp and the arrays that are read."""
 
 
 class Array(NamedTuple):
@@ -75,10 +78,12 @@ def source(paths: Paths, columns: Iterable[str] | None, storage_options: Storage
     layouts = in_threads(lambda number: _layout(files, number, names), range(len(files)))
     counts = [next(iter(arrays.values())).shape[0] for arrays in layouts]
     digest = listing(list(files), names)
-    if direct and all(array.offset is not None for arrays in layouts for array in arrays.values()):
+    is_plain = all(array.offset is not None for arrays in layouts for array in arrays.values())
+    if direct and is_plain:
         in_threads(lambda number: _require_sound(files, number, layouts[number]), range(len(files)))
         return steps.indexed(_NAME, IndexedArrays(files, counts, layouts, names), len(files), digest)
-    return steps.streamed(_NAME, StreamedArrays(files, names), len(files), digest, sum(counts))
+    reader = StreamedArrays(files, names, layouts if is_plain else None)
+    return steps.streamed(_NAME, reader, len(files), digest, sum(counts))
 
 
 def _is_plain(head: bytes) -> bool:
@@ -109,12 +114,14 @@ def _opened(
     """The arrays' headers, and a file object at the data of each. With `verify`, a damaged .npz raises at once."""
     file = files[number]
     with storage.open_file(file, files) as stored, contextlib.ExitStack() as stack:
-        window = storage.Window(compression.contents(stored, _is_plain), 0)
-        plain = _is_plain(stored.read(0, len(_NPY)))
+        plain = _is_plain(stored.read(0, _HEADER_READ_BYTES))
+        # Whoever wants only the headers must not make a remote file fetch its data ahead.
+        small_reads = (stored.read(offset, _HEADER_READ_BYTES) for offset in range(0, file.size, _HEADER_READ_BYTES))
+        window = storage.Window(small_reads if plain and not verify else compression.contents(stored, _is_plain), 0)
         head = window.read(0, len(_NPY))
         if not head.startswith(_ZIP):
             stream: Any = _Forward(window)
-            yield {None: _header(stream, file.name, 0 if plain else None, file.size if plain else None)}, [stream]
+            yield {None: read_header(stream, file.name, 0 if plain else None, file.size if plain else None)}, [stream]
             return
         whole = Seekable(stored, file.size) if plain else io.BytesIO(b"".join(compression.contents(stored, _is_plain)))
         archive = stack.enter_context(zipfile.ZipFile(whole))
@@ -133,7 +140,7 @@ def _opened(
                     start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
                     size = min(size, file.size - start)
                 try:
-                    array = _header(stream, f"{name!r} in {file.name}", start, size)
+                    array = read_header(stream, f"{name!r} in {file.name}", start, size)
                 except InvalidArgument:
                     _verify(archive, member)  # a damaged header may ask for anything
                     raise
@@ -192,12 +199,12 @@ def _verify_once(stored: storage.StoredFile, archive: zipfile.ZipFile, members: 
         entry.store(_NO_SPANS)
 
 
-def _damage_of(local: storage.LocalFile, files: Files, number: int, arrays: Arrays) -> str | None:
+def _damage_of(stored: storage.StoredFile, files: Files, number: int, arrays: Arrays) -> str | None:
     """Why the rows of an indexed file cannot be trusted. After the first call, this costs one `fstat`."""
     names = [name for name in arrays if name is not None]
     if not names:  # a .npy file has no checksum
         return None
-    key = local.file.path, index_cache.stamp_of(local), *names
+    key = files.identity(stored.file), index_cache.stamp_of(stored), *names
     if key not in _damage_found:
         try:
             with _opened(files, number, names, verify=True):
@@ -205,7 +212,7 @@ def _damage_of(local: storage.LocalFile, files: Files, number: int, arrays: Arra
         except Exception as error:
             if not _is_damage(error):
                 raise
-            _damage_found[key] = f"{local.file.name} cannot be read, because {error}"
+            _damage_found[key] = f"{stored.file.name} cannot be read, because {error}"
     return _damage_found[key]
 
 
@@ -216,7 +223,8 @@ def _require_sound(files: Files, number: int, arrays: Arrays) -> None:
         raise DataLoss(f"{damage}. Restore the file, or leave it out")
 
 
-def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -> Array:
+def read_header(stream: IO[bytes], name: str, start: int | None, size: int | None) -> Array:
+    """`start` is the stream's offset in its file, and `size` is its size. Damage raises ValueError."""
     major, _ = npy_format.read_magic(stream)
     read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
     try:
@@ -237,7 +245,7 @@ def _header(stream: IO[bytes], name: str, start: int | None, size: int | None) -
         raise ValueError(f"no array has the shape {shape!r:.200} and the dtype {dtype!r:.200}")
     if size is not None and size < needed:
         raise ValueError(f"its shape {shape} needs {needed:,} bytes, and it ends at offset {size}")
-    _rows(array.rows_in(b"", 0))  # NumPy has limits of its own, as on the number of axes
+    rows_of(array.rows_in(b"", 0))  # NumPy has limits of its own, as on the number of axes
     return array
 
 
@@ -276,7 +284,8 @@ def _layout(files: Files, number: int, columns: list[str] | None) -> Arrays:
     return arrays
 
 
-def _rows(block: NDArray[Any], fields: Iterable[str] | None = None) -> Iterator[Any]:
+def rows_of(block: NDArray[Any], fields: Iterable[str] | None = None) -> Iterator[Any]:
+    """The rows of a copy in native byte order. Those of a structured array are dicts."""
     if block.dtype.names is not None:
         names = list(fields or block.dtype.names)
         return _dicts(names, [block[name] for name in names])
@@ -287,11 +296,11 @@ def _rows(block: NDArray[Any], fields: Iterable[str] | None = None) -> Iterator[
 
 
 def _dicts(names: Iterable[Any], blocks: list[NDArray[Any]]) -> Iterator[Any]:
-    return (dict(zip(names, row, strict=True)) for row in zip(*map(_rows, blocks), strict=True))
+    return (dict(zip(names, row, strict=True)) for row in zip(*map(rows_of, blocks), strict=True))
 
 
 def _elements(arrays: Arrays, blocks: list[NDArray[Any]], columns: list[str] | None) -> Iterator[Any]:
-    return _rows(blocks[0], columns) if None in arrays else _dicts(arrays, blocks)
+    return rows_of(blocks[0], columns) if None in arrays else _dicts(arrays, blocks)
 
 
 class IndexedArrays(CountedFiles):
@@ -300,16 +309,30 @@ class IndexedArrays(CountedFiles):
         self._layouts = layouts
         self._columns = columns
 
+    def byte_ranges(self, positions: Positions) -> Iterator[ByteRanges]:
+        numbers, rows, _ = routing.find(self.edges, positions)
+        for number, places in routing.groups(numbers):
+            for array in self._layouts[number].values():
+                assert array.offset is not None
+                starts = array.offset + rows[places] * array.row_bytes
+                yield ByteRanges(number, starts, starts + array.row_bytes)
+
+    def shard_ranges(self, shard: int) -> list[ByteRanges]:
+        arrays = self._layouts[shard].values()
+        starts = np.array([array.offset for array in arrays], np.int64)
+        return [ByteRanges(shard, starts, starts + [array.shape[0] * array.row_bytes for array in arrays])]
+
     def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
-        with contextlib.closing(storage.LocalFile(self.files[number], self.files)) as local:
+        with storage.open_file(self.files[number], self.files) as stored:
             # Another host's copy may be damaged, or the file may have become so since the dataset was built.
-            damage = _damage_of(local, self.files, number, self._layouts[number])
+            damage = _damage_of(stored, self.files, number, self._layouts[number])
             if damage is not None:
                 return (Failure(DataLoss(damage), "") for _ in rows)
             try:
-                blocks = [_take(local, array, rows) for array in self._layouts[number].values()]
+                blocks = [_take(stored, array, rows) for array in self._layouts[number].values()]
             finally:  # a file that has shrunk makes the read fail
-                local.check()
+                if isinstance(stored, storage.LocalFile):
+                    stored.check()
         try:
             return _elements(self._layouts[number], blocks, self._columns)
         except ValueError as error:
@@ -318,26 +341,46 @@ class IndexedArrays(CountedFiles):
         return (element for at in range(len(rows)) for element in self.read_file(number, rows[at : at + 1]))
 
 
-def _take(local: storage.LocalFile, array: Array, rows: Positions) -> NDArray[Any]:
+def _take(stored: storage.StoredFile, array: Array, rows: Positions) -> NDArray[Any]:
     assert array.offset is not None
     size = array.row_bytes
     if array.fortran_order and size:  # a row is spread over the whole file
-        with open(local.descriptor, "rb", closefd=False) as file:
+        assert isinstance(stored, storage.LocalFile)
+        with open(stored.descriptor, "rb", closefd=False) as file:
             return np.asarray(np.memmap(file, array.dtype, "r", array.offset, array.shape, "F")[rows])
     if are_consecutive(rows):
-        data = local.pread(local.descriptor, size * len(rows), array.offset + size * int(rows[0]))
+        data = stored.read(array.offset + size * int(rows[0]), size * len(rows))
+    elif isinstance(stored, storage.LocalFile):  # the caller checks the file once for all rows
+        data = b"".join([stored.pread(stored.descriptor, size, array.offset + size * row) for row in rows.tolist()])
     else:
-        data = b"".join([local.pread(local.descriptor, size, array.offset + size * row) for row in rows.tolist()])
+        data = b"".join([stored.read(array.offset + size * row, size) for row in rows.tolist()])
     return array.rows_in(data, len(rows))
 
 
 class StreamedArrays:
     """Each file is a shard."""
 
-    def __init__(self, files: Files, columns: list[str] | None) -> None:
+    _layouts: list[Arrays] | None = None
+    """None if any array is compressed."""
+
+    def __init__(self, files: Files, columns: list[str] | None, layouts: list[Arrays] | None) -> None:
         self._files = files
         self._columns = columns
+        self._layouts = layouts
         self.shards = len(files)
+
+    @property
+    def can_be_indexed(self) -> bool:
+        """Whether each row of each array is one range of bytes."""
+        if self._layouts is None:
+            return False
+        return not any(array.fortran_order for arrays in self._layouts for array in arrays.values())
+
+    def indexed(self) -> IndexedArrays | None:
+        if self._layouts is None or not self.can_be_indexed:
+            return None
+        counts = [next(iter(arrays.values())).shape[0] for arrays in self._layouts]
+        return IndexedArrays(self._files, counts, self._layouts, self._columns)
 
     @property
     def files(self) -> Files:

@@ -1,4 +1,6 @@
 import importlib.util
+import shutil
+from pathlib import Path
 
 import pytest
 from support.isolation import run_offline
@@ -37,6 +39,62 @@ PROGRAM = """
     else:
         raise AssertionError("all splits at once were accepted")
 """
+
+SHARDS = """
+    import json, os
+    import datasets, datasets.distributed
+    import dataservice as ds
+
+    for shard in range(4):
+        with open(f"{shard}.jsonl", "w") as file:
+            file.writelines(json.dumps({"n": 25 * shard + n, "other": "x"}) + "\\n" for n in range(25))
+    files = datasets.load_dataset("json", data_files="*.jsonl", split="train", streaming=True)
+    table = datasets.Dataset.from_dict({"n": range(100)}).to_iterable_dataset(num_shards=4)
+    later_epoch = files.select_columns("n")
+    later_epoch.set_epoch(3)
+    in_parallel = [
+        files,
+        later_epoch,
+        files.rename_column("n", "m").map(lambda row: {"twice": 2 * row["m"]}).filter(lambda row: row["m"] > 30),
+        table.with_format("numpy").map(lambda row: row),
+        datasets.concatenate_datasets([table, table]),
+    ]
+    as_a_whole = [
+        files.shuffle(seed=0, buffer_size=8),
+        files.skip(30).map(lambda row: row),
+        files.map(lambda row, index: {"index": index}, with_indices=True),
+        table.map(lambda rows: {"n": [sum(rows["n"])]}, batched=True, batch_size=10),
+        datasets.interleave_datasets([table, table]),
+        datasets.distributed.split_dataset_by_node(table, 1, 3),
+    ]
+    for stream in in_parallel + as_a_whole:
+        dataset = ds.Dataset.from_huggingface(stream)
+        assert list(dataset) == list(stream)
+        assert (f"{stream.num_shards} shards" in dataset.explain()) == (stream in in_parallel), dataset.explain()
+
+    with ds.LocalCluster(1, executors=2) as cluster:
+        readers = ds.Dataset.from_huggingface(files.map(lambda row: {"reader": os.getpid()}))
+        rows = list(readers.distribute(cluster, timeout=90))
+        assert [row["n"] for row in rows] == list(range(100)) and os.getpid() not in {row["reader"] for row in rows}
+
+        # The first release read a stream as one shard, and saved these states after 7 batches.
+        stream = ds.Dataset.from_huggingface(table)
+        with open("states.json") as file:
+            saved = json.load(file)
+        for name, dataset in {"in order": stream, "shuffled": stream.shuffle(10)}.items():
+            with dataset.batch(10).distribute(cluster, timeout=90) as loader:
+                loader.load_state_dict(saved[name]["state"])
+                assert [n for batch in loader for n in batch["n"]] == saved[name]["rest"]
+                following = [n for batch in loader for n in batch["n"]]
+                assert following == [row["n"] for row in dataset.with_options(epoch=1)]
+        assert len({n // 25 for n in following[:10]}) == 4
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
+def test_a_stream_is_read_by_shards_wherever_that_keeps_its_order(tmp_path):
+    shutil.copy(Path(__file__).with_name("huggingface_states_version_1.json"), tmp_path / "states.json")
+    run_offline(tmp_path, SHARDS)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")

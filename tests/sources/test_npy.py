@@ -10,10 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from support.counting_store import CountingStore
 from support.equality import assert_same
+from support.indexed_checks import check_same_sequences
 
 import dataservice as ds
 from dataservice.sources import npy
+from dataservice.sources.cache import blocks
 
 DTYPES = st.sampled_from(["u1", "<i4", ">i8", ">f4", "?", "<U2", "M8[s]"])
 
@@ -175,3 +178,36 @@ def test_a_host_verifies_a_sound_file_once(place, save, monkeypatch):
         assert sum(1 for _ in dataset) == len(dataset) == 3000
         monkeypatch.setattr(npy, "_damage_found", {})  # as in another executor
     assert len(verified) == 2  # one for each member
+
+
+@pytest.mark.parametrize("limit", ["", "0"])
+@pytest.mark.parametrize("suffix", ["npy", "npz"])
+def test_remote_arrays_are_indexed_and_give_the_local_sequences(write, tmp_path, monkeypatch, suffix, limit):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", limit)
+    for number, rows in enumerate(np.random.default_rng(0).random((3, 30, 200))):
+        write(saved(np.save, rows) if suffix == "npy" else saved(np.savez, x=rows, y=rows[:, 0]), f"{number}.{suffix}")
+    with CountingStore(tmp_path) as store:
+        remote, local = (ds.Dataset.from_npy(f"{root}/{{0..2}}.{suffix}") for root in (store.url, tmp_path))
+        size = sum(path.stat().st_size for path in tmp_path.iterdir())
+        assert store.take_bytes_sent() < size / 3
+        assert_same(remote[47], local[47])
+        check_same_sequences(remote, local)
+        assert limit == "0" or store.take_bytes_sent() < 1.1 * size
+
+
+def test_a_remote_member_is_verified_before_a_row_is_read_by_its_index(write, tmp_path):
+    data = saved(np.savez, x=NOISE[0])
+    write(flipped(data, len(data) // 2), "a.npz")
+    with CountingStore(tmp_path) as store, pytest.raises(ds.errors.DataLoss, match=r"member 'x\.npy' is damaged"):
+        ds.Dataset.from_npy(f"{store.url}/a.npz")[0]
+
+
+def test_remote_rows_that_are_spread_over_their_file_stay_a_stream(write, tmp_path):
+    rows = np.asfortranarray(np.arange(12).reshape(4, 3))
+    write(saved(np.save, rows), "a.npy")
+    with CountingStore(tmp_path) as store:
+        dataset = ds.Dataset.from_npy(f"{store.url}/a.npy")
+        assert np.array_equal(list(dataset), rows)
+        with pytest.raises(ds.errors.InvalidArgument, match=r"shuffle\(10_000\)"):
+            dataset.shuffle()
