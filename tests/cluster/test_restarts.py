@@ -81,12 +81,19 @@ def test_a_local_cluster_whose_worker_has_failed_raises_its_error_even_by_addres
     assert "KeyError: 'a bug in the worker'" in error
 
 
-@pytest.mark.parametrize("broken", ["dataservice.embedded_main", "dataservice.cluster.node", "dataservice.executor"])
-def test_a_process_that_fails_in_an_import_raises_that_error(tmp_path, broken):
-    customize_servers(tmp_path, f"if module == {broken!r}: sys.modules['numpy'] = None")
+@pytest.mark.parametrize(
+    ("broken", "missing", "status"),
+    [
+        ("dataservice.embedded_main", "numpy", CRASHED),
+        ("dataservice.cluster.node", "dataservice.cluster.machine_part", 1),
+        ("dataservice.executor", "numpy", 1),
+    ],
+)
+def test_a_process_that_fails_in_an_import_raises_that_error(tmp_path, broken, missing, status):
+    customize_servers(tmp_path, f"if module == {broken!r}: sys.modules[{missing!r}] = None")
     error = error_in_loop(tmp_path, "executors=1, num_consumers=1", env=rank_variables())
-    assert "exited with status 1" in error
-    assert "import of numpy halted" in error
+    assert f"exited with status {status}" in error
+    assert f"import of {missing} halted" in error
 
 
 def test_a_server_that_is_killed_again_and_again_is_restarted_while_the_loop_goes_on(tmp_path):
