@@ -17,6 +17,8 @@ gc.freeze()  # or each run of the Trainer would go through all that was imported
 torch.set_num_threads(1)
 cluster = ds.LocalCluster(executors=1)
 fetched = []
+# After a resume, an older Trainer misses the short last update of that epoch, whatever its loader is.
+ACCUMULATED = 2 if hasattr(transformers.Trainer, "get_resumed_dataloader") else 1
 
 
 def sample(x):
@@ -69,7 +71,7 @@ def train(make, checkpoint=None, **options):
 
     options = {"max_steps": 7, "save_steps": 1, "save_strategy": "no" if checkpoint else "steps"} | options
     arguments = transformers.TrainingArguments(
-        tempfile.mkdtemp(dir="."), gradient_accumulation_steps=2, use_cpu=True, disable_tqdm=True, **options
+        tempfile.mkdtemp(dir="."), gradient_accumulation_steps=ACCUMULATED, use_cpu=True, disable_tqdm=True, **options
     )
     with make() as loader:
         trainer = Trainer(model, arguments, train_dataset=loader, callbacks=[Count()])
@@ -102,7 +104,7 @@ for skip in (False, True):
     *_, late = train(large, max_steps=4, save_steps=4)[2]
     fetched.clear()
     train(large, late, max_steps=5, ignore_data_skip=skip)
-    assert fetched == list(range(256, 320)), "no replay"
+    assert fetched == list(range(128 * ACCUMULATED, 160 * ACCUMULATED)), "no replay"
 
 
 def with_accelerate(make, checkpoint=None):
