@@ -13,11 +13,13 @@ MAX_TRAILING = 3
 Cells: TypeAlias = Sequence[str]
 
 _MIN_NUMBERS = 2
+_MANY_NUMBERS = 10
 _ROUNDING = 0.99
 _NUMBER = re.compile(r"(?=.*\d)[\W\dETZe]+")  # also with a currency or a separator, and a date or a time
 _MISSING = re.compile(
     r"[-\u2013\u2014?.*_]*|#.*|\\n|<na>|n[./]?[ad]\.?|nan|nat|null|nil|none|missing|unknown|[-+]?inf(inity)?", re.I
 )
+_NAME = re.compile(r"[^\d]{3,}")
 _UNIT = re.compile(
     r"[(\[].+[)\]]|in \S+|[^\W\d]{1,4}/[^\W\d]{1,4}[23]?|[%$€£¥]|°[CF]?|[kmµ]?[gl]|[kcm]?m[23]?|m?s|min|h|k?Wh?|k?Hz"
     r"|EUR|USD|GBP|CHF|JPY|CNY|lbs?|years|days|hours|minutes|seconds|percent|pcs"
@@ -50,7 +52,9 @@ class Columns:
         (column,) = words
         others = [other for other in self._always_filled if other != column]
         has_nothing_else = bool(others) and all(_is_missing(row[other]) for other in others)
-        return has_nothing_else or row[column] == self._names[column] or _UNIT.fullmatch(row[column]) is not None
+        is_unit = _UNIT.fullmatch(row[column]) is not None
+        is_name = _NAME.fullmatch(row[column]) is not None and len(self._values[column]) >= _MANY_NUMBERS
+        return has_nothing_else or is_unit or is_name or row[column] == self._names[column]
 
     def are_contradicted_by_total(self, row: Cells) -> bool:
         """A word such as "Total" is not enough, since it may be a name or an entry of a word list."""

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")  # some of Pillow's others start a program
+_EXIF_MARK = b"Exif\0\0"
+_HIDDEN_MARK = b"Hide\0\0"
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -30,9 +32,7 @@ class TooDeep(Exception):
 
 def decode(data: bytes, keeps_depth: bool) -> NDArray[Any]:
     """An array of (height, width, channels): RGB in uint8, or with `keeps_depth` the file's own."""
-    from PIL import Image
-
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    image = _opened(data)
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
     is_reduced = _is_reduced_by_pillow(image)
     image.load()
@@ -48,6 +48,22 @@ def decode(data: bytes, keeps_depth: bool) -> NDArray[Any]:
     if image.mode == "P" and "transparency" in image.info:  # or Pillow warns
         image = image.convert("RGBA")
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _opened(data: bytes) -> Any:
+    """Pillow gives up on a JPEG file if the resolution in its EXIF data is malformed, so then that data is hidden."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if _EXIF_MARK not in data:
+            raise
+    image: Any = Image.open(io.BytesIO(data.replace(_EXIF_MARK, _HIDDEN_MARK, 1)), formats=["JPEG"])
+    for _, segment in image.applist:
+        if segment.startswith(_HIDDEN_MARK):  # its orientation may still be sound
+            image.info["exif"] = _EXIF_MARK + segment.removeprefix(_HIDDEN_MARK)
+    return image
 
 
 def _upright(image: Any) -> Any:

@@ -1,9 +1,13 @@
+import gc
 import os
+import random
+import sys
 
 import pytest
 
 import dataservice as ds
-from dataservice.sources.paths import expand_braces
+from dataservice.sources import progress
+from dataservice.sources.paths import expand_braces, list_files
 
 NAMES = ["d/10.txt", "d/9.txt", "d/sub/a.txt", "d/README.md", "d/.hidden.txt", "d/_logs/b.txt", "e/part-0", "e/_DONE"]
 
@@ -76,3 +80,31 @@ def test_linked_folders_are_followed_but_not_in_circles():
     os.symlink("../d/sub", "e/linked")
     os.symlink("../../e", "d/sub/back")
     assert list(ds.Dataset.from_text("e")) == ["d/sub/a.txt"]
+
+
+def test_a_folder_and_a_glob_give_the_same_files_sorted_as_strings(write, tmp_path):
+    rng = random.Random(0)
+    names = {"/".join(rng.choices(["a", "a-b", "a0", "é"], k=rng.randrange(4))) + f"/{n % 9}.txt" for n in range(80)}
+    expected = sorted(str(write(name, f"tree{'/' * (name[0] != '/')}{name}")) for name in names)
+    by_name = list_files(expected, "", None)
+    assert [(file.path, file.size) for file in by_name] == [(path, os.path.getsize(path)) for path in expected]
+    for paths in ("tree", "./tree//**/*.txt", tmp_path / "tree/**"):
+        assert list_files(paths, "", None) == by_name
+    assert gc.isenabled()
+
+
+def test_a_broken_link_among_many_files_is_named():
+    os.symlink("absent", "d/link.txt")
+    for paths in ("d", "d/*.txt"):
+        with pytest.raises(ds.errors.NotFound, match=r"/d/link\.txt does not exist, or is a link"):
+            ds.Dataset.from_text(paths)
+
+
+@pytest.mark.parametrize("paths", ["d", "d/*.txt"])
+def test_a_long_listing_shows_its_progress_on_a_terminal(monkeypatch, capsys, paths):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    list_files(paths, "", None)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    list_files(paths, "", None)
+    assert "dataservice: listing " in capsys.readouterr().err

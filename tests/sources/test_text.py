@@ -174,11 +174,10 @@ def test_each_file_has_its_own_header_unless_names_are_given(write):
     assert [row["x"] for row in ds.Dataset.from_csv(paths, names=["x", "y"])] == ["a", "1", "b", "4"]
 
 
-def test_units_and_totals_are_data_until_they_are_skipped(write):
-    path = write("item,price\n,EUR\ntea,2\nTotal,2\n")
-    assert [row["price"] for row in ds.Dataset.from_csv(path)] == ["EUR", "2", "2"]
+def test_units_and_totals_can_be_left_out_with_skip_lines_and_a_filter(write):
+    path = write("item,price\n,EUR\ntea,2\nrice,3\nTotal,5\n")
     rows = ds.Dataset.from_csv(path, names=["item", "price"], skip_lines=2).filter(lambda row: row["item"] != "Total")
-    assert list(rows) == [{"item": "tea", "price": "2"}]
+    assert [row["item"] for row in rows] == ["tea", "rice"]
 
 
 def test_a_repeated_name_is_refused(write):

@@ -83,3 +83,26 @@ def test_random_damage_gives_the_same_by_index_and_as_a_stream(write):
             data[rng.randrange(len(data) // 512) * 512 + rng.randrange(12)] = rng.choice(b"\0 19=-")
         indexed, streamed = (ds.Dataset.from_webdataset(write(one)) for one in (data, gzip.compress(data)))
         assert list(indexed.ignore_errors()) == list(streamed.ignore_errors())
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("seed", range(4))
+def test_members_out_of_order_are_refused_before_any_sample(write, pack, seed):
+    names = [f"{number}.{field}" for field in ("jpg", "cls") for number in range(30)]
+    if seed:
+        random.Random(seed).shuffle(names)
+    paths = [write(pack(tar(members(SAMPLES)))), write(pack(tar((name, b"?") for name in names)))]
+    with pytest.raises(ds.errors.InvalidArgument, match=rf"{paths[1]}, offset \d+: .* not adjacent.* tar --sort=name"):
+        ds.Dataset.from_webdataset(paths)
+
+
+def test_a_member_that_was_appended_is_an_error_that_cannot_be_skipped(write):
+    data = tar([*members(SAMPLES), ("9.cls", b"9"), ("0.json", b"{}")])
+    with pytest.raises(ds.errors.InvalidArgument, match="the sample '0' are not adjacent"):
+        ds.Dataset.from_webdataset(write(data))
+    with pytest.raises(ds.errors.InvalidArgument, match="the sample '0' are not adjacent"):
+        list(ds.Dataset.from_webdataset(write(gzip.compress(data))).ignore_errors())
+
+
+def test_a_key_may_come_again_as_another_whole_sample(write):
+    assert list(ds.Dataset.from_webdataset(write(tar(members(SAMPLES * 2))))) == SAMPLES * 2
