@@ -26,7 +26,9 @@ _REMEMBERED_KEYS = 200_000
 _ALIKE_SAMPLES = 4
 """So many samples in a row with the same two or more fields show that a file is in order."""
 _INSPECTED_LOCAL_BYTES = 128 << 20
-_INSPECTED_REMOTE_BYTES = 2 << 20
+_INSPECTED_REMOTE_BYTES = 32 << 20
+_INSPECTED_REMOTE_UNIFORM_BYTES = 2 << 20
+"""While all samples have the same one field. That is common in sound files, whose first batch should not wait."""
 
 
 def source(paths: Paths, storage_options: StorageOptions) -> Step:
@@ -57,8 +59,9 @@ class WebDataset(record_format.Format):
         def check_start(file: File) -> None:
             nonlocal budget
             if budget > 0:
+                uniform_limit = _INSPECTED_REMOTE_UNIFORM_BYTES if files.remote else budget
                 with inspection.opened(self, file, files) as opened:
-                    budget -= _check_first_samples(opened.contents, file.name, budget)
+                    budget -= _check_first_samples(opened.contents, file.name, budget, uniform_limit)
 
         inspection.look_at_some(files, check_start, remote_files=1)
         return ""
@@ -125,18 +128,22 @@ class _OrderCheck:
             self._fields[run.key] = tuple(map(sys.intern, run.fields))
 
 
-def _check_first_samples(data: Window, name: str, limit: int) -> int:
-    """Checks the order until the samples look whole, or up to `limit`. Returns how many bytes that took."""
+def _check_first_samples(data: Window, name: str, limit: int, uniform_limit: int) -> int:
+    """Checks the order until the samples look whole, and returns how many bytes that took.
+
+    It stops at `limit`, or at `uniform_limit` if all samples have had the same fields.
+    """
     check = _OrderCheck(name)
     usual: set[str] = set()
     alike = 0
     reached = 0
-    for run in _samples(data):
+    for count, run in enumerate(_samples(data), 1):
         check.note(run)
         alike = alike + 1 if run.fields == usual else 1
         usual = run.fields
         reached = run.stop
-        if reached >= limit or (alike >= _ALIKE_SAMPLES and len(usual) > 1):
+        look_whole = alike >= _ALIKE_SAMPLES and len(usual) > 1
+        if look_whole or reached >= (uniform_limit if alike == count else limit):
             break
         data.release(reached)
     return reached

@@ -106,3 +106,12 @@ def test_a_member_that_was_appended_is_an_error_that_cannot_be_skipped(write):
 
 def test_a_key_may_come_again_as_another_whole_sample(write):
     assert list(ds.Dataset.from_webdataset(write(tar(members(SAMPLES * 2))))) == SAMPLES * 2
+
+
+def test_remote_members_out_of_order_are_refused_before_any_sample(tmp_path):
+    names = [f"{number}.{('jpg', 'cls')[(number + half) % 2]}" for half in range(2) for number in range(30)]
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    memory.pipe(f"{tmp_path}/a.tar", tar((name, bytes(100_000)) for name in names))
+    with pytest.raises(ds.errors.InvalidArgument, match="the sample '0' are not adjacent"):
+        ds.Dataset.from_webdataset(f"memory://{tmp_path}/a.tar")
+    memory.rm(f"{tmp_path}/a.tar")
