@@ -50,8 +50,8 @@ def _index_files(given: Paths, storage_options: StorageOptions) -> list[File]:
     found: list[paths.Match] = []
     for path in paths.each_given(given):
         is_web_folder = isinstance(path, str) and path.startswith(("http://", "https://")) and ".json" not in path
-        if is_web_folder and not glob.has_magic(path):  # a web server may not list folders
-            found += paths.matches(f"{path.rstrip('/')}/{_INDEX}", storage_options)
+        if is_web_folder and not glob.has_magic(str(path)):  # a web server may not list folders
+            found += paths.matches(f"{str(path).rstrip('/')}/{_INDEX}", storage_options)
         else:
             matches = paths.matches(path, storage_options)
             found += [match for match in matches if isinstance(match, str)] or matches
@@ -72,7 +72,8 @@ def _index_in(folder: str, storage_options: StorageOptions) -> File:
 def _file_at(path: str, storage_options: StorageOptions) -> File | None:
     with contextlib.suppress(NotFound):
         match, *_ = paths.matches(path, storage_options)
-        return match if isinstance(match, File) else None
+        if isinstance(match, File) and (match.path == path or not glob.has_magic(path)):  # it is a name, not a glob
+            return match
     return None
 
 

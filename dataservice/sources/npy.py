@@ -320,7 +320,8 @@ class IndexedArrays(CountedFiles):
     def shard_ranges(self, shard: int) -> list[ByteRanges]:
         arrays = self._layouts[shard].values()
         starts = np.array([array.offset for array in arrays], np.int64)
-        return [ByteRanges(shard, starts, starts + [array.shape[0] * array.row_bytes for array in arrays])]
+        sizes = np.array([array.shape[0] * array.row_bytes for array in arrays], np.int64)
+        return [ByteRanges(shard, starts, starts + sizes)]
 
     def read_file(self, number: int, rows: Positions) -> Iterator[Any]:
         with storage.open_file(self.files[number], self.files) as stored:

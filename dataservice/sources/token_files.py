@@ -83,7 +83,8 @@ def _pairs(listed: list[File], storage_options: StorageOptions) -> list[tuple[Fi
         name = _without_query(file).rpartition(".")[0] + suffix
         if name not in by_name and file.path == _without_query(file):  # a signature holds for one file only
             with contextlib.suppress(NotFound):
-                return list_files(name, _USUAL_NAME, storage_options)[0]
+                matches = list_files(name, _USUAL_NAME, storage_options)  # the name may look like a glob
+                return next((match for match in matches if match.path == name), None)
         return by_name.get(name)
 
     def pair(file: File) -> tuple[File, File | None] | None:

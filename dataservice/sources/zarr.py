@@ -12,7 +12,7 @@ from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
-from dataservice.errors import DataLoss, FailedPrecondition, InvalidArgument
+from dataservice.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 from dataservice.redaction import without_signature
 from dataservice.sources import chunked, decoded, extras, paths, zarr_store
 from dataservice.sources.chunked import ChunkedRows, Column
@@ -49,7 +49,7 @@ class _Array(NamedTuple):
 def source(stores: Paths, columns: Iterable[str] | None, storage_options: StorageOptions) -> Step:
     names = distinct_names("columns", columns)
     extras.require("zarr", _NAME)
-    roots = [_folder(match) for match in paths.matches(stores, storage_options)]
+    roots = [_folder(match) for match in _matches(stores, storage_options)]
     chosen = in_threads(lambda root: _chosen_arrays(root, names, storage_options), roots)
     listed = [file for arrays in chosen for _, own in arrays.values() for file in own]
     files = Files(listed, storage_options)
@@ -66,6 +66,15 @@ def source(stores: Paths, columns: Iterable[str] | None, storage_options: Storag
         tables.append(table)
     reader = ZarrRows(files, tables, [without_signature(root) for root in roots], places)
     return steps.indexed(_NAME, reader, len(files), listing(listed, chunked.listed_layout(tables)))
+
+
+def _matches(stores: Paths, storage_options: StorageOptions) -> list[paths.Match]:
+    try:
+        return paths.matches(stores, storage_options)
+    except NotFound as error:
+        if not str(error).startswith("http"):
+            raise
+        raise NotFound(f"{error}, or its server cannot list folders. Use the store's own URL, as in s3://") from None
 
 
 def _folder(match: paths.Match) -> str:
@@ -127,7 +136,7 @@ def _open(folder: str, files: Files, numbers: range) -> Any:
     shown = without_signature(folder)
     store = ListedStore(files, numbers, folder)
     if zarr.__version__.startswith("2.") and ".zarray" not in store:
-        raise FailedPrecondition(f"{shown} has Zarr's format 3, here and on every worker. Run: pip install 'zarr>=3'")
+        raise FailedPrecondition(f"{shown} has format 3, which needs zarr 3 here and on every worker. Upgrade zarr")
     for file in filter(None, map(store.find, _METADATA)):
         document = _read_metadata(file, files)
         if _names_pickle([document.get(field) for field in _CODEC_FIELDS]):

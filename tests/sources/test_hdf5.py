@@ -14,6 +14,7 @@ from support.indexed_checks import (
 
 import dataservice as ds
 from dataservice.sources import decoded, hdf5
+from dataservice.sources.cache import blocks
 
 h5py = pytest.importorskip("h5py")
 
@@ -36,12 +37,13 @@ def written(path, layout="tiles", **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("options", [{}, {"libver": "latest", "userblock_size": 512}], ids=["default", "latest"])
-def test_each_layout_is_read_here_and_from_a_store(tmp_path, layout, options):
+def test_each_layout_is_read_here_and_from_a_store(tmp_path, monkeypatch, layout, options):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 32 << 10)
     dataset = ds.Dataset.from_hdf5([written(tmp_path / "a.h5", layout, **options)] * 2)
     check_elements(dataset, ROWS * 2)
     with CountingStore(tmp_path) as store:
         check_same_sequences(ds.Dataset.from_hdf5([f"{store.url}/a.h5"] * 2), dataset)
-        assert store.take_bytes_sent() < 1.5 * (tmp_path / "a.h5").stat().st_size + (1 << 20)
+        assert store.take_bytes_sent() < 1.3 * (tmp_path / "a.h5").stat().st_size
 
 
 @pytest.mark.parametrize("chunks", [None, (2,)])

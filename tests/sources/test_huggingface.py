@@ -76,6 +76,9 @@ SHARDS = """
         readers = ds.Dataset.from_huggingface(files.map(lambda row: {"reader": os.getpid()}))
         rows = list(readers.distribute(cluster, timeout=90))
         assert [row["n"] for row in rows] == list(range(100)) and os.getpid() not in {row["reader"] for row in rows}
+        stored = ds.Dataset.from_huggingface(files).snapshot("snapshot")
+        assert list(stored.distribute(cluster, timeout=90)) == list(files)
+        assert sorted(row["n"] for row in stored.shuffle(10)) == list(range(100))
 
         # The first release read a stream as one shard, and saved these states after 7 batches.
         stream = ds.Dataset.from_huggingface(table)

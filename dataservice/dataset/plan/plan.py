@@ -10,7 +10,7 @@ from dataservice.dataset.plan.stage import BoundaryWithOwnStage, Stage
 from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.dataset.steps.boundary import Boundary, Spread
 from dataservice.dataset.steps.file_order import InterleaveIndexedFiles
-from dataservice.dataset.steps.files import StreamFiles, reads_huggingface_shards, with_whole_huggingface_streams
+from dataservice.dataset.steps.files import StreamFiles, as_one_huggingface_shard, reads_huggingface_shards
 from dataservice.dataset.steps.index import DeclareLength, Shuffle
 from dataservice.dataset.steps.merge import Repeat
 from dataservice.dataset.steps.mix import Mix
@@ -291,7 +291,7 @@ def in_version_1(step: Step) -> Step:
     if isinstance(step, Revised):
         return Plan.from_outline(step.former, step.code).steps[-1]
     if reads_huggingface_shards(step):
-        return with_whole_huggingface_streams(step)
+        return as_one_huggingface_shard(step)
     inputs = tuple(map(in_version_1, step.inputs))
     if isinstance(step, (InterleaveIndexedFiles, Spread)):
         return inputs[0]

@@ -23,7 +23,6 @@ from dataservice.dataset.snapshot.split_file import FORMAT
 from dataservice.dataset.snapshot.staged import AsEpochZero, StagedSnapshot, StoredBoundary, frozen
 from dataservice.dataset.snapshot.store import Store, with_checksum
 from dataservice.dataset.steps.boundary import Boundary
-from dataservice.dataset.steps.files import with_whole_huggingface_streams
 from dataservice.dataset.steps.revised import Revised
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
@@ -73,7 +72,6 @@ def snapshot_after(step: Step, options: Options, path: Any, version: Any) -> Ste
     if step.length == ENDLESS:
         raise InvalidArgument("an endless dataset cannot be stored. Write snapshot(path).repeat(), or take(n) first")
     step = with_seeds_of_streams(step)
-    step = with_whole_huggingface_streams(step, keeps_shuffled=True)  # so that stored snapshots keep their keys
     snapshot = _snapshot(step, options, folder, version)
     former = in_version_1(step)
     return snapshot if former is step else revised(snapshot, _snapshot(former, options, folder, version))

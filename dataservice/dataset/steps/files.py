@@ -303,15 +303,14 @@ def reads_huggingface_shards(step: Step) -> bool:
     return type(step) is Interleave and step.shards > 1 and isinstance(step.input.input, StreamHuggingFace)
 
 
-def with_whole_huggingface_streams(step: Step, keeps_shuffled: bool = False) -> Step:
-    """The same steps, with each Hugging Face stream as one shard. That changes the order only before a shuffle."""
-    if isinstance(step, Interleave) and reads_huggingface_shards(step) and not (keeps_shuffled and step.shuffled):
-        stream = step.input.input
-        code = stream.code and ([stream.code[1].dataset], iter)
-        boundary = replace(step.input, inputs=(replace(stream, code=code, shards=1),))
-        return replace(step, inputs=(boundary,), shards=1)
-    inputs = tuple(with_whole_huggingface_streams(source, keeps_shuffled) for source in step.inputs)
-    return step if inputs == step.inputs else replace(step, inputs=inputs)
+def as_one_huggingface_shard(step: Step) -> Step:
+    """What a step that `reads_huggingface_shards` was in sequence version 1."""
+    stream = step.input.input
+    assert isinstance(step, Interleave)
+    assert isinstance(stream, StreamHuggingFace)
+    code = stream.code and ([stream.code[1].dataset], iter)
+    boundary = replace(step.input, inputs=(replace(stream, code=code, shards=1),))
+    return replace(step, inputs=(boundary,), shards=1)
 
 
 def may_get_index(reader: Any) -> bool:
