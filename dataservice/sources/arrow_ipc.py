@@ -11,7 +11,6 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
@@ -26,7 +25,7 @@ from dataservice.sources.progress import Progress
 from dataservice.sources.seekable import Seekable
 from dataservice.sources.source_file import in_threads
 from dataservice.sources.table_layout import Layout, Survey
-from dataservice.sources.table_reader import Fetched, is_damage, validate
+from dataservice.sources.table_reader import is_damage, validate
 from dataservice.sources.table_shards import Decoded, ShardedTable
 
 SHARD_BYTES = 64 << 20
@@ -250,11 +249,10 @@ class ArrowFiles(ShardedTable):
     def prepared_bytes(self, shard: int) -> int:
         return 0 if self._is_mapped else super().prepared_bytes(shard)
 
-    def fetch(self, rows: Positions) -> Fetched:
-        batch, damage = super().fetch(rows)
-        if self._is_mapped and batch is not None:
-            batch = table_layout.converted(batch, self.layout.schema, "a file")
-        return Fetched(batch, damage)
+    def in_layout(self, batch: Any) -> Any:
+        if self._is_mapped:
+            return table_layout.converted(batch, self.layout.schema, "a file")
+        return super().in_layout(batch)
 
 
 def _have_same_columns(scans: list[_Scan], names: list[str]) -> bool:

@@ -143,14 +143,14 @@ def nulls_of(array: Any) -> NDArray[np.bool_]:
     return ~bits_of(array.buffers()[0], array) if array.null_count else np.zeros(len(array), bool)
 
 
-def _validity(nulls: NDArray[np.bool_] | None) -> Any:
+def validity(nulls: NDArray[np.bool_] | None) -> Any:
     return pa.py_buffer(np.packbits(~nulls, bitorder="little")) if nulls is not None and nulls.any() else None
 
 
 def indices(numbers: NDArray[np.int64], nulls: NDArray[np.bool_] | None = None) -> Any:
     """An argument for `take`. `pa.array` would import pandas in every executor."""
     data = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(numbers), [_validity(nulls), data])
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [validity(nulls), data])
 
 
 def split_lists(array: Any) -> tuple[Any, NDArray[np.int64]]:
@@ -191,14 +191,14 @@ def spread(items: Any, nulls: NDArray[np.bool_], size: int) -> Any:
 
 def join_lists(kind: Any, items: Any, offsets: NDArray[np.int64], nulls: NDArray[np.bool_] | None) -> Any:
     """The inverse of `split_lists`, for a plain list or map. For lists of a fixed size, `items` must be spread."""
-    buffers = [_validity(nulls)]
+    buffers = [validity(nulls)]
     if not pa.types.is_fixed_size_list(kind):
         buffers.append(pa.py_buffer(offsets.astype(np.int32 if pa.types.is_map(kind) else np.int64, copy=False)))
     return pa.Array.from_buffers(kind, len(offsets) - 1, buffers, children=[items])
 
 
 def join_fields(kind: Any, parts: list[Any], nulls: NDArray[np.bool_]) -> Any:
-    return pa.Array.from_buffers(kind, len(nulls), [_validity(nulls)], children=parts)
+    return pa.Array.from_buffers(kind, len(nulls), [validity(nulls)], children=parts)
 
 
 def all_null(count: int, kind: Any) -> Any:
@@ -247,5 +247,5 @@ def _convert_tensors(array: Any, kind: Any) -> Any:
         items = split_lists(items)[0]
     nulls = nulls_of(array)
     items = spread(convert(items, kind.value_type), nulls, math.prod(kind.shape))
-    stored = pa.Array.from_buffers(kind.storage_type, len(array), [_validity(nulls)], children=[items])
+    stored = pa.Array.from_buffers(kind.storage_type, len(array), [validity(nulls)], children=[items])
     return pa.ExtensionArray.from_storage(kind, stored)

@@ -7,7 +7,7 @@ import numpy as np
 
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow_types, table_layout
+from dataservice.sources import arrow_types, packed_lists, table_layout
 from dataservice.sources.arrow_types import pa
 from dataservice.sources.fill_null import Fills
 from dataservice.sources.table_layout import Layout, Survey
@@ -22,15 +22,15 @@ class MemoryTable(TableReader):
         table = _from_pandas(given) if is_pandas else pa.table(given)
         schema = table_layout.plain_schema(table.schema, None, _PLACE)
         pieces = [table_layout.converted(piece, schema, _PLACE) for piece in table.to_batches() if len(piece)]
-        self._batch = joined(pieces) if pieces else None
+        self._batch = packed_lists.pack(joined(pieces)) if pieces else None
         survey = Survey()
-        if pieces:
-            survey.look_at_batch(self._batch)
+        for piece in pieces:
+            survey.look_at_batch(piece)
         super().__init__("from_arrays", Layout(schema, survey, Fills(fill_null, schema)), len(table), table.nbytes)
 
     def fetch(self, rows: Positions) -> Fetched:
         assert self._batch is not None
-        return Fetched(self._batch.take(arrow_types.indices(rows)), {})
+        return Fetched(packed_lists.unpack(self._batch.take(arrow_types.indices(rows)), self.layout.schema), {})
 
 
 def _from_pandas(frame: Any) -> Any:

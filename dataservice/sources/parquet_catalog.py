@@ -75,7 +75,10 @@ class _FileFacts:
             return
         decoded_bytes = 1
         for name, leaves in self.schema.leaves.items():
-            for leaf, chunk in zip(leaves, map(about.column, footer.leaves[name]), strict=True):
+            for leaf, column in zip(leaves, footer.leaves[name], strict=True):
+                chunk = about.column(column)
+                if chunk.physical_type != footer.physical_types[column]:  # its statistics would abort the process
+                    raise DataLoss(f"column {name!r} has another type in row group {number}")
                 size = max(chunk.total_uncompressed_size, chunk.num_values * leaf.value_bytes)
                 decoded_bytes += size + _OFFSET_BYTES * about.num_rows * (leaf.lists + (not leaf.is_number))
                 self.column_bytes[name] += size
@@ -188,9 +191,7 @@ class Catalog:
             plain = table_layout.plain_schema(stored, filter(self._is_read, dict.fromkeys(stored.names)), place)
             leaves = {field.name: _leaves(field.type, (field.name,)) for field in plain}
             former = [arrow_types.plain_type(stored.field(name), reads_extensions=False) for name in plain.names]
-            physical = {
-                footer.metadata.schema.column(leaf).physical_type for name in leaves for leaf in footer.leaves[name]
-            }
+            physical = {footer.physical_types[leaf] for name in leaves for leaf in footer.leaves[name]}
             gains_types = former != plain.types or (footer.int96_unit is not None and "INT96" in physical)
             self._schemas.setdefault(key, _FileSchema(place, stored.names, plain, leaves, gains_types))
         return self._schemas[key]
@@ -200,14 +201,15 @@ class Catalog:
         name = self.files[number].name
         facts = _FileFacts(self._schema_of(footer, name))
         groups: Sequence[int] = range(footer.metadata.num_row_groups)
-        if self._filter is not None and footer.int96_unit is None:
-            schema = self._with_partitions(facts.schema)
-            known = self._partition_values(number, facts.schema)
-            groups = self._filter.possible_groups(pa.py_buffer(footer.tail), len(groups), schema, known)
         try:
+            footer.check_chunks(facts.schema.plain.names)
+            if self._filter is not None and footer.int96_unit is None:
+                schema = self._with_partitions(facts.schema)
+                known = self._partition_values(number, facts.schema)
+                groups = self._filter.possible_groups(pa.py_buffer(footer.tail), len(groups), schema, known)
             for group in groups:
                 facts.add_group(footer, number, group)
-        except (DataLoss, LookupError, OSError, ValueError) as error:
+        except (DataLoss, LookupError, OSError, ValueError, pa.ArrowException) as error:
             raise DataLoss(f"{name} has a damaged footer ({error})") from None
         return facts
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataservice.errors import DataLoss
-from dataservice.sources import parquet_ranges, table_layout
+from dataservice.sources import table_layout
 from dataservice.sources.arrow_types import pa
 from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.parquet_files import ParquetFiles
@@ -68,10 +68,13 @@ class GroupDecoder:
         return _in_batches(blocks, size)
 
     def count(self, number: int, group: int) -> int:
-        """The rows that pass the filter."""
+        """The rows that pass the filter. If damage hides that, all rows, so that the read reports it in its place."""
         assert self.row_filter is not None
         blocks = self._blocks(number, group, self.tested, _COUNTED_ROWS, threads=False, keeps_bytes=True)
-        return sum(len(self.row_filter.passing(block)) for block in blocks)
+        try:
+            return sum(len(self.row_filter.passing(block)) for block in blocks)
+        except DataLoss:
+            return int(self.files.footer(number).metadata.row_group(group).num_rows)
 
     def _blocks(
         self, number: int, group: int, schema: Any, size: int, threads: bool, keeps_bytes: bool
@@ -97,7 +100,8 @@ class GroupDecoder:
                     raise
                 if local:
                     local.check()
-                place = f"{name}, row group {group} at offset {parquet_ranges.span_of(about.column(0))[0]}"
+                offset = min(footer.spans(group, stored), default=(0, 0))[0]
+                place = f"{name}, row group {group} at offset {offset}"
                 raise DataLoss(f"{place}: it is damaged, and unreadable from its row {row} on ({error})") from None
 
     def _with_partitions(self, block: Any, count: int, number: int, schema: Any) -> Any:

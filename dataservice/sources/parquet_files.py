@@ -38,6 +38,14 @@ def count_leaves(kind: Any) -> int:
     return sum(count_leaves(kind.field(number).type) for number in range(kind.num_fields)) or 1
 
 
+class _NoBytes:
+    was_asked = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.was_asked = True
+        return b""
+
+
 class Footer:
     """What the end of a file says.
 
@@ -52,7 +60,8 @@ class Footer:
         self.is_wrapped = is_wrapped
         self.metadata = pq.read_metadata(pa.BufferReader(tail))
         stored = self.metadata.schema
-        has_int96 = any(stored.column(leaf).physical_type == "INT96" for leaf in range(len(stored)))
+        self.physical_types = [stored.column(leaf).physical_type for leaf in range(len(stored))]
+        has_int96 = "INT96" in self.physical_types
         self.int96_unit = "us" if has_int96 and widens_int96 and not self._was_written_in_nanoseconds() else None
         self.schema = self.reader(pa.BufferReader(tail), 0).schema_arrow
         self.pieces: dict[bool, list[Span]] = {}
@@ -86,6 +95,20 @@ class Footer:
             found[field.name] = range(first, first + count_leaves(field.type))
             first = found[field.name].stop
         return found
+
+    def check_chunks(self, names: list[str]) -> None:
+        """Raises if the description of one of these columns is damaged, in any row group.
+
+        Asked for such a description directly, pyarrow aborts the process. It raises only when it plans a read. So it
+        is made to plan one, which is stopped at the first byte.
+        """
+        data = _NoBytes()
+        reader = pq.ParquetFile(Seekable(data, 2**62), metadata=self.metadata, pre_buffer=True)
+        try:
+            next(reader.iter_batches(1, columns=names, use_threads=False), None)
+        except Exception:
+            if not data.was_asked:
+                raise
 
     def spans(self, group: int, names: Collection[str]) -> list[Span]:
         about = self.metadata.row_group(group)

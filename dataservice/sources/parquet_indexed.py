@@ -96,7 +96,7 @@ class IndexedBatches(Planned):
         decoded = self._rows.shard(shard)
         if stop > sum(map(len, decoded.pieces)):
             return Failure(DataLoss(decoded.damage), "")
-        return self._rows.layout.columns(decoded.pieces[0].slice(start, stop - start))
+        return self._rows.layout.columns(self._rows.in_layout(decoded.pieces[0].slice(start, stop - start)))
 
     def path_of(self, position: int) -> str:
         return self._rows.path_of(self._rows.edges[self.edges.searchsorted(position, "right") - 1])

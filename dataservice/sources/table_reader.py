@@ -1,5 +1,6 @@
 """Gives rows, and whole batches, from any table that can fetch its rows by index as Arrow arrays."""
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.columns import BulkTable
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import arrow_types, table_batches
+from dataservice.sources import arrow_types, packed_lists, table_batches
 from dataservice.sources.arrow_types import pa
 from dataservice.sources.positions import elements_per_read
 from dataservice.sources.table_layout import Layout
@@ -81,9 +82,15 @@ class Gatherer:
         else:
             self._parts += [piece.slice(row, 1) for row in rows.tolist()]
 
-    def in_order(self, places: Positions) -> Any:
+    def in_order(self, places: Positions, schema: Any) -> Any:
         """One record batch, given the place that each collected row should have. None if there are no rows."""
-        return joined(self._parts).take(arrow_types.indices(np.argsort(places))) if self._parts else None
+        if not self._parts:
+            return None
+        try:
+            together = joined(self._parts)
+        except pa.ArrowInvalid:  # only some shards have packed their lists
+            together = joined([packed_lists.unpack(part, schema) for part in self._parts])
+        return together.take(arrow_types.indices(np.argsort(places)))
 
 
 class TableReader(BulkTable):
@@ -125,9 +132,17 @@ class TableReader(BulkTable):
 
     def batches(self, rows: Positions, sizes: Sequence[int]) -> Iterator[Any]:
         edges = [0, *itertools.accumulate(sizes)]
-        together = max(1, self._rows_per_gather // max(sizes, default=1))
-        for first in range(0, len(sizes), together):
-            yield from self._batches_between(rows, edges[first : first + together + 1])
+        first = 0
+        while first < len(sizes):
+            start = edges[first]
+            stop = start + self.count_due(rows[start : start + self._rows_per_gather])
+            last = max(first + 1, bisect.bisect_right(edges, stop) - 1)
+            yield from self._batches_between(rows, edges[first : last + 1])
+            first = last
+
+    def count_due(self, rows: Positions) -> int:
+        """How many of these rows, from the first on, may be fetched now."""
+        return len(rows)
 
     def _batches_between(self, rows: Positions, edges: list[int]) -> Iterator[Any]:
         """A fault costs only the batch that it lies in."""

@@ -1,6 +1,7 @@
 """The base of the indexed readers whose shards are Arrow record batches, which a machine decodes once.
 
-A decoded shard is an entry of the host cache, in Arrow's stream format. Each process maps the entries that it reads.
+A decoded shard is an entry of the host cache, in Arrow's stream format and with its lists packed. Each process maps
+the entries that it reads.
 A damaged shard is never stored: each process keeps the rows before the damage in its own memory.
 """
 
@@ -18,7 +19,7 @@ from dataservice import linux
 from dataservice._native import routing
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.steps.files import ShardWindow
-from dataservice.sources import storage, table_reader
+from dataservice.sources import packed_lists, storage, table_reader
 from dataservice.sources.arrow_types import pa
 from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.planner import Planned
@@ -168,7 +169,20 @@ class ShardedTable(TableReader, Planned):
                 damage |= dict.fromkeys(order[sound_stop:stop].tolist(), decoded.damage)
             gatherer.add(decoded.pieces, edges, start, sound_stop)
         is_sound = ~np.isin(order, list(damage)) if damage else slice(None)
-        return Fetched(gatherer.in_order(order[is_sound]), damage)
+        batch = gatherer.in_order(order[is_sound], self.layout.schema)
+        return Fetched(None if batch is None else self.in_layout(batch), damage)
+
+    def count_due(self, rows: Positions) -> int:
+        """Under `shuffle(shards=n)`, later windows must wait for the planner, which makes room for them."""
+        window = self._open.windows[1]
+        if not window or not len(rows):
+            return len(rows)
+        is_in_window = np.isin(routing.find(self.edges, rows)[0], window)
+        return int(is_in_window.argmin()) or len(rows)
+
+    def in_layout(self, batch: Any) -> Any:
+        """Gives rows from the pieces of `load` the layout's schema."""
+        return packed_lists.unpack(batch, self.layout.schema)
 
     def shard(self, shard: int) -> Decoded:
         """Its memory cannot be written."""
@@ -211,9 +225,11 @@ class ShardedTable(TableReader, Planned):
     def _serialized(self, shard: int) -> memoryview:
         decoded = self.decode(shard)
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self.layout.schema) as writer:
-            if decoded.pieces:
-                writer.write_batch(table_reader.joined(decoded.pieces))
+        if not decoded.pieces:
+            raise _DamagedError(decoded)
+        batch = packed_lists.pack(table_reader.joined(decoded.pieces))
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
         stored = memoryview(sink.getvalue())
         if decoded.damage:
             pieces = list(pa.ipc.open_stream(pa.py_buffer(stored.toreadonly())))
