@@ -218,11 +218,12 @@ def test_a_failed_read_shows_no_secret(web, marker, caplog, source, status, kind
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("status", [403, 404])
-def test_an_error_from_a_worker_shows_no_secret(web, marker, cluster, source, status):
+def test_an_error_from_a_worker_shows_no_secret(web, marker, cluster, monkeypatch, source, status):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", "0")
     dataset = source(web)
     web.status_of_reads = status  # the check before the epoch passes
     with pytest.raises(errors.FailedPrecondition, match=r"a\.txt") as caught, dataset.distribute(cluster) as loader:
-        list(loader)
+        next(iter(loader))  # list() would ask for the length, which reads the file in this process
     assert "on a worker" in str(caught.value.__cause__)
     assert marker not in everything_in(caught.value)
 

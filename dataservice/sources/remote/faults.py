@@ -118,6 +118,8 @@ def _translate(error: Exception, url: str, storage_options: StorageOptions, verb
     description = describe(error, url, storage_options)
     if isinstance(error, TypeError):
         return TypeError(f"{name} cannot be {verb} ({description}). Check storage_options")
+    if type(error).__name__.lower().startswith("invalidurl"):  # http.client and aiohttp each have such a class
+        return FailedPrecondition(f"{name} is not a valid URL ({description})")
     if isinstance(error, NotImplementedError):
         return FailedPrecondition(f"{name} cannot be {verb} by its driver ({description})")
     return Unavailable(description)

@@ -1,8 +1,9 @@
 """What the rest of the package needs from a store, and how any fsspec driver provides it."""
 
 import datetime
+import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from dataservice import redaction
@@ -105,7 +106,13 @@ class Store:
         return connect(self._url, self.storage_options)
 
     def path_of(self, url: str) -> str:
-        return str(self.filesystem._strip_protocol(url))
+        return self._strip_protocol(url)
+
+    @functools.cached_property
+    def _strip_protocol(self) -> Callable[[str], str]:
+        """Kept, because finding the driver's instance for each of a million files is slow."""
+        strip: Callable[[str], str] = self.filesystem._strip_protocol
+        return strip
 
     def info(self, url: str) -> Details:
         """As the store has it now."""
