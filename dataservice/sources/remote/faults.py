@@ -32,6 +32,7 @@ _ABSENT_STATUSES = (404, 410)
 _REFUSING_STATUSES = (401, 402, 403, 405, 407, 451, 501)
 _REFUSING_TYPES = re.compile("Credentials|Authentication|CertVerification|CertificateError")
 _REFUSING_TEXTS = ("Forbidden", "Bucket is requester pays")  # gcsfs raises plain errors that start with these
+_INVALID_URL = re.compile("InvalidURL|ValueError: Invalid URL", re.IGNORECASE)  # as http.client and aiohttp say it
 _MIN_HIDDEN_LENGTH = 4
 
 _Result = TypeVar("_Result")
@@ -118,7 +119,7 @@ def _translate(error: Exception, url: str, storage_options: StorageOptions, verb
     description = describe(error, url, storage_options)
     if isinstance(error, TypeError):
         return TypeError(f"{name} cannot be {verb} ({description}). Check storage_options")
-    if type(error).__name__.lower().startswith("invalidurl"):  # http.client and aiohttp each have such a class
+    if _INVALID_URL.match(description):
         return FailedPrecondition(f"{name} is not a valid URL ({description})")
     if isinstance(error, NotImplementedError):
         return FailedPrecondition(f"{name} cannot be {verb} by its driver ({description})")
