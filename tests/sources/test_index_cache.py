@@ -5,9 +5,14 @@ import zlib
 import pytest
 
 import dataservice as ds
-from dataservice.sources import index_cache, text
+from dataservice.sources import index_cache, record_index, text
 
 LINES = ["one", "two"]
+
+
+@pytest.fixture(autouse=True)
+def index_small_files(monkeypatch):
+    monkeypatch.setattr(record_index, "SMALL_FILE_BYTES", 0)
 
 
 @pytest.fixture
@@ -26,7 +31,7 @@ def test_version_1_has_this_layout_outside_the_datas_folder(path, cache):
 
 def test_a_cached_index_spares_the_scan(path, monkeypatch):
     ds.Dataset.from_text(path)
-    monkeypatch.delattr(text.Lines, "cut")
+    monkeypatch.setattr(text.Lines, "cut", lambda *_: (pytest.fail("the file was scanned") for _ in [0]))
     assert list(ds.Dataset.from_text(path)) == LINES
 
 

@@ -69,7 +69,7 @@ def _check_whole_shuffle(step: Step) -> None:
     source, one_each = _source_of_order(step)
     if isinstance(source, InterleaveFiles) and hasattr(source.reader, "unpacked") and step.counted and one_each:
         raise InvalidArgument(
-            "shuffle() without a buffer_size needs every element by its index, and these files are a stream, as "
+            "shuffle() without a buffer_size needs every element by its index, and this source is a stream, as "
             "compressed files and their snapshots are. Write shuffle(10_000), which mixes the files and then each "
             "10,000 elements. Or write shuffle(shards=16) after the source, which mixes 16 whole files at a time"
         )
