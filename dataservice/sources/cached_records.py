@@ -11,8 +11,7 @@ from dataservice._native import routing
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.errors import DataLoss
 from dataservice.sources import compression, index_cache, record_format, storage
-from dataservice.sources.cache import planner
-from dataservice.sources.cache.planner import ByteRanges
+from dataservice.sources.cache.byte_ranges import ByteRanges, fetch_start
 from dataservice.sources.cache.unpacked_file import UnpackedFile
 from dataservice.sources.files import Files
 from dataservice.sources.index_cache import Spans
@@ -207,6 +206,6 @@ class CachedRecords(CountedFiles):
 
     def prepare_shard(self, shard: int) -> None:
         if self._unpacked_bytes[shard] == _PLAIN:
-            planner.fetch_start(self.files, shard, int(self.files.sizes[shard]))
+            fetch_start(self.files, shard, int(self.files.sizes[shard]))
         else:
             self._unpacked(shard).prepare()

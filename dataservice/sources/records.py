@@ -13,7 +13,7 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError
 from dataservice.sources import cached_records, compression, index_cache, record_format, record_index, storage
-from dataservice.sources.cache import host_cache, planner
+from dataservice.sources.cache import byte_ranges, host_cache, room
 from dataservice.sources.cached_records import CachedRecords, FileIndex, Indexer
 from dataservice.sources.files import Files, listing
 from dataservice.sources.index_cache import Spans
@@ -135,7 +135,7 @@ class StreamedRecords:
 
     def is_cheap_to_index(self) -> bool:
         """Whether the cache would keep what a scan fetches, or the files seem to have been indexed before."""
-        if self._files.sizes.sum() <= planner.USABLE_SHARE * host_cache.shared().limit:
+        if self._files.sizes.sum() <= room.usable_bytes():
             return True
         return all(self._known_index(number) is not None for number in (0, self.shards - 1))
 
@@ -150,7 +150,7 @@ class StreamedRecords:
         if self._files.remote and 2 * needed <= host_cache.shared().limit:
             for shard in shards:
                 with contextlib.suppress(DataServiceError):
-                    planner.fetch_start(self._files, shard, _FETCHED_START_BYTES)
+                    byte_ranges.fetch_start(self._files, shard, _FETCHED_START_BYTES)
 
     def read_from(self, shard: int, first: int) -> Generator[Any, None, None] | None:
         """The shard without its first records. None if only reading those could find where they end."""

@@ -15,7 +15,7 @@ from support.processes import wait_until
 
 import dataservice as ds
 from dataservice import atomic_file
-from dataservice.sources.cache import host_cache, location
+from dataservice.sources.cache import host_cache, location, room
 
 
 @pytest.fixture
@@ -182,3 +182,12 @@ def test_the_limit_is_read_as_people_write_it(text, size):
 def test_a_wrong_limit_names_the_variable(bounded):
     with pytest.raises(ds.errors.InvalidArgument, match="DATASERVICE_CACHE_BYTES is '-5'"):
         bounded(-5)
+
+
+def test_small_sources_get_all_they_need_and_large_ones_share_the_rest():
+    draw = random.Random(2)
+    assert room.largest_part(100, [10, 500, 900]) == 45
+    for _ in range(200):
+        needs = [draw.randrange(60) for _ in range(draw.randint(1, 6))]
+        parts = [min(need, room.largest_part(100, needs)) for need in needs]
+        assert parts == needs if sum(needs) <= 100 else 100 - len(needs) < sum(parts) <= 100

@@ -5,6 +5,7 @@ stopped. Tasks are short, and their results are only a saving: whoever needs the
 """
 
 import collections
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -33,6 +34,10 @@ class Task(Generic[_Result]):
         except BaseException as error:
             self._future.set_exception(error)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._future.running() or self._future.done()
+
     def result(self) -> _Result:
         """Runs the task in this thread if no other has begun it, or if it was begun before a fork."""
         if self._pool is not _pool or self._future.cancel():
@@ -42,6 +47,45 @@ class Task(Generic[_Result]):
     def cancel(self) -> None:
         if self._pool is _pool:
             self._future.cancel()
+
+
+class TaskQueue:
+    """Runs functions in the background in their order, at most `width` at once. Their errors are dropped."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pool = _pool
+        self._lock = threading.Lock()
+        self._waiting: collections.deque[Callable[[], object]] = collections.deque()
+        self._running = 0
+
+    def add(self, function: Callable[[], object]) -> None:
+        if self._pool is not _pool:  # this is a forked child
+            self._start_afresh()
+        with self._lock:
+            self._waiting.append(function)
+            if self._running < self._width:
+                self._running += 1
+                Task(self._work, is_urgent=False)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def _work(self) -> None:
+        while (function := self._next_or_end()) is not None:
+            with contextlib.suppress(Exception):
+                function()
+
+    def _next_or_end(self) -> Callable[[], object] | None:
+        with self._lock:
+            try:
+                return self._waiting.popleft()
+            except IndexError:
+                self._running -= 1
+                return None
 
 
 class _Pool:
