@@ -1,4 +1,5 @@
 import decimal
+import gc
 import io
 import json
 
@@ -94,11 +95,13 @@ def test_each_compression_is_read_here_and_from_a_store(tmp_path, compression):
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
-@pytest.mark.parametrize("limit", ["", "0", "150KB"])
+@pytest.mark.parametrize("limit", ["", "0", "2MB"])
 def test_an_epoch_fetches_each_byte_about_once(tmp_path, monkeypatch, compression, limit):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 256 << 10)
     monkeypatch.setenv("DATASERVICE_CACHE_BYTES", limit)
-    folder = written(tmp_path / "set", SAMPLES * 3, compression=compression)
+    gc.collect()  # the datasets of earlier tests would each claim a share of the cache
+    samples = [{"data": np.random.default_rng(n).bytes(40_000), "id": n} for n in range(180)]
+    folder = written(tmp_path / "set", samples, compression=compression, size_limit=500_000)
     with CountingStore(tmp_path) as store:
         dataset = ds.Dataset.from_mds(f"{store.url}/set/index.json").shuffle(shards=1)
         store.take_bytes_sent()
