@@ -191,6 +191,12 @@ def spread(items: Any, nulls: NDArray[np.bool_], size: int) -> Any:
 
 def join_lists(kind: Any, items: Any, offsets: NDArray[np.int64], nulls: NDArray[np.bool_] | None) -> Any:
     """The inverse of `split_lists`, for a plain list or map. For lists of a fixed size, `items` must be spread."""
+    # pyarrow 16 aborts unless the nulls of a map's entries and keys have been counted.
+    if pa.types.is_map(kind):
+        keys, values = items.flatten()
+        if keys.null_count:
+            raise DataLoss("a map has a null key")
+        items = join_fields(items.type, [keys, values], np.zeros(len(items), bool))
     buffers = [validity(nulls)]
     if not pa.types.is_fixed_size_list(kind):
         buffers.append(pa.py_buffer(offsets.astype(np.int32 if pa.types.is_map(kind) else np.int64, copy=False)))

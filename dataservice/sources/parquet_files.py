@@ -35,7 +35,7 @@ def is_plain(head: bytes) -> bool:
 def count_leaves(kind: Any) -> int:
     """How many Parquet columns store a column of this Arrow type."""
     kind = arrow_types.storage_of(kind)
-    return sum(count_leaves(kind.field(number).type) for number in range(kind.num_fields)) or 1
+    return sum(count_leaves(kind.field(number).type) for number in range(kind.num_fields)) if kind.num_fields else 1
 
 
 class _NoBytes:
@@ -58,12 +58,13 @@ class Footer:
     def __init__(self, tail: bytes, is_wrapped: bool, widens_int96: bool) -> None:
         self.tail = tail
         self.is_wrapped = is_wrapped
-        self.metadata = pq.read_metadata(pa.BufferReader(tail))
+        opened = pq.ParquetFile(pa.BufferReader(tail))
+        self.metadata = opened.metadata
         stored = self.metadata.schema
         self.physical_types = [stored.column(leaf).physical_type for leaf in range(len(stored))]
         has_int96 = "INT96" in self.physical_types
         self.int96_unit = "us" if has_int96 and widens_int96 and not self._was_written_in_nanoseconds() else None
-        self.schema = self.reader(pa.BufferReader(tail), 0).schema_arrow
+        self.schema = (self.reader(pa.BufferReader(tail), 0) if self.int96_unit else opened).schema_arrow
         self.pieces: dict[bool, list[Span]] = {}
         """Of a remote file: those of the columns that a filter tests, and those of the others."""
 

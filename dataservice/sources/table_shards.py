@@ -224,13 +224,9 @@ class ShardedTable(TableReader, Planned):
 
     def _serialized(self, shard: int) -> memoryview:
         decoded = self.decode(shard)
-        sink = pa.BufferOutputStream()
         if not decoded.pieces:
             raise _DamagedError(decoded)
-        batch = packed_lists.pack(table_reader.joined(decoded.pieces))
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        stored = memoryview(sink.getvalue())
+        stored = _in_stream_format(packed_lists.pack(table_reader.joined(decoded.pieces)))
         if decoded.damage:
             pieces = list(pa.ipc.open_stream(pa.py_buffer(stored.toreadonly())))
             raise _DamagedError(Decoded(pieces, decoded.damage, own_bytes=len(stored)))
@@ -264,3 +260,16 @@ class ShardedTable(TableReader, Planned):
             if 2 * int(self._shard_bytes.sum()) > host_cache.shared().limit:
                 for shard in set(self._open.shards) - {*current, *window.shards}:
                     self._open.drop(shard)
+
+
+def _in_stream_format(batch: Any) -> memoryview:
+    """It is measured first, since a buffer that grows would be copied several times."""
+
+    def write(sink: Any) -> None:
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+
+    write(counter := pa.MockOutputStream())
+    stored = pa.allocate_buffer(counter.size())
+    write(pa.FixedSizeBufferWriter(stored))
+    return memoryview(stored)

@@ -194,6 +194,24 @@ def test_damage_costs_the_same_batches_with_and_without_rows(save):
     ]
 
 
+def test_damage_in_a_tested_column_comes_in_its_place(save):
+    path = save({"n": range(30)}, row_group_size=10, write_page_checksum=True, compression="none")
+    path.write_bytes(path.read_bytes().replace(np.arange(12, 15).tobytes(), bytes(24)))
+    rows = ds.Dataset.from_parquet(path, filters=[("n", "!=", 25)]).shuffle().ignore_errors()
+    assert [row["n"] for row in by_number(rows)] == [n for n in range(30) if n // 10 != 1 and n != 25]
+
+
+def test_a_flipped_bit_in_a_footer_never_ends_the_process(save, write):
+    data = save({"n": [1, None], "list": [[1], []]}, store_schema=False).read_bytes()
+    refused = 0
+    for offset in range(len(data) - int.from_bytes(data[-8:-4], "little"), len(data) - 8):
+        try:
+            ds.Dataset.from_parquet(write(data[:offset] + bytes([data[offset] ^ 2]) + data[offset + 1 :]))
+        except ds.errors.DataLoss:
+            refused += 1
+    assert refused > 20
+
+
 def test_only_files_that_now_read_otherwise_have_a_new_listing(save):
     same = source_step(ds.Dataset.from_parquet(save({"n": [1, None], "l": [np.float32([1])] * 2})))
     assert same.code.misread_listing is None
