@@ -15,6 +15,8 @@ from dataservice.sources.source_file import File, in_threads
 LOCAL_FILES = 16
 REMOTE_FILES = 4
 
+_FETCHED_AHEAD_BLOCKS = 3
+
 _Finding = TypeVar("_Finding")
 
 
@@ -44,9 +46,9 @@ class Opened(NamedTuple):
 
 @contextlib.contextmanager
 def opened(kind: record_format.Format, file: File, files: Files) -> Iterator[Opened]:
-    """A remote file is fetched only as far as it is read."""
+    """Of a remote file, little more is fetched than is read."""
     with storage.open_file(file, files) as stored:
-        on_demand = storage.Unannounced(stored)
+        on_demand = storage.Unannounced(stored, _FETCHED_AHEAD_BLOCKS * stored.chunk_bytes)
         chunks = compression.contents(on_demand, kind.is_plain, kind.usual_name)
         codec = compression.codec_of(on_demand.read(0, on_demand.chunk_bytes), kind.is_plain)
         yield Opened(storage.Window(chunks, record_format.MAX_RECORD_BYTES), stored, codec is not None)

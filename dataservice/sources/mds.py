@@ -22,7 +22,7 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
 from dataservice.sources import compression, decoded, extras, mds_encodings, mds_index, record_format, storage
-from dataservice.sources.cache.planner import ByteRanges
+from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.decoded import Decoded
 from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.mds_encodings import Decoder

@@ -27,7 +27,7 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
 from dataservice.sources import compression, index_cache, record_format, storage
-from dataservice.sources.cache.planner import ByteRanges
+from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.files import Files, distinct_names, listing
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read

@@ -1,12 +1,14 @@
 """Reads files that are a series of records, by an index or as a stream."""
 
+import collections
 import contextlib
+import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from dataservice.dataset.primitives.addresses import Positions
+from dataservice.dataset.primitives.addresses import ENDLESS, Positions
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
@@ -27,7 +29,10 @@ from dataservice.sources.source_file import in_threads
 from dataservice.sources.storage import LocalFile, Window
 
 _FETCHED_START_BYTES = 16 << 20
+_FETCHED_FOR_EACH_SHARD = 4
 _GROUP = 256
+
+_next_shards: "weakref.WeakKeyDictionary[StreamedRecords, collections.deque[int]]" = weakref.WeakKeyDictionary()
 
 
 def source(kind: Format, paths: Paths, storage_options: StorageOptions) -> Step:
@@ -145,12 +150,17 @@ class StreamedRecords:
             return None if indexer.is_compressed or indexer.index.known() is None else indexer.load()
 
     def expect_shards(self, shards: list[int], open_shards: int) -> None:
-        """Fetches the start of these files, which this machine is about to read."""
+        """Notes the files that this machine will read next. They are fetched once an open one nears its end."""
         needed = (len(shards) + open_shards) * min(_FETCHED_START_BYTES, int(self._files.sizes.max()))
-        if self._files.remote and 2 * needed <= host_cache.shared().limit:
-            for shard in shards:
-                with contextlib.suppress(DataServiceError):
-                    byte_ranges.fetch_start(self._files, shard, _FETCHED_START_BYTES)
+        if 2 * needed <= host_cache.shared().limit:
+            _next_shards.setdefault(self, collections.deque(maxlen=open_shards or None)).extend(shards)
+
+    def _fetch_next_shards(self) -> None:
+        shards = _next_shards.get(self)
+        for _ in range(_FETCHED_FOR_EACH_SHARD):
+            with contextlib.suppress(DataServiceError, IndexError):
+                if shards:
+                    byte_ranges.fetch_start(self._files, shards.popleft(), _FETCHED_START_BYTES)
 
     def read_from(self, shard: int, first: int) -> Generator[Any, None, None] | None:
         """The shard without its first records. None if only reading those could find where they end."""
@@ -175,6 +185,7 @@ class StreamedRecords:
     def _elements(self, stored: Stored) -> Generator[Any, None, None]:
         file = stored.file
         reached = 0
+        near_end = max(2 * file.size // 3, file.size - 4 * _FETCHED_START_BYTES)
         reach = record_format.MAX_RECORD_BYTES + record_format.BLOCK_BYTES
         data = Window(compression.contents(stored, self._kind.is_plain, self._kind.usual_name), reach)
         try:
@@ -188,6 +199,9 @@ class StreamedRecords:
                     reached = int(spans[-1, 0])
                     break
                 data.release(reached)
+                if reached >= near_end:
+                    near_end = ENDLESS
+                    self._fetch_next_shards()
                 yield from elements
             damage = data.damage
         except DataLoss as error:

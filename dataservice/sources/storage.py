@@ -78,12 +78,14 @@ def open_file(file: File, files: Files) -> "contextlib.closing[StoredFile]":
 
 
 class Unannounced:
-    """An open file of which only the start will be read, so that nothing is fetched ahead."""
+    """An open file of which only the start will be read. At most `ahead` bytes of it are fetched ahead."""
 
-    def __init__(self, stored: StoredFile) -> None:
+    def __init__(self, stored: StoredFile, ahead: int = 0) -> None:
         self.file = stored.file
         self.chunk_bytes = 256 << 10
         self.read = stored.read
+        if ahead:
+            stored.expect(0, ahead)
 
     def expect(self, start: int, stop: int) -> None:
         pass

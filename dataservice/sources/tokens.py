@@ -18,7 +18,7 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
 from dataservice.sources import decoded, record_format, storage, token_files
-from dataservice.sources.cache.planner import ByteRanges
+from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.decoded import Decoded
 from dataservice.sources.files import Files, listing
 from dataservice.sources.parts import ShardedParts

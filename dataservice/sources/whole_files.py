@@ -13,7 +13,8 @@ from dataservice.dataset.steps.step import Step
 from dataservice.errors import NotFound, ResourceExhausted
 from dataservice.redaction import without_signature
 from dataservice.sources import paths, record_format, storage
-from dataservice.sources.cache.planner import ByteRanges, Planned
+from dataservice.sources.cache.byte_ranges import ByteRanges
+from dataservice.sources.cache.planner import Planned
 from dataservice.sources.files import Files, listing
 from dataservice.sources.source_file import File
 

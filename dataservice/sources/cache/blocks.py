@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -16,7 +17,8 @@ BLOCK_BYTES = 1 << 20
 REQUEST_BLOCKS = 4
 """Neighbouring blocks are merged into requests of up to this many."""
 
-_ROOMY_BYTES = 16 << 30
+_ROOMY_BYTES_FOR_EACH_CORE = 512 << 20
+"""In a cache of this size, a block that was fetched ahead is still there when it is read."""
 
 Held: TypeAlias = dict[int, bytes]
 """Blocks in memory, by their numbers."""
@@ -62,10 +64,11 @@ class RemoteBlocks:
     def fetch(self, numbers: range) -> Held:
         """Fetches those that are absent, and that nobody else is fetching. Returns what may not stay in the cache."""
         held: Held = {}
+        is_kept = self.cache.limit < _ROOMY_BYTES_FOR_EACH_CORE * (os.cpu_count() or 1)
         with contextlib.ExitStack() as locks:
             own = [number for number in numbers if locks.enter_context(self._lock(number, 0))]
             for request in merged(self.absent(own)):
-                held |= self._download(request, is_kept=self.cache.limit < _ROOMY_BYTES)
+                held |= self._download(request, is_kept)
         return held
 
     def load(self, number: int, stop: int) -> Held:
