@@ -53,7 +53,10 @@ _MOVES = {
     "dataset.threads": "dataset.primitives.threads",
     "dataset.trace": "dataset.state.trace",
     "dataset.turns": "dataset.run.rank_slice",
-    "sources.ahead": "sources.shard_prefetch",
+    "sources.ahead": "sources.tables.shard_prefetch",
+    "sources.arrow": "sources.tables.arrow",
+    "sources.npy": "sources.formats.npy",
+    "sources.parquet": "sources.tables.parquet",
 }
 _CURRENT = {f"{_PACKAGE}.{first}": f"{_PACKAGE}.{current}" for first, current in _MOVES.items()}
 _FIRST = {current: first for first, current in _CURRENT.items()}

@@ -26,7 +26,7 @@ class FormatSources(SourceMethods):
             columns: The arrays or fields to read. By default all.
             storage_options: Passed to the fsspec driver of a URL.
         """
-        from dataservice.sources import npy
+        from dataservice.sources.formats import npy
 
         return cls._from_source(npy.source(paths, columns, storage_options))
 
@@ -66,7 +66,7 @@ class FormatSources(SourceMethods):
             decode: Whether JPEG and PNG columns give Pillow images, or their bytes.
             storage_options: Passed to the fsspec driver of a URL.
         """
-        from dataservice.sources import mds
+        from dataservice.sources.formats import mds
 
         return cls._from_source(mds.source(paths, columns, decode, storage_options))
 
@@ -94,7 +94,7 @@ class FormatSources(SourceMethods):
             dtype: The tokens' type in a file that has no header and no .idx file, such as "uint16".
             storage_options: Passed to the fsspec driver of a URL.
         """
-        from dataservice.sources import tokens
+        from dataservice.sources.formats import tokens
 
         return cls._from_source(tokens.source(paths, sequence_length, overlap, dtype, storage_options))
 
@@ -112,7 +112,7 @@ class FormatSources(SourceMethods):
             columns: The paths of the arrays to read, which must have one length. By default all that have rows.
             storage_options: Passed to the fsspec driver of a URL.
         """
-        from dataservice.sources import hdf5
+        from dataservice.sources.formats import hdf5
 
         return cls._from_source(hdf5.source(paths, columns, storage_options))
 
@@ -130,7 +130,7 @@ class FormatSources(SourceMethods):
             columns: The paths of a group's arrays to read, which must have one length. By default all that have rows.
             storage_options: Passed to the fsspec driver of a URL.
         """
-        from dataservice.sources import zarr
+        from dataservice.sources.formats import zarr
 
         return cls._from_source(zarr.source(paths, columns, storage_options))
 
@@ -144,7 +144,7 @@ class FormatSources(SourceMethods):
         Args:
             paths: A file, a directory, a glob, a brace pattern or a list of those.
         """
-        from dataservice.sources import array_record
+        from dataservice.sources.formats import array_record
 
         return cls._from_source(array_record.source(paths))
 
@@ -159,6 +159,6 @@ class FormatSources(SourceMethods):
             paths: A file, a directory, a glob, a brace pattern, a URL or a list of those.
             storage_options: Passed to the fsspec driver of a URL.
         """
-        from dataservice.sources import whole_files
+        from dataservice.sources.formats import whole_files
 
         return cls._from_source(whole_files.source(paths, storage_options))

@@ -41,7 +41,7 @@ class TableSources(SourceMethods):
                 that holds a null is a masked array in every batch.
             storage_options: For the fsspec driver of a URL.
         """
-        from dataservice.sources import parquet
+        from dataservice.sources.tables import parquet
 
         return cls._from_source(parquet.source(paths, columns, batch_size, filters, fill_null, storage_options))
 
@@ -65,7 +65,7 @@ class TableSources(SourceMethods):
             fill_null: The value that replaces nulls, or a dict of values by column.
             storage_options: For the fsspec driver of a URL.
         """
-        from dataservice.sources import arrow_ipc
+        from dataservice.sources.tables import arrow_ipc
 
         return cls._from_source(arrow_ipc.source(paths, columns, fill_null, storage_options))
 
@@ -91,7 +91,7 @@ class TableSources(SourceMethods):
             fill_null: The value that replaces nulls, or a dict of values by column.
             storage_options: For Lance's own client of an object store.
         """
-        from dataservice.sources import lance
+        from dataservice.sources.tables import lance
 
         return cls._from_source(lance.source(path, columns, version, fill_null, storage_options))
 
@@ -100,7 +100,7 @@ def table_of(given: Any, fill_null: Any) -> Table | BulkTable:
     """For `from_arrays`."""
     is_pandas = isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ()))
     if is_pandas or (hasattr(type(given), "__arrow_c_stream__") and hasattr(type(given), "columns")):
-        from dataservice.sources import memory_table
+        from dataservice.sources.tables import memory_table
 
         return memory_table.MemoryTable(given, fill_null)
     if fill_null is not None:

@@ -13,7 +13,8 @@ import numpy as np
 from support import record_files
 
 from dataservice import Dataset
-from dataservice.sources import npy, tar, tfrecord, webdataset  # noqa: F401  (atheris sees what is imported now)
+from dataservice.sources import tar, tfrecord, webdataset  # noqa: F401  (atheris sees what is imported now)
+from dataservice.sources.formats import npy  # noqa: F401  (atheris sees what is imported now)
 from fuzz.target import Target
 from fuzz.targets.records import seal_tfrecord, tfrecord_seeds
 

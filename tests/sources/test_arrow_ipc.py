@@ -6,8 +6,8 @@ import pytest
 from support.equality import assert_same
 
 import dataservice as ds
-from dataservice.sources import arrow_ipc
 from dataservice.sources.cache import host_cache
+from dataservice.sources.tables import arrow_ipc
 
 WORDS = [f"word {n:03}" for n in range(30)]
 

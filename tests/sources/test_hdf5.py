@@ -13,8 +13,9 @@ from support.indexed_checks import (
 )
 
 import dataservice as ds
-from dataservice.sources import decoded, hdf5
+from dataservice.sources import decoded
 from dataservice.sources.cache import blocks
+from dataservice.sources.formats import hdf5
 
 h5py = pytest.importorskip("h5py")
 

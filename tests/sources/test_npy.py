@@ -15,8 +15,8 @@ from support.equality import assert_same
 from support.indexed_checks import check_same_sequences
 
 import dataservice as ds
-from dataservice.sources import npy
 from dataservice.sources.cache import blocks
+from dataservice.sources.formats import npy
 
 DTYPES = st.sampled_from(["u1", "<i4", ">i8", ">f4", "?", "<U2", "M8[s]"])
 

@@ -11,7 +11,7 @@ import pytest
 from support.equality import assert_same, outcome
 
 import dataservice as ds
-from dataservice.sources import parquet_catalog, parquet_indexed
+from dataservice.sources.tables import parquet_catalog, parquet_indexed
 
 
 @pytest.fixture

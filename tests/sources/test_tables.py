@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support.equality import assert_same
 
 import dataservice as ds
-from dataservice.sources import arrow, arrow_ipc
+from dataservice.sources.tables import arrow, arrow_ipc
 
 GROUP = 5
 

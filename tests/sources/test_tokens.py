@@ -18,8 +18,9 @@ from support.indexed_checks import (
 )
 
 import dataservice as ds
-from dataservice.sources import storage, tokens
+from dataservice.sources import storage
 from dataservice.sources.cache import blocks
+from dataservice.sources.formats import tokens
 
 DOCUMENTS = [np.random.default_rng(n).integers(0, 30_000, n * 7 % 50) for n in range(60)]
 

@@ -14,7 +14,7 @@ from support.indexed_checks import (
 )
 
 import dataservice as ds
-from dataservice.sources.zarr_store import ListedStore
+from dataservice.sources.formats.zarr_store import ListedStore
 
 zarr = pytest.importorskip("zarr")
 

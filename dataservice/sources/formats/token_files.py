@@ -15,8 +15,9 @@ import numpy as np
 
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.errors import DataLoss, InvalidArgument, NotFound
-from dataservice.sources import compression, npy, storage
+from dataservice.sources import compression, storage
 from dataservice.sources.files import Files
+from dataservice.sources.formats import npy
 from dataservice.sources.paths import each_given, list_files
 from dataservice.sources.seekable import Bytes
 from dataservice.sources.source_file import File, in_threads

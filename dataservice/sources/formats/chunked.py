@@ -23,9 +23,10 @@ from dataservice._native import routing
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import npy, record_format
+from dataservice.sources import record_format
 from dataservice.sources.decoded import Decoded
 from dataservice.sources.files import Files
+from dataservice.sources.formats import npy
 from dataservice.sources.parts import ShardedParts
 from dataservice.sources.positions import are_consecutive, elements_per_read
 

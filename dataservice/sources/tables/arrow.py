@@ -11,8 +11,8 @@ import numpy as np
 
 from dataservice._native.rows import array_runs, dicts
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow_types
-from dataservice.sources.arrow_types import ITEM, Path, dtype_of, is_list, is_tensor, nulls_of, pa, split_lists
+from dataservice.sources.tables import arrow_types
+from dataservice.sources.tables.arrow_types import ITEM, Path, dtype_of, is_list, is_tensor, nulls_of, pa, split_lists
 
 
 def numbers(array: Any) -> Any:

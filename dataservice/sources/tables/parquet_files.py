@@ -7,15 +7,16 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from dataservice.errors import DataLoss
-from dataservice.sources import arrow_types, compression, extras, parquet_ranges, storage
-from dataservice.sources.arrow_types import pa
+from dataservice.sources import compression, extras, storage
 from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.blocks import RemoteBlocks
 from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.files import Files
-from dataservice.sources.parquet_ranges import Span
 from dataservice.sources.seekable import Seekable
-from dataservice.sources.table_reader import is_damage
+from dataservice.sources.tables import arrow_types, parquet_ranges
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.parquet_ranges import Span
+from dataservice.sources.tables.table_reader import is_damage
 
 pq = extras.require("pyarrow.parquet", "from_parquet")
 

@@ -15,18 +15,19 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
-from dataservice.sources import arrow_types, extras, storage, table_layout
-from dataservice.sources.arrow_types import pa
+from dataservice.sources import extras, storage
 from dataservice.sources.cache import host_cache
 from dataservice.sources.files import Files, distinct_names, listing
-from dataservice.sources.fill_null import Fills
 from dataservice.sources.paths import list_files
 from dataservice.sources.progress import Progress
 from dataservice.sources.seekable import Seekable
 from dataservice.sources.source_file import in_threads
-from dataservice.sources.table_layout import Layout, Survey
-from dataservice.sources.table_reader import is_damage, validate
-from dataservice.sources.table_shards import Decoded, ShardedTable
+from dataservice.sources.tables import arrow_types, table_layout
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.fill_null import Fills
+from dataservice.sources.tables.table_layout import Layout, Survey
+from dataservice.sources.tables.table_reader import is_damage, validate
+from dataservice.sources.tables.table_shards import Decoded, ShardedTable
 
 SHARD_BYTES = 64 << 20
 

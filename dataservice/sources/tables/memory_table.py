@@ -7,11 +7,11 @@ import numpy as np
 
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow_types, packed_lists, table_layout
-from dataservice.sources.arrow_types import pa
-from dataservice.sources.fill_null import Fills
-from dataservice.sources.table_layout import Layout, Survey
-from dataservice.sources.table_reader import Fetched, TableReader, joined
+from dataservice.sources.tables import arrow_types, packed_lists, table_layout
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.fill_null import Fills
+from dataservice.sources.tables.table_layout import Layout, Survey
+from dataservice.sources.tables.table_reader import Fetched, TableReader, joined
 
 _PLACE = "the table"
 

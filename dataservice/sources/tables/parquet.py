@@ -14,19 +14,20 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss
-from dataservice.sources import arrow, arrow_types, extras, storage
-from dataservice.sources.arrow_types import pa
+from dataservice.sources import extras, storage
 from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.files import Files, distinct_names, listing
-from dataservice.sources.parquet_catalog import Catalog
-from dataservice.sources.parquet_decoder import GroupDecoder
-from dataservice.sources.parquet_files import UNBUFFERED_BYTES, ParquetFiles
-from dataservice.sources.parquet_indexed import IndexedBatches, IndexedRows
 from dataservice.sources.paths import list_files
-from dataservice.sources.row_filter import RowFilter
-from dataservice.sources.shard_prefetch import ShardsAhead
-from dataservice.sources.table_layout import Layout
+from dataservice.sources.tables import arrow, arrow_types
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.parquet_catalog import Catalog
+from dataservice.sources.tables.parquet_decoder import GroupDecoder
+from dataservice.sources.tables.parquet_files import UNBUFFERED_BYTES, ParquetFiles
+from dataservice.sources.tables.parquet_indexed import IndexedBatches, IndexedRows
+from dataservice.sources.tables.row_filter import RowFilter
+from dataservice.sources.tables.shard_prefetch import ShardsAhead
+from dataservice.sources.tables.table_layout import Layout
 
 _NAME = "from_parquet"
 _MAX_BYTES_AHEAD = 32 << 20  # of one row group. The many requests for a larger one already run at once

@@ -17,13 +17,14 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
-from dataservice.sources import decoded, record_format, storage, token_files
+from dataservice.sources import decoded, record_format, storage
 from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.decoded import Decoded
 from dataservice.sources.files import Files, listing
+from dataservice.sources.formats import token_files
+from dataservice.sources.formats.token_files import TokenFile
 from dataservice.sources.parts import ShardedParts
 from dataservice.sources.positions import are_consecutive, elements_per_read
-from dataservice.sources.token_files import TokenFile
 
 SHARD_BYTES = 16 << 20
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow_types
-from dataservice.sources.arrow_types import ITEM, Path, dtype_of, is_list, is_tensor, nulls_of, pa
+from dataservice.sources.tables import arrow_types
+from dataservice.sources.tables.arrow_types import ITEM, Path, dtype_of, is_list, is_tensor, nulls_of, pa
 
 
 class Fills:

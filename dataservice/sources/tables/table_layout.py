@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow, arrow_types
-from dataservice.sources.arrow_types import ITEM, Path, is_list, is_tensor, pa
-from dataservice.sources.fill_null import Fills
+from dataservice.sources.tables import arrow, arrow_types
+from dataservice.sources.tables.arrow_types import ITEM, Path, is_list, is_tensor, pa
+from dataservice.sources.tables.fill_null import Fills
 
 MAX_NESTING = 48  # leaves later steps room within an element's limit
 

@@ -12,9 +12,10 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import InvalidArgument
-from dataservice.sources import chunked, decoded, extras, storage
-from dataservice.sources.chunked import ChunkedRows, Column
+from dataservice.sources import decoded, extras, storage
 from dataservice.sources.files import Files, listing
+from dataservice.sources.formats import chunked
+from dataservice.sources.formats.chunked import ChunkedRows, Column
 from dataservice.sources.handles import Handles
 from dataservice.sources.paths import list_files
 from dataservice.sources.progress import Progress

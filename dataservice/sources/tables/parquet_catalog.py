@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataservice.errors import DataLoss
-from dataservice.sources import arrow_types, partitions, storage, table_layout
-from dataservice.sources.arrow_types import Path, dtype_of, is_list, is_tensor, pa
+from dataservice.sources import storage
 from dataservice.sources.files import Files
-from dataservice.sources.fill_null import Fills
-from dataservice.sources.parquet_decoder import GroupDecoder
-from dataservice.sources.parquet_files import Footer, ParquetFiles, is_plain
 from dataservice.sources.progress import Progress
-from dataservice.sources.row_filter import RowFilter
 from dataservice.sources.source_file import File, in_threads
-from dataservice.sources.table_layout import VARIES, Layout, Survey
+from dataservice.sources.tables import arrow_types, partitions, table_layout
+from dataservice.sources.tables.arrow_types import Path, dtype_of, is_list, is_tensor, pa
+from dataservice.sources.tables.fill_null import Fills
+from dataservice.sources.tables.parquet_decoder import GroupDecoder
+from dataservice.sources.tables.parquet_files import Footer, ParquetFiles, is_plain
+from dataservice.sources.tables.row_filter import RowFilter
+from dataservice.sources.tables.table_layout import VARIES, Layout, Survey
 
 _MAX_SURVEYED_BYTES = 32 << 20
 _MAX_SURVEYED_GROUPS = 256

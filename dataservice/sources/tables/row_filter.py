@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow, arrow_types, extras
-from dataservice.sources.arrow_types import pa
+from dataservice.sources import extras
+from dataservice.sources.tables import arrow, arrow_types
+from dataservice.sources.tables.arrow_types import pa
 
 _ROW = "\0row"
 _EXAMPLE = 'filters=[("year", ">=", 2020), ("label", "in", ["cat", "dog"])]'

@@ -13,11 +13,11 @@ from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.steps.files import ShardWindow
 from dataservice.errors import DataLoss
 from dataservice.sources.cache.planner import Planned
-from dataservice.sources.parquet_decoder import GroupDecoder
 from dataservice.sources.progress import Progress
 from dataservice.sources.source_file import in_threads
-from dataservice.sources.table_layout import Layout
-from dataservice.sources.table_shards import Decoded, ShardedTable
+from dataservice.sources.tables.parquet_decoder import GroupDecoder
+from dataservice.sources.tables.table_layout import Layout
+from dataservice.sources.tables.table_shards import Decoded, ShardedTable
 
 _ROWS_PER_BLOCK = 1 << 20
 

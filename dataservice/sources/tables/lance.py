@@ -13,12 +13,13 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, DataServiceError, FailedPrecondition, InvalidArgument, NotFound, Unavailable
-from dataservice.sources import arrow_types, extras, table_layout
+from dataservice.sources import extras
 from dataservice.sources.files import digest, distinct_names
-from dataservice.sources.fill_null import Fills
 from dataservice.sources.source_file import File
-from dataservice.sources.table_layout import Layout, Survey
-from dataservice.sources.table_reader import Fetched, TableReader, joined, validate
+from dataservice.sources.tables import arrow_types, table_layout
+from dataservice.sources.tables.fill_null import Fills
+from dataservice.sources.tables.table_layout import Layout, Survey
+from dataservice.sources.tables.table_reader import Fetched, TableReader, joined, validate
 
 _NAME = "from_lance"
 _SURVEYED_BYTES = 32 << 20

@@ -19,13 +19,14 @@ from dataservice import linux
 from dataservice._native import routing
 from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.steps.files import ShardWindow
-from dataservice.sources import packed_lists, storage, table_reader
-from dataservice.sources.arrow_types import pa
+from dataservice.sources import storage
 from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.planner import Planned
 from dataservice.sources.files import Files
-from dataservice.sources.table_layout import Layout
-from dataservice.sources.table_reader import Fetched, TableReader
+from dataservice.sources.tables import packed_lists, table_reader
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.table_layout import Layout
+from dataservice.sources.tables.table_reader import Fetched, TableReader
 
 _MAX_OPEN_SHARDS = 16_384  # each is a mapping, of which a process may have about 65,000
 _MAX_UNCACHED_BYTES = 1 << 30

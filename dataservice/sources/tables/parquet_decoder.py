@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataservice.errors import DataLoss
-from dataservice.sources import table_layout
-from dataservice.sources.arrow_types import pa
 from dataservice.sources.cache.fetch_threads import Task
-from dataservice.sources.parquet_files import ParquetFiles
 from dataservice.sources.positions import elements_per_read
-from dataservice.sources.row_filter import RowFilter
-from dataservice.sources.table_reader import is_damage, joined, validate
+from dataservice.sources.tables import table_layout
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.parquet_files import ParquetFiles
+from dataservice.sources.tables.row_filter import RowFilter
+from dataservice.sources.tables.table_reader import is_damage, joined, validate
 
 _DECODED_BYTES = 16 << 20
 _DECODED_BATCHES = 8  # a footer's sizes are those before dictionaries are expanded

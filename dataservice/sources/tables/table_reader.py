@@ -12,10 +12,10 @@ from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.columns import BulkTable
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
-from dataservice.sources import arrow_types, packed_lists, table_batches
-from dataservice.sources.arrow_types import pa
 from dataservice.sources.positions import elements_per_read
-from dataservice.sources.table_layout import Layout
+from dataservice.sources.tables import arrow_types, packed_lists, table_batches
+from dataservice.sources.tables.arrow_types import pa
+from dataservice.sources.tables.table_layout import Layout
 
 _GATHERED_BYTES = 16 << 20
 _MAX_GATHERED_ROWS = 1 << 16

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dataservice.errors import InvalidArgument
-from dataservice.sources import arrow, arrow_types
-from dataservice.sources.arrow_types import ITEM, Path, dtype_of, is_list, pa
-from dataservice.sources.table_layout import Layout
+from dataservice.sources.tables import arrow, arrow_types
+from dataservice.sources.tables.arrow_types import ITEM, Path, dtype_of, is_list, pa
+from dataservice.sources.tables.table_layout import Layout
 
 Cutter: TypeAlias = Callable[[int, int], Any]
 """Takes the first row of a batch, and the row after its last."""

@@ -6,7 +6,7 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dataservice.sources.arrow_types import pa
+from dataservice.sources.tables.arrow_types import pa
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dataservice.sources import arrow_types
-from dataservice.sources.arrow_types import pa
+from dataservice.sources.tables import arrow_types
+from dataservice.sources.tables.arrow_types import pa
 
 
 def pack(batch: Any) -> Any:

@@ -21,12 +21,13 @@ from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, InvalidArgument
-from dataservice.sources import compression, decoded, extras, mds_encodings, mds_index, record_format, storage
+from dataservice.sources import compression, decoded, extras, record_format, storage
 from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.decoded import Decoded
 from dataservice.sources.files import Files, distinct_names, listing
-from dataservice.sources.mds_encodings import Decoder
-from dataservice.sources.mds_index import Schema, Shard
+from dataservice.sources.formats import mds_encodings, mds_index
+from dataservice.sources.formats.mds_encodings import Decoder
+from dataservice.sources.formats.mds_index import Schema, Shard
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
 from dataservice.sources.seekable import Bytes
 

@@ -14,11 +14,12 @@ from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 from dataservice.redaction import without_signature
-from dataservice.sources import chunked, decoded, extras, paths, zarr_store
-from dataservice.sources.chunked import ChunkedRows, Column
+from dataservice.sources import decoded, extras, paths
 from dataservice.sources.files import Files, distinct_names, listing
+from dataservice.sources.formats import chunked, zarr_store
+from dataservice.sources.formats.chunked import ChunkedRows, Column
+from dataservice.sources.formats.zarr_store import ListedStore
 from dataservice.sources.source_file import File, in_threads
-from dataservice.sources.zarr_store import ListedStore
 
 _NAME = "from_zarr"
 _METADATA = ("zarr.json", ".zarray")

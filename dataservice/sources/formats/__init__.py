@@ -1,0 +1,1 @@
+"""The readers of arrays, tokens, whole files and the stores of other libraries."""

@@ -1,0 +1,1 @@
+"""The readers of tables: Parquet, Arrow, Lance and those in memory."""
