@@ -7,6 +7,8 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+OPTIMISATION = [] if "-O" in os.environ.get("CFLAGS", "") else ["-O3"]
+
 extensions = [
     Extension(
         f"dataservice._native.{source.stem}",
@@ -14,7 +16,7 @@ extensions = [
         include_dirs=["_native", numpy.get_include()],
         depends=[header.as_posix() for header in Path("_native").glob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-g0"] if "-O" in os.environ.get("CFLAGS", "") else ["-g0", "-O3"],
+        extra_compile_args=["-g0", "-ffp-contract=off", *OPTIMISATION],  # a fused multiply-add would change last bits
     )
     for source in sorted(Path("_native").glob("*.pyx"))
 ]
