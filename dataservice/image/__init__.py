@@ -17,11 +17,23 @@ from dataservice.image.color import (
     RandomSolarize,
 )
 from dataservice.image.compose import Compose
+from dataservice.image.decoding import decode
 from dataservice.image.erasing import RandomErasing
+from dataservice.image.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
 from dataservice.image.interpolation import InterpolationMode
 from dataservice.image.transform import Transform
+from dataservice.image.values import ChannelsFirst, Normalize, ToTensor
 
 __all__ = [
+    "CenterCrop",
+    "ChannelsFirst",
     "ColorJitter",
     "Compose",
     "CutMix",
@@ -29,20 +41,28 @@ __all__ = [
     "Grayscale",
     "InterpolationMode",
     "MixUp",
+    "Normalize",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",
     "RandomApply",
     "RandomAutocontrast",
     "RandomChoice",
+    "RandomCrop",
     "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
+    "RandomHorizontalFlip",
     "RandomInvert",
     "RandomOrder",
     "RandomPosterize",
+    "RandomResizedCrop",
     "RandomRotation",
     "RandomSolarize",
+    "RandomVerticalFlip",
+    "Resize",
+    "ToTensor",
     "Transform",
     "TrivialAugmentWide",
+    "decode",
 ]

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dataservice.image.inputs import ImageInput, as_array
+from dataservice.image.inputs import ImageInput, as_array, as_pending
+from dataservice.image.origins import ArrayOrigin
+from dataservice.image.pending import PendingImage
 
 
 class Transform:
@@ -40,13 +42,31 @@ class Transform:
             rng: The source of random choices, such as the generator that `random_map` passes. Without it they follow
                 Python's `random`, which dataservice and PyTorch both seed in their workers.
         """
-        image = as_array(data_or_array)
-        height, width = image.shape[:2]
-        return self.apply(image, self.draw(generator(rng), height, width))
+        rng = generator(rng)
+        image = as_pending(data_or_array)
+        return self._add_to(image, self.draw(rng, *image.size)).result()
+
+    def _add_to(self, image: PendingImage, drawn: Any) -> PendingImage:
+        """The image after this transform."""
+        return image.replaced_by(as_array(self.apply(image.pixels(), drawn)))
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({arguments})"
+
+
+class PlannedTransform(Transform):
+    """A transform that only notes its work on a `PendingImage`. A subclass defines `_plan` instead of `apply`."""
+
+    def _plan(self, image: PendingImage, drawn: Any) -> PendingImage:
+        raise NotImplementedError
+
+    def apply(self, image: NDArray[Any], drawn: Any) -> NDArray[Any]:
+        return self._plan(PendingImage.of(ArrayOrigin(as_array(image))), drawn).result()
+
+    def _add_to(self, image: PendingImage, drawn: Any) -> PendingImage:
+        has_own_apply = type(self).apply is not PlannedTransform.apply  # as a user's subclass may
+        return super()._add_to(image, drawn) if has_own_apply else self._plan(image, drawn)
 
 
 def generator(rng: np.random.Generator | None) -> np.random.Generator:

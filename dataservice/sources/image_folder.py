@@ -146,6 +146,10 @@ class Images(Planned):
             if size[0] <= record_format.MAX_RECORD_BYTES:
                 yield ByteRanges(number, start, size)
 
+    @property
+    def decodes(self) -> bool:
+        return self._decode
+
     def path_of(self, position: int) -> str:
         return self.files[position].name
 
@@ -168,14 +172,9 @@ class Images(Planned):
             return Failure(ResourceExhausted(limit), "")
         if not self._decode:
             return data, int(self._labels[number])
-        pillow = extras.require("PIL.Image", _NAME)
+        extras.require("PIL.Image", _NAME)
         try:
-            return image_pixels.decode(data, self._keeps_depth), int(self._labels[number])
-        except MemoryError:
-            raise
-        except image_pixels.TooDeep as error:
-            return Failure(InvalidArgument(f"{self.path_of(number)} {error}"), "")
-        except Exception as error:  # Pillow's decoders raise many types
-            unknown = isinstance(error, pillow.UnidentifiedImageError)
-            reason = "it is empty" if not data else "its format is unknown" if unknown else error
-            return Failure(DataLoss(f"{self.path_of(number)} cannot be decoded as an image: {reason}"), "")
+            with image_pixels.errors_named(self.path_of(number)):
+                return image_pixels.decode(data, self._keeps_depth), int(self._labels[number])
+        except (DataLoss, InvalidArgument) as error:
+            return Failure(error.with_traceback(None), "")

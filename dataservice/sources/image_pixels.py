@@ -1,11 +1,16 @@
-"""Decodes an image with Pillow, upright, and never with its values clipped or flattened."""
+"""Decodes an image, upright, and never with its values clipped or flattened."""
 
+import contextlib
 import io
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dataservice.errors import DataLoss, InvalidArgument
+from dataservice.sources import jpeg_file
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")  # some of Pillow's others start a program
 _ORIENTATION_TAG = 0x0112
@@ -28,11 +33,48 @@ class TooDeep(Exception):
     """The image is sound, but the result would not hold its values. The message goes on from the file's name."""
 
 
+class _StrictFile(io.BytesIO):
+    """Raises at the end of its data, where Pillow would make up pixels if `LOAD_TRUNCATED_IMAGES` is set."""
+
+    is_strict = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.is_strict and size and not data:
+            raise ValueError("it is truncated")
+        return data
+
+
+@contextlib.contextmanager
+def errors_named(name: str) -> Iterator[None]:
+    """Turns what decoding raises into `DataLoss` or `InvalidArgument` with this name."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except TooDeep as error:
+        raise InvalidArgument(f"{name} {error}") from None
+    except Exception as error:  # Pillow's decoders raise many types
+        raise DataLoss(f"{name} cannot be decoded as an image: {error}") from None
+
+
 def decode(data: bytes, keeps_depth: bool) -> NDArray[Any]:
     """An array of (height, width, channels): RGB in uint8, or with `keeps_depth` the file's own."""
-    from PIL import Image
+    jpeg = jpeg_file.open_jpeg(data)
+    if jpeg is None:
+        return decode_with_pillow(data, keeps_depth)
+    return np.ascontiguousarray(jpeg.region(0, 0, *jpeg.size(), keeps_channels=keeps_depth))
 
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+
+def decode_with_pillow(data: bytes, keeps_depth: bool) -> NDArray[Any]:
+    from PIL import Image, ImageFile, UnidentifiedImageError
+
+    file = _StrictFile(data)
+    try:
+        image = Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError("its format is unknown" if data else "it is empty") from None
+    file.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
     is_reduced = _is_reduced_by_pillow(image)
     image.load()
