@@ -1,7 +1,9 @@
 """Random erasing, after Zhong et al., "Random Erasing Data Augmentation" (2020)."""
 
+import functools
 import math
 import numbers
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -104,5 +106,14 @@ def _noise(seed: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[A
     rng = np.random.default_rng(seed)
     if dtype.kind in "iu":
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-    # Not drawn as float32, whose rare large values would come from the C library's less exact logarithm.
-    return rng.standard_normal(shape)
+    count = math.prod(shape)
+    indices = rng.bit_generator.random_raw(count // 4 + 1).astype("<u8", copy=False).view("<u2")
+    return _normal_quantiles().take(indices[:count].reshape(shape))
+
+
+@functools.cache
+def _normal_quantiles() -> NDArray[np.float32]:
+    """65,536 equally likely values. Looking one up is several times as fast as NumPy's normal draw."""
+    normal = statistics.NormalDist()
+    lower = np.array([normal.inv_cdf((index + 0.5) / 2**16) for index in range(2**15)], np.float32)
+    return np.concatenate([lower, -lower[::-1]])
