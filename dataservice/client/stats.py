@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.client.image_advice import image_advice
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.run.stopwatch import own_work_of
 from dataservice.dataset.steps.gpu import GpuMap
@@ -17,6 +18,7 @@ HANDING_OVER = "handing over"
 _NOTICEABLE_WAIT = 0.05
 _BUSY = 0.6
 _DOMINANT = 0.5
+_WORTH_ADVICE = 0.25  # a step's share of the executors' time
 _HEADROOM = 1.1
 _REPORT_SECONDS, _REPORTS_PER_SECOND = 1.0, 100  # of one worker at most, and of all together
 _SHORTEST_STEP = 1e-3  # of a loop that does more than read
@@ -103,7 +105,8 @@ class Stats:
         if not self._busy:
             return None, f"The workers have reported nothing yet, and {waited}."
         if work.worker_seconds >= _BUSY * work.executors * self._running:
-            return self._judge_busy_workers(work, waited)
+            bottleneck, verdict = self._judge_busy_workers(work, waited)
+            return bottleneck, verdict + self._image_advice()
         if (on_gpus := self._judge_gpus(waited)) is not None:
             return on_gpus
         unreported = max(_REPORT_SECONDS, work.workers / _REPORTS_PER_SECOND)
@@ -131,6 +134,16 @@ class Stats:
             share = f"it takes {seconds / self._busy:.0%} of the workers' time"
             return step, f"The step {step} is the bottleneck: {share}, and {waited}{self._remedy(';')}."
         return "workers", f"There are too few workers: all are busy, and {waited}{self._remedy(';')}."
+
+    def _image_advice(self) -> str:
+        """Further sentences, on the costliest step that could work on its images faster."""
+        assert self.plan is not None
+        for step in sorted(self.plan.steps, key=lambda step: self._accounts.get(step.number, 0), reverse=True):
+            if self._accounts.get(step.number, 0) < _WORTH_ADVICE * self._busy:
+                break
+            if (advice := image_advice(step)) is not None:
+                return f" {step.label} {advice}."
+        return ""
 
     def _judge_idle_workers(self, waited: str) -> tuple[str, str]:
         assert self.plan is not None

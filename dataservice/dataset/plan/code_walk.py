@@ -162,8 +162,8 @@ class CodeWalk:
         self.functions: list[types.FunctionType] = []
         """The user's own classes and functions."""
         self.variables: dict[Variable, None] = {}
-        self.libraries: set[str] = set()
-        """The top-level packages whose classes, functions or modules it has met."""
+        self.library_modules: set[str] = set()
+        """The modules of libraries that it has met, or whose classes or functions it has met."""
         self.names: set[str] = set()
         """The globals and attributes that the code names, also that of the library classes and functions."""
         self.assigned: set[str] = set()
@@ -259,7 +259,7 @@ class CodeWalk:
         self._add(f"{path}.attributes", vars(function))
         home = str(function.__globals__.get("__name__"))
         if is_library(home):
-            self.libraries.add(home.partition(".")[0])
+            self.library_modules.add(home)
             self.names.update(_names_in(function))
             return
         self._add(f"{path}.defaults", (function.__defaults__, function.__kwdefaults__))
@@ -287,7 +287,7 @@ class CodeWalk:
         for base in kind.__mro__[1:]:
             self._add("", base)
         if is_library(kind.__module__):
-            self.libraries.add(kind.__module__.partition(".")[0])
+            self.library_modules.add(kind.__module__)
             self.names |= _names_in_library_class(kind)
             return
         self.classes.append(kind)
@@ -301,7 +301,7 @@ class CodeWalk:
         members = object.__getattribute__(module, "__dict__")
         name = str(members.get("__name__"))
         if is_library(name):
-            self.libraries.add(name.partition(".")[0])
+            self.library_modules.add(name)
         else:
             self._unnamed += [Variable(module, name) for name in members if not _is_special(name)]
 
@@ -325,6 +325,11 @@ class CodeWalk:
     def _add_unseen(self, path: str, value: Any) -> None:
         if id(value) not in self._seen and len(self._seen) < _MAX_VALUES:
             self._add(path, value)
+
+    @property
+    def libraries(self) -> set[str]:
+        """The top-level packages of `library_modules`."""
+        return {name.partition(".")[0] for name in self.library_modules}
 
     @property
     def asks_for_worker(self) -> bool:
