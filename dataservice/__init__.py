@@ -1,7 +1,7 @@
 """Runs a training job's input pipeline on a pool of CPU workers, with the same batches whatever runs it.
 
 The names in `__all__` are the public API. Every module below this one is private, except `errors`,
-`cluster`, `coordination`, `devices`, `image` and the trainers' modules in `integrations`.
+`audio`, `cluster`, `coordination`, `devices`, `image`, `video` and the trainers' modules in `integrations`.
 """
 
 import importlib

@@ -12,6 +12,7 @@ from dataservice import arguments
 from dataservice.dataset.building import dividing, indexing, rules, shuffling, spreading, stray_rows
 from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.format_sources import FormatSources
+from dataservice.dataset.media_sources import MediaSources
 from dataservice.dataset.plan.plan import Options, Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.primitives.failure import MAX_SHARDS
@@ -48,7 +49,7 @@ _range = range
 _Threads = int | Literal["auto"]
 
 
-class Dataset(FileSources, TableSources, FormatSources):
+class Dataset(FileSources, TableSources, FormatSources, MediaSources):
     """A sequence of elements. Start from a source such as `Dataset.range`; each method returns a new Dataset."""
 
     def __init__(self, last: Step | Chain, options: Options) -> None:
