@@ -28,7 +28,7 @@ def _advice(step: Step) -> str | None:
 
     walk = CodeWalk({"": step.code})
     uses_dataservice_image = _uses_dataservice_image(walk)
-    if any(map(_is_torchvision_transform, walk.objects)):
+    if not uses_dataservice_image and any(map(_is_torchvision_transform, walk.objects)):
         return f"uses torchvision's transforms. dataservice.image has faster ones of the same names {_MANUAL}"
     if uses_dataservice_image and any(map(_is_folder_with_default_loader, walk.objects)):
         return "has Pillow decode whole images. With ImageFolder(..., loader=str), only the crop is decoded"

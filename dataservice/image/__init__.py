@@ -17,10 +17,21 @@ from dataservice.image.color import (
     RandomSolarize,
 )
 from dataservice.image.compose import Compose
+from dataservice.image.conversions import (
+    ConvertImageDtype,
+    Identity,
+    Lambda,
+    PILToTensor,
+    ToDtype,
+    ToImage,
+    ToPILImage,
+    ToPureTensor,
+)
 from dataservice.image.decoding import decode
 from dataservice.image.erasing import RandomErasing
 from dataservice.image.geometry import (
     CenterCrop,
+    Pad,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
@@ -36,12 +47,17 @@ __all__ = [
     "ChannelsFirst",
     "ColorJitter",
     "Compose",
+    "ConvertImageDtype",
     "CutMix",
     "GaussianBlur",
     "Grayscale",
+    "Identity",
     "InterpolationMode",
+    "Lambda",
     "MixUp",
     "Normalize",
+    "PILToTensor",
+    "Pad",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",
@@ -61,6 +77,10 @@ __all__ = [
     "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
+    "ToDtype",
+    "ToImage",
+    "ToPILImage",
+    "ToPureTensor",
     "ToTensor",
     "Transform",
     "TrivialAugmentWide",

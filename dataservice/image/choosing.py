@@ -1,12 +1,12 @@
 """Transforms that decide at random which other transforms run."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dataservice.errors import InvalidArgument
-from dataservice.image import ranges
+from dataservice.image import other_steps, ranges
 from dataservice.image.batch_mixing import BatchMixer, batch_and_generator
 from dataservice.image.compose import Chooser, Compose, Step
 
@@ -25,11 +25,11 @@ class _ListChooser(Chooser):
     def __call__(self, *inputs: Any, rng: np.random.Generator | None = None) -> Any:
         """Takes what `Compose` takes. With MixUp or CutMix among the transforms, it takes what they take."""
         if not _mixes_batches(self):
-            arguments = inputs if rng is None else (*inputs, rng)
-            return Compose([self])(*arguments)
+            other_steps.refuse_torchvision_as_caller()
+            given: list[Any] = [*inputs] if rng is None else [*inputs, rng]
+            return Compose([self])(*given)
         batch, rng = batch_and_generator(inputs, rng)
-        transform: Callable[..., Any]
-        for transform in self.choose(rng):
+        for transform in cast(list[Callable[..., Any]], self.choose(rng)):
             batch = transform(batch, rng) if _mixes_batches(transform) else transform(batch)
         return batch
 

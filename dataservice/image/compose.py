@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from dataservice import arguments
 from dataservice.dataset.primitives import seeding
 from dataservice.errors import InvalidArgument
+from dataservice.image import other_steps
 from dataservice.image.inputs import ImageInput, as_array, as_pending
 from dataservice.image.origins import ArrayOrigin
 from dataservice.image.pending import PendingImage
@@ -60,6 +61,7 @@ class Compose:
         Returns:
             A new array of uint8 (height, width, 3) for an encoded image, unless a step gives something else.
         """
+        other_steps.refuse_torchvision_as_caller()
         (result,) = self._run([data_or_array], generator(rng))
         return result
 
@@ -89,7 +91,8 @@ class Compose:
                 images = _transform_all(step, [_pending_again(image, channels_first) for image in images], rng)
                 channels_first = images[0].channels_first
             else:
-                images = _call_on_all(step, list(map(_finished, images)))
+                images = _call_on_all(step, list(map(_finished, images)), channels_first)
+                channels_first = channels_first and not other_steps.is_pillow_image(images[0])
         return list(map(_finished, images))
 
     def _allows_draft(self) -> bool:
@@ -121,13 +124,13 @@ def _transform_all(transform: Transform, images: list[PendingImage], rng: np.ran
     return [transform._add_to(image, drawn) for image in images]
 
 
-def _call_on_all(function: Callable[[Any], Any], images: list[Any]) -> list[Any]:
+def _call_on_all(function: Callable[[Any], Any], images: list[Any], channels_first: bool) -> list[Any]:
     """A function that draws from the global generators draws the same for every frame."""
     results = []
     for image in images[:-1]:
         with seeding.generators_kept():
-            results.append(function(image))
-    return [*results, function(images[-1])]
+            results.append(other_steps.call(function, image, channels_first))
+    return [*results, other_steps.call(function, images[-1], channels_first)]
 
 
 def _finished(image: Any) -> Any:

@@ -158,6 +158,28 @@ class RandomCrop(PlannedTransform):
         return Borders(left + missing_columns, top + missing_rows, right + missing_columns, bottom + missing_rows)
 
 
+class Pad(PlannedTransform):
+    """Adds borders.
+
+    Example:
+        >>> pad = image.Pad(4, padding_mode="reflect")
+
+    Args:
+        padding: Pixels to add: on all sides, or (left and right, top and bottom), or (left, top, right, bottom).
+        fill: The value of constant padding, or one for each channel.
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as in `numpy.pad`.
+    """
+
+    def __init__(self, padding: Size, fill: float | Sequence[float] = 0, padding_mode: str = "constant") -> None:
+        arguments.one_of("padding_mode", padding_mode, PADDING_MODES)
+        self.padding = _borders(padding)
+        self.fill = tuple(ranges.number_within("fill", value) for value in _as_tuple(fill))
+        self.padding_mode = padding_mode
+
+    def _plan(self, image: PendingImage, drawn: None) -> PendingImage:
+        return padded(image, self.padding, self.padding_mode, self.fill)
+
+
 class RandomResizedCrop(PlannedTransform):
     """Cuts out a rectangle of a random area and shape, and resizes it. This is the crop of ImageNet's recipe.
 

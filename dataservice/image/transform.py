@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dataservice.image import other_steps
 from dataservice.image.inputs import ImageInput, as_array, as_pending
 from dataservice.image.origins import ArrayOrigin
 from dataservice.image.pending import PendingImage
@@ -42,6 +43,7 @@ class Transform:
             rng: The source of random choices, such as the generator that `random_map` passes. Without it they follow
                 Python's `random`, which dataservice and PyTorch both seed in their workers.
         """
+        other_steps.refuse_torchvision_as_caller()
         rng = generator(rng)
         image = as_pending(data_or_array)
         return self._add_to(image, self.draw(rng, *image.size)).result()

@@ -1,4 +1,4 @@
-"""Rotations, shears and shifts give Pillow's pixels, and RandAugment and TrivialAugmentWide have torchvision's draws."""
+"""Rotations, shears and shifts give Pillow's pixels, and the automatic augmentations have torchvision's draws."""
 
 import collections
 import math
