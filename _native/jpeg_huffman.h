@@ -4,7 +4,8 @@
  * way. The codes have no fixed length, so an MCU is found only by passing all before it, or all since a restart marker.
  *
  * This decoder is faster than libjpeg-turbo's for three reasons. It removes the escape bytes beforehand, so reading
- * bits needs no branch. One look-up yields up to two coefficients. And it only counts the bits of MCUs outside the crop.
+ * bits needs no branch. One look-up yields up to two coefficients. And for MCUs outside the crop, it only counts
+ * the bits.
  */
 #pragma once
 #include <stdlib.h>
@@ -12,9 +13,7 @@
 #include "jpeg_markers.h"
 #include "libjpeg_abi.h"
 
-#ifndef LOOKUP_BITS
 #define LOOKUP_BITS 10
-#endif
 #define END_OF_BLOCK 128 /* as a step's advance */
 /* The end of the data is checked once an MCU, so this many zeros follow it. A coefficient has at most 31 bits. */
 #define SCAN_PADDING (LIBJPEG_MAX_BLOCKS * 64 * 4 + 32)
@@ -115,7 +114,8 @@ static int build_table(HuffmanTable *table, const LibjpegHuffmanTable *stored, i
             if (length > LOOKUP_BITS) continue;
             HuffmanStep step = single_step(length, stored->huffval[place], is_dc);
             int free_bits = LOOKUP_BITS - length;
-            for (uint32_t index = code << free_bits; index < (code + 1) << free_bits; index++) table->steps[index] = step;
+            for (uint32_t index = code << free_bits; index < (code + 1) << free_bits; index++)
+                table->steps[index] = step;
         }
         table->code_limits[length] = code;
     }
@@ -138,7 +138,8 @@ static void remove_escapes(HuffmanScan *scan, const uint8_t *at, const uint8_t *
         for (at = escape; at < end && *at == 0xFF; at++) continue;
         if (at == end) break;
         int marker = *at++;
-        if (marker == 0) {
+        int has_fill_bytes = at - escape > 2; /* which only a marker may have */
+        if (marker == 0 && !has_fill_bytes) {
             *target++ = 0xFF;
         } else if (found < scan->interval_count && marker == MARKER_FIRST_RESTART + (int)((found - 1) % 8)) {
             scan->interval_starts[found++] = target - scan->data;
@@ -243,7 +244,8 @@ ALWAYS_INLINE const char *decode_next_mcu(HuffmanScan *scan, int16_t **blocks, i
     }
     scan->reader = reader;
     scan->next_mcu++;
-    if (8 * (size_t)(reader.next - scan->data) - reader.count > scan->interval_end_bit) return "its coded data ends early";
+    size_t bits_read = 8 * (size_t)(reader.next - scan->data) - reader.count;
+    if (bits_read > scan->interval_end_bit) return "its coded data ends early";
     return is_valid ? NULL : "its coded data has an invalid Huffman code";
 }
 
@@ -262,7 +264,8 @@ ALWAYS_INLINE const char *seek_and_decode(HuffmanScan *scan, size_t mcu, int16_t
 
 #if defined(__x86_64__)
 /* The same code, with the faster shifts of newer processors. */
-__attribute__((target("bmi,bmi2"))) static const char *decode_mcu_bmi2(HuffmanScan *scan, size_t mcu, int16_t **blocks) {
+__attribute__((target("bmi,bmi2")))
+static const char *decode_mcu_bmi2(HuffmanScan *scan, size_t mcu, int16_t **blocks) {
     return seek_and_decode(scan, mcu, blocks);
 }
 #endif

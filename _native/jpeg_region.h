@@ -53,11 +53,14 @@ static Libjpeg libjpeg;
 static void on_error(void *decoder) {
     RegionDecoding *decoding = decoder;
     decoding->errors.format_message(decoder, decoding->region->message);
-    longjmp(decoding->exit, strstr(decoding->region->message, "Insufficient memory") ? REGION_NO_MEMORY : REGION_DAMAGED);
+    int lacks_memory = strstr(decoding->region->message, "Insufficient memory") != NULL;
+    longjmp(decoding->exit, lacks_memory ? REGION_NO_MEMORY : REGION_DAMAGED);
 }
 
 /* After a warning the library goes on, and makes up the pixels that it lacks. Only these leave all pixels intact. */
-static const char *const HARMLESS_WARNINGS[] = {"extraneous bytes", "JFIF revision", "Adobe color", "Invalid SOS", "ICC"};
+static const char *const HARMLESS_WARNINGS[] = {
+    "extraneous bytes", "JFIF revision", "Adobe color", "Invalid SOS", "ICC",
+};
 
 static void on_message(void *decoder, int level) {
     RegionDecoding *decoding = decoder;
@@ -83,7 +86,8 @@ static void *allocate(RegionDecoding *decoding, size_t size) {
 /* The library calls this for every MCU in turn, with no blocks in the rows that it skips. */
 static int on_mcu(void *decoder, int16_t **blocks) {
     RegionDecoding *decoding = decoder;
-    if (blocks && decoding->column >= decoding->first_wanted_column && decoding->column <= decoding->last_wanted_column) {
+    unsigned column = decoding->column;
+    if (blocks && column >= decoding->first_wanted_column && column <= decoding->last_wanted_column) {
         const char *damage = decode_mcu_at(decoding->scan, decoding->mcu, blocks);
         if (damage) fail(decoding, damage);
     }
@@ -97,7 +101,8 @@ static const HuffmanTable *table_for(RegionDecoding *decoding, int number, int i
     if (number < 0 || number > 3) fail(decoding, "it names an invalid Huffman table");
     const LibjpegHuffmanTable *stored = (is_dc ? common->dc_huff_tbl_ptrs : common->ac_huff_tbl_ptrs)[number];
     HuffmanTable *table = (is_dc ? decoding->scan->dc_tables : decoding->scan->ac_tables) + number;
-    if (!table->is_built && !(stored && build_table(table, stored, is_dc))) fail(decoding, "a Huffman table is invalid");
+    if (!table->is_built && !(stored && build_table(table, stored, is_dc)))
+        fail(decoding, "a Huffman table is invalid");
     return table;
 }
 
@@ -185,7 +190,8 @@ static void run_decoder(RegionDecoding *decoding) {
     libjpeg.start_decompress(&decoding->decoder);
     int is_inside = region->top + region->height <= common->output_height &&
                     region->left + region->width <= common->output_width;
-    if (!is_inside || common->output_components != region->channels) fail(decoding, "its headers contradict each other");
+    if (!is_inside || common->output_components != region->channels)
+        fail(decoding, "its headers contradict each other");
     crop_with_margin(decoding);
     if (region->decoded_width > region->width + MAX_EXTRA_WIDTH) fail(decoding, "its blocks are too wide");
     if (has_one_huffman_scan && region->uses_own_huffman) replace_entropy_decoder(decoding);

@@ -1,8 +1,8 @@
 /* An antialiased resize of 8-bit images, whose results equal those of Pillow 13 bit for bit.
  *
  * Each output pixel is a weighted sum of neighbouring source pixels. Each axis is resized in a pass of its own,
- * with a rounding to 8 bits in between. The weights are integers with 22 fractional bits, so the sums are exact, and the
- * plain, AVX2 and NEON kernels agree. Compile with -ffp-contract=off, since a fused multiply-add would change weights.
+ * with a rounding to 8 bits in between. The weights are integers with 22 fractional bits, so the sums are exact, and
+ * the plain, AVX2 and NEON kernels agree. Compile with -ffp-contract=off, since a fused multiply-add changes weights.
  *
  * This file does not depend on Python, so that a test can compile it for another processor.
  */
@@ -159,7 +159,8 @@ static void resize_rows_plain(uint8_t *const rows[2], int width, int channels, c
             const uint8_t *first = rows[row] + (size_t)weights->starts[x] * channels;
             for (int channel = 0; channel < channels; channel++) {
                 int32_t sum = 0;
-                for (int tap = 0; tap < weights->taps; tap++) sum += first[(size_t)tap * channels + channel] * values[tap];
+                for (int tap = 0; tap < weights->taps; tap++)
+                    sum += first[(size_t)tap * channels + channel] * values[tap];
                 *target++ = rounded_level(sum);
             }
         }
@@ -224,7 +225,8 @@ typedef struct {
     uint8_t *target;
 } Resizing;
 
-static void blend_for_output(const Resizing *job, const uint8_t *rows, size_t stride, int y, uint8_t *target, size_t size) {
+static void blend_for_output(const Resizing *job, const uint8_t *rows, size_t stride, int y, uint8_t *target,
+                             size_t size) {
     const Weights *down = job->down;
     job->kernel.blend_rows(rows + down->starts[y] * stride, stride, down->values + (size_t)y * down->taps, down->taps,
                            target, size);
@@ -263,7 +265,8 @@ static int resize_height_first(const Resizing *job) {
             int rows = y + 1 < job->down->count ? 2 : 1;
             for (int row = 0; row < rows; row++)
                 blend_for_output(job, gathered, stride, y + row, job->wide_rows[row], wide_size);
-            job->kernel.resize_rows(job->wide_rows, source->width, source->channels, job->across, job->scratch, targets);
+            job->kernel.resize_rows(job->wide_rows, source->width, source->channels, job->across, job->scratch,
+                                    targets);
             for (int row = 0; row < rows; row++) memcpy(job->target + (y + row) * row_size, targets[row], row_size);
         }
     }

@@ -2,7 +2,9 @@
 #pragma once
 #include <arm_neon.h>
 
-static inline int32x4_t widen_low(uint16x8_t samples) { return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(samples))); }
+static inline int32x4_t widen_low(uint16x8_t samples) {
+    return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(samples)));
+}
 
 static inline int32x4_t widen_high(uint16x8_t samples) { return vreinterpretq_s32_u32(vmovl_high_u16(samples)); }
 

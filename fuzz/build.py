@@ -11,7 +11,20 @@ import numpy
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build" / "fuzz"
-MODULES = ("decode", "example", "frame", "lines", "link", "memory", "planes", "routing", "rows", "tfrecord")
+MODULES = (
+    "decode",
+    "example",
+    "frame",
+    "jpeg",
+    "lines",
+    "link",
+    "memory",
+    "planes",
+    "resize",
+    "routing",
+    "rows",
+    "tfrecord",
+)
 
 _SOURCES, _GENERATED = ROOT / "_native", ROOT / "build" / "cython" / "_native"
 # All of UBSan would take half as long again to compile.

@@ -48,13 +48,13 @@ class PendingImage(NamedTuple):
     def cropped(self, top: int, left: int, height: int, width: int) -> "PendingImage":
         if not (0 <= top <= self.rows.size - height and 0 <= left <= self.columns.size - width):
             raise ValueError(f"the box {(top, left, height, width)} is not inside an image of {self.size}")
-        return self._replace(rows=self.rows.part(top, height), columns=self.columns.part(left, width))
+        return self._with_spans(self.rows.part(top, height), self.columns.part(left, width))
 
     def flipped_horizontally(self) -> "PendingImage":
-        return self._replace(columns=self.columns.reversed())
+        return self._with_spans(self.rows, self.columns.reversed())
 
     def flipped_vertically(self) -> "PendingImage":
-        return self._replace(rows=self.rows.reversed())
+        return self._with_spans(self.rows.reversed(), self.columns)
 
     def resized(self, height: int, width: int, mode: InterpolationMode) -> "PendingImage":
         if (height, width) == self.size:
@@ -92,6 +92,9 @@ class PendingImage(NamedTuple):
         if pixels.dtype == np.uint8 and not self.channels_first:
             return resize.contiguous_copy(pixels)  # NumPy is slow to copy three bytes at a time
         return arranged.copy()
+
+    def _with_spans(self, rows: Span, columns: Span) -> "PendingImage":
+        return PendingImage(self.origin, rows, columns, self.level_values, self.channels_first)
 
     @property
     def _has_levels(self) -> bool:

@@ -1,4 +1,4 @@
-/* Runs resize.h without Python. Each job on standard input is 12 integers and the pixels. Results go to standard output. */
+/* Runs resize.h without Python. It reads jobs, each of 12 integers and the pixels, and writes the results. */
 #include <stdio.h>
 
 #include "resize.h"

@@ -174,6 +174,8 @@ def test_an_invalid_code_is_refused():
     middle = scan_start(data) + 300
     with pytest.raises(DataLoss, match="invalid Huffman code"):
         image.decode(data[:middle] + b"\xff\x00" * 8 + data[middle:])
+    with pytest.raises(DataLoss):
+        image.decode(data[:middle] + b"\xff\xff\x00" + data[middle:])
 
 
 def test_bytes_between_segments_or_after_the_end_are_harmless(decoder):
