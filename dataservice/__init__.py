@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dataservice.cluster.local import LocalCluster
     from dataservice.dataset.dataset import Dataset
     from dataservice.dataset.primitives.seeding import context
+    from dataservice.dataset.state.samples import Sample
     from dataservice.rpc.dispatcher_client import DispatcherClient
     from dataservice.rpc.modes import ProcessingMode
     from dataservice.rpc.worker_client import WorkerClient
@@ -31,6 +32,7 @@ __all__ = [
     "Loader",
     "LocalCluster",
     "ProcessingMode",
+    "Sample",
     "WorkerClient",
     "check",
     "context",
@@ -47,6 +49,7 @@ _MODULES = {
     "Loader": "client.loader",
     "LocalCluster": "cluster.local",
     "ProcessingMode": "rpc.modes",
+    "Sample": "dataset.state.samples",
     "WorkerClient": "rpc.worker_client",
     "check": "client.check",
     "context": "dataset.primitives.seeding",

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from dataservice.client.history import Leg
 from dataservice.client.job import Job
 from dataservice.client.ranks import Share
 from dataservice.client.read.epoch_chunks import RemoteEpoch
@@ -29,7 +30,8 @@ from dataservice.dataset.run.feeder import Chunks, SkipLog
 from dataservice.dataset.run.inline import inline_chunks
 from dataservice.dataset.state.resume import Place, place_at, verify
 from dataservice.dataset.state.split_log import NOT_DETERMINISTIC, SplitLog
-from dataservice.errors import DataServiceError, FailedPrecondition, UserCodeError
+from dataservice.dataset.state.steering import changes_from_start
+from dataservice.errors import DataLoss, DataServiceError, FailedPrecondition, UserCodeError
 
 MAX_UNCONSUMED = 1024
 
@@ -72,6 +74,9 @@ class Epoch:
             self.undelivered = UndeliveredClaims(lambda: self.position)
             job.undelivered.add(self.undelivered)
         self._log = SplitLog(self.plan, self.plan.address(origin.drawn_as), origin.position, origin.cursor)
+        self.leg = Leg(origin, self.plan.changes, self._share, self._log)
+        self.successor: Place | None = None
+        """Where the loop goes on instead, once it has been steered."""
         self.skips = SkipLog()
         self._chunks = self._open(self._log, origin.position, options, self.skips)
         self.counted = self._log.first_position
@@ -226,7 +231,7 @@ class Epoch:
 
         After a resume with a change, it comes from the start of the changed pipeline, so it has the new shape.
         """
-        plan = self._plan.in_sequence(self.plan.sequence)
+        plan = self._plan.in_sequence(self.plan.sequence).variant(changes_from_start(self.origin.steering))
         if not self.origin.changes:
             position %= self.counted
         elif plan.indexed and plan.length:
@@ -299,7 +304,8 @@ class Epoch:
         if not self._must_verify_origin and time.monotonic() > self._settle_at:
             self._settle_at = time.monotonic() + _SETTLE_SECONDS
             position = min(self.position, self.counted)
-            self._log.settle(position, position - MAX_UNCONSUMED * self._share.consumers)
+            if settled := self._log.settle(position, position - MAX_UNCONSUMED * self._share.consumers):
+                self.leg.note(*settled)
 
     # The loop's place
 
@@ -321,6 +327,8 @@ class Epoch:
 
     def place(self, unconsumed: int = 0) -> Place:
         """`unconsumed` is at most `rounds`. It never waits, and another thread or a signal handler may call it."""
+        if self.successor is not None:
+            return self.successor
         position = self.position - unconsumed * self._share.consumers
         if (self.finished and not unconsumed) or (position > self.origin.position and self._is_over_at(position)):
             return Place(self.origin.epoch + 1, after_end=True)
@@ -330,6 +338,35 @@ class Epoch:
         """With `has_failed_batch`: the round after the one that has failed. None if that was the last."""
         position = self.position + self._share.consumers
         return None if self._is_over_at(position) else place_at(self._log, position, self.origin)
+
+    # Steering
+
+    def pass_over(self, rounds: int) -> bool:
+        """Moves on by that many rounds, of which no element is made. False if the epoch has fewer left."""
+        self.position += (rounds - 1) * self._share.consumers
+        self._taken = self.position
+        if not self.plan.indexed:
+            self.count_round()
+        if self._error is not None:
+            raise self._error
+        if self.is_over:
+            return False
+        self.position += self._share.consumers
+        return True
+
+    def find_next_error(self) -> BaseException | None:
+        """Waits for the next round. Returns the error that the loop would get there."""
+        self.count_round()
+        return self._error
+
+    def log_at_position(self) -> SplitLog:
+        """The split log, once it holds all that leads to the loop's position."""
+        if self._must_verify_origin and not self.plan.indexed:
+            error = self.find_next_error()
+            # An error in the next round is no obstacle. It may be the reason for steering.
+            if error is not None and not (_is_from_user_code(error) or isinstance(error, DataLoss)):
+                raise error
+        return self._log
 
     # Closing
 

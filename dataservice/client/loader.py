@@ -4,28 +4,35 @@ import atexit
 import contextlib
 import dataclasses
 import logging
+import os
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 from dataservice import arguments
 from dataservice.client.connector import Connector
 from dataservice.client.epoch import MAX_UNCONSUMED, Epoch
+from dataservice.client.history import History, Leg, replay_step
 from dataservice.client.job import LAST_REPORT_SECONDS, Job
 from dataservice.client.prefetch.prefetcher import Prefetcher
 from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import SameDataCheck, is_sharded
 from dataservice.client.stats import Stats
 from dataservice.client.waiter import Waiter
-from dataservice.dataset.building import indexing
+from dataservice.dataset.building import indexing, printing, weighting
 from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import Plan
+from dataservice.dataset.plan.tagged_stage import CannotExclude, TaggedStage
 from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.run.element_spec import spec_of_batch
+from dataservice.dataset.run.replay import Replayed
 from dataservice.dataset.snapshot.by_shard import SnapshotShards
+from dataservice.dataset.state import steering
 from dataservice.dataset.state.resume import Place, place_of, state_of
+from dataservice.dataset.state.samples import Sample, named, records_of
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.integrations import lightning_hook
 from dataservice.integrations.world import current_world
@@ -65,9 +72,14 @@ class Loader(lightning_hook.ResumedByLightning):
         self._restored: Place | None = None
         self._run: Epoch | None = None
         """The one that the loop is in."""
+        self._steering: dict[str, Any] = {}
+        """The weights and exclusions for each epoch that begins."""
+        self._legs = History()
         self._filler: Loader | None = None
         """The one that fills a snapshot for this one."""
         self._closed = False
+        self._spec: Any = None
+        """That of the first batch, for the printed form."""
         self._may_overlap = not connector.settings.chose_share
         """Whether other ranks may get the same data without the program's having asked for that."""
         self._same_data: SameDataCheck | None = None
@@ -158,6 +170,8 @@ class Loader(lightning_hook.ResumedByLightning):
         self._check_ordered()
         steps = arguments.integer("unconsumed", unconsumed, 0, MAX_UNCONSUMED)
         run = self._run
+        if run is not None and run.successor is not None and unconsumed:
+            raise InvalidArgument(f"unconsumed={unconsumed}, but a state cannot step back to before the last steering")
         while run is not None and steps > run.rounds:
             steps = steps - run.rounds
             run = run.before
@@ -169,12 +183,17 @@ class Loader(lightning_hook.ResumedByLightning):
         moved = self._epoch_was_set and not unconsumed and not (run and run.open)
         if place is None or (moved and not (place.after_end and place.epoch == self._epoch)):
             place = self._next_place()
+        if not place.position:
+            place = dataclasses.replace(place, changes="", steering=self._steering)
         return state_of(self._plan_in_state(), place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator go on from a position that `state_dict` gave, in any process and on any rank."""
         self._check_ordered()
-        self._restore(place_of(state, self._plan_in_state(), self._connector.settings.in_rounds))
+        place = place_of(state, self._plan_in_state(), self._connector.settings.in_rounds)
+        self._restore(place)
+        self._steering = place.steering
+        self._legs.forget_unless_leading_to(place)
 
     def get_state(self) -> dict[str, Any]:
         """`state_dict()`, under the name that JAX's loaders give it."""
@@ -182,6 +201,188 @@ class Loader(lightning_hook.ResumedByLightning):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.load_state_dict(state)
+
+    # Lineage and steering
+
+    @property
+    def next_step(self) -> int:
+        """The step that the loop gets next. Steps count from 0 in each epoch, also across a resume or a `skip`."""
+        self._check_ordered()
+        return self._place_to_steer()[0].position // self._options.share.consumers
+
+    def samples(self, step: int, *, epoch: int | None = None) -> list[Sample]:
+        """The source records in this rank's batch of a past or coming step. The running loop is not affected.
+
+        Example:
+            >>> loader = Dataset.range(10).filter(lambda x: x % 2).batch(2).distribute(executors=0)
+            >>> [sample.index for sample in loader.samples(1)]
+            [5, 7]
+
+        Args:
+            step: One `next()` of this rank, counted from 0 in its epoch.
+            epoch: By default, the epoch that the loop is in or has just left.
+
+        Returns:
+            Each record once, in the batch's order, with its `source`, `index`, `file` and `offset`.
+        """
+        plan, replayed = self._replay(step, epoch, with_element=False)
+        return named(plan, replayed.records)
+
+    def replay(self, step: int, *, epoch: int | None = None) -> Any:
+        """This rank's batch of a past or coming step, bit for bit. It is computed in this process.
+
+        Example:
+            >>> Dataset.range(10).batch(2).distribute(executors=0).replay(3)
+            array([6, 7])
+
+        Args:
+            step: One `next()` of this rank, counted from 0 in its epoch.
+            epoch: By default, the epoch that the loop is in or has just left.
+        """
+        element = self._replay(step, epoch, with_element=True)[1].element
+        converter = self._connector.settings.converter
+        if self._run is None:
+            converter.begin()
+        return converter.maker()([element], 0)
+
+    def skip(self, steps: int) -> None:
+        """Leaves out the next steps of this epoch. Call it on every rank, at the same step.
+
+        Example:
+            >>> loader = Dataset.range(10).batch(2).distribute(executors=0)
+            >>> loader.skip(3)
+            >>> next(iter(loader))
+            array([6, 7])
+
+        Args:
+            steps: How many. If the epoch has fewer left, it raises InvalidArgument and skips nothing.
+        """
+        steps = arguments.integer("steps", steps)
+        self._check_steerable("skip")
+        if not steps:
+            return
+        place, run = self._place_to_steer()
+        in_loop = run if run is not None and run.open else None
+        has_ended = in_loop is not None and place.epoch != in_loop.number
+        with contextlib.closing(self._epoch_beside(place)) as own:
+            if has_ended or not own.pass_over(steps):
+                raise InvalidArgument(f"cannot skip {steps:,} steps, since the epoch has fewer left")
+            place = own.place()
+        if in_loop is None:
+            self._restore(place)
+        else:
+            in_loop.successor = place
+
+    def exclude(self, samples_or_files: "Sample | str | os.PathLike[str] | Iterable[Any]") -> None:
+        """Leaves records out of all batches from the next one on, in this epoch and later ones.
+
+        Call it on every rank, at the same step and with the same records. Saved states keep the exclusion.
+
+        Example:
+            >>> loader = Dataset.range(6).batch(2).distribute(executors=0)
+            >>> loader.exclude(loader.samples(0)[1])
+            >>> [batch.tolist() for batch in loader]
+            [[0, 2], [3, 4], [5]]
+
+        Args:
+            samples_or_files: What `samples` has returned, or paths of whole files. One, or a list of either kind.
+        """
+        self._check_steerable("exclude", needs_code=True)
+        plan = self._plan()
+        former, run = self._place_to_steer()
+        place, added = steering.with_lasting_exclusion(plan, former, records_of(plan, samples_or_files))
+        if not added:
+            return
+        if place.position:
+            with contextlib.ExitStack() as stack:
+                reading = run
+                if reading is None or reading.successor is not None or not reading.rounds:
+                    reading = stack.enter_context(contextlib.closing(self._epoch_beside(former)))
+                place = steering.with_exclusion(plan, place, added, reading.log_at_position())
+            self._check_excludable(place)
+        self._steer(place, run)
+
+    def set_weights(self, weights: weighting.Weights) -> None:
+        """Gives a `mix` of a dict new weights, for the rest of this epoch and for later ones.
+
+        Call it on every rank, at the same step and with the same weights. Saved states keep them.
+
+        Example:
+            >>> mixed = Dataset.mix({"low": Dataset.range(9), "high": Dataset.range(100, 109)})
+            >>> loader = mixed.batch(4).distribute(executors=0)
+            >>> loader.set_weights({"low": 3, "high": 1})
+            >>> next(iter(loader))
+            array([  0,   1,   2, 100])
+
+        Args:
+            weights: One for each member, by name or in order. A member with the weight 0 pauses.
+        """
+        self._check_steerable("set_weights")
+        plan = self._plan()
+        mix = steering.mix_to_steer(plan, weights if isinstance(weights, Mapping) else None)
+        if isinstance(weights, Mapping):
+            weights = {str(name): weight for name, weight in weights.items()}
+        place, run = self._place_to_steer()
+        self._steer(steering.with_weights(plan, place, mix, weighting.weights_of(mix.names, weights)), run)
+
+    def _check_steerable(self, method: str, needs_code: bool = False) -> None:
+        self._check_usable()
+        self._check_ordered()
+        if needs_code and any(step.code is None and step.has_code for step in self._plan().steps):
+            raise FailedPrecondition(
+                f"{method} needs the dataset's code, which from_dataset_id does not load. Use distribute()"
+            )
+
+    def _steered(self, place: Place) -> Place:
+        """A place at an epoch's start gets the weights and exclusions that hold now."""
+        if place.position or not self._steering:
+            return place
+        return dataclasses.replace(place, changes=steering.changes_from_start(self._steering), steering=self._steering)
+
+    def _place_to_steer(self) -> tuple[Place, Epoch | None]:
+        """The place that a state would have now, and the epoch that has come there."""
+        run = self._run
+        if run is None or run.finished or (self._epoch_was_set and not run.open):
+            if self._restored is not None and self._restored.position and not self._epoch_was_set:
+                self._pass_finished_epoch(self._restored)
+            return self._steered(self._next_place()), None
+        return self._steered(run.place()), run
+
+    def _epoch_beside(self, place: Place) -> Epoch:
+        """A reading of its own, which the loop does not see."""
+        return self._new_epoch(place, self._with_remainder(self._connect()))
+
+    def _check_excludable(self, place: Place) -> None:
+        stages = self._plan().variant(place.changes).stages
+        if any(isinstance(stage, TaggedStage) and stage.obstacle for stage in stages):
+            with contextlib.closing(self._epoch_beside(place)) as own:
+                if isinstance(error := own.find_next_error(), CannotExclude):
+                    raise error
+
+    def _steer(self, place: Place, run: Epoch | None) -> None:
+        """Makes the loop go on from the place: in `run`, or else with its next iterator."""
+        self._steering = place.steering
+        if run is not None:
+            run.successor = place
+        elif place.position:
+            self._restore(place)
+
+    def _replay(self, step: int, epoch: int | None, with_element: bool) -> tuple[Plan, Replayed]:
+        step = arguments.integer("step", step)
+        self._check_steerable("replay" if with_element else "samples", needs_code=True)
+        plan = self._plan()
+        run = self._run
+        is_in_run = run is not None and (run.open or not self._epoch_was_set)
+        if run is not None and run.successor is None and not run.finished:
+            upcoming = run.leg
+        else:
+            place = self._next_place() if run is None or run.successor is None else run.successor
+            upcoming = Leg.planned(plan, self._steered(place), self._with_remainder(self._options).share)
+        if epoch is None:
+            epoch = run.number if run is not None and is_in_run else self._next_place().epoch
+        leg = self._legs.leg_of(plan, arguments.integer("epoch", epoch), step, upcoming)
+        reached = min(run.position, run.counted) if run is not None and run.leg is leg else 0
+        return replay_step(plan, leg, step, reached, with_element)
 
     def __len__(self) -> int:
         lightning_hook.install()
@@ -215,7 +416,8 @@ class Loader(lightning_hook.ResumedByLightning):
         usage = meter.usage()
         budgeted = self._options.prefetch_bytes is not None
         startup = usage.waited_seconds if meter.startup_seconds is None else meter.startup_seconds
-        stats = Stats(self._connector.plan, usage, startup, self._connector.work(), budgeted)
+        work = self._connector.work()
+        stats = Stats(self._connector.plan, usage, startup, work, budgeted, meter.interruption, meter.outage)
         return stats.as_dict() | {"skipped": self._run.skips.total if self._run else 0}
 
     def close(self) -> None:
@@ -230,6 +432,24 @@ class Loader(lightning_hook.ResumedByLightning):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        summary = self._summary()
+        return object.__repr__(self) if summary is None else summary.text()
+
+    def _repr_html_(self) -> str | None:
+        summary = self._summary()
+        return None if summary is None else summary.html()
+
+    def _summary(self) -> printing.Summary | None:
+        """None while the pipeline is unknown. It waits for nothing, and computes no batch."""
+        connector = getattr(self, "_connector", None)  # a debugger may ask while the loader is being built
+        if connector is None or (plan := connector.plan) is None:
+            return None
+        notes = ["divided among ranks"] if connector.settings.in_rounds else []
+        notes += ["closed"] if self._closed else []
+        spec = printing.known_specs.get(plan) if self._spec is None else self._spec
+        return printing.Summary(type(self).__name__, plan.steps[-1], plan.options, spec, tuple(notes))
 
     def __reduce__(self) -> Any:
         raise TypeError("a Loader cannot be pickled or copied. Pass the Dataset, and call distribute() there")
@@ -282,41 +502,58 @@ class Loader(lightning_hook.ResumedByLightning):
         plan.variant(place.changes).check_fresh()
         member = self._job.client.member if self._job else None
         came_late = member is not None and member.came_late and self._epoch is None
-        with (
-            self._begin(place, options) as run,
-            self._meter.following(run),
-            self._prefetcher.reading(run, partial(self._may_open_next, run)) as (take, make),
-        ):
-            if on_begin is not None:
-                on_begin(run)
-            claims = run.undelivered
-            while (ready := take()) is not None:
-                content, indices, made = ready
-                for index in indices:
-                    # In a list, so that this generator does not keep it alive while it is suspended.
-                    made = made or [make(content, index)]
-                    run.position += stride
-                    if claims is not None and claims.is_released:
-                        claims.check_delivery()
-                    yield made.pop()
-                    self._run = run
-                    if self._closed:
-                        self._check_usable()
-                del ready, content  # or the frame's memory would stay lent during the wait for the next
-            run.finished = True
-            if self._may_open_next(run):
-                self._prefetcher.open_next(run)
-            # Lightning names an epoch once it has begun it. That is no move for the state to record.
-            if self._epoch == run.number:
-                self._epoch_was_set = False
+        while True:  # once more after each steering
+            with (
+                self._begin(place, options) as run,
+                self._meter.following(run),
+                self._prefetcher.reading(run, partial(self._may_open_next, run)) as (take, make),
+            ):
+                if on_begin is not None:
+                    on_begin(run)
+                claims = run.undelivered
+                while (ready := take()) is not None:
+                    content, indices, made = ready
+                    for index in indices:
+                        # In a list, so that this generator does not keep it alive while it is suspended.
+                        made = made or [make(content, index)]
+                        if self._spec is None:
+                            self._spec = spec_of_batch(made[0])
+                        run.position += stride
+                        if claims is not None and claims.is_released:
+                            claims.check_delivery()
+                        yield made.pop()
+                        self._run = run
+                        if self._closed:
+                            self._check_usable()
+                        if run.successor is not None:
+                            break
+                    del ready, content, made  # or the frame's memory would stay lent during the wait for the next
+                    if run.successor is not None:
+                        break
+                if run.successor is not None and run.successor.epoch == run.number:
+                    place = run.successor
+                    continue
+                run.finished = True
+                if self._may_open_next(run):
+                    self._prefetcher.open_next(run)
+                # Lightning names an epoch once it has begun it. That is no move for the state to record.
+                if self._epoch == run.number:
+                    self._epoch_was_set = False
+            break
         if came_late and not run.rounds:
             yield from self._run_epoch(on_begin)
-        else:
+        elif run.successor is None:
             self._report(plan, run, options)
 
     def _may_open_next(self, run: Epoch) -> bool:
         is_foreseeable = self._foresees_epochs and not (run.options.claiming or run.options.parallel)
-        return is_foreseeable and self._job is not None and run is self._run and run.is_for(self._job, run.options)
+        return (
+            is_foreseeable
+            and not self._steering
+            and self._job is not None
+            and run is self._run
+            and run.is_for(self._job, run.options)
+        )
 
     def _check_ranks(self, plan: Plan, epoch: int) -> None:
         """Among ranks, a loader that was not told what each is to get must not give them all the same."""
@@ -330,15 +567,18 @@ class Loader(lightning_hook.ResumedByLightning):
 
     @contextlib.contextmanager
     def _begin(self, place: Place, options: ReadOptions) -> Iterator[Epoch]:
+        place = self._steered(place)
         former = self._run
         ranks = self._job.ranks if self._job else None
         run = self._prefetcher.take_upcoming(place, self._job, options) or self._new_epoch(place, options)
         self._connector.close_unread_jobs()
+        self._legs.add(run.leg)
         if former is not None and (former.finished or former.is_over):
             run.before = former
             former.before = None
-        self._epoch = place.epoch + 1
-        self._epoch_was_set = False
+        if former is None or former.successor is not place:  # steering does not undo a set_epoch
+            self._epoch = place.epoch + 1
+            self._epoch_was_set = False
         self._run = run
         self._restore(None)
         former = former if former is not None and former.open else None

@@ -21,6 +21,7 @@ _COMMANDS = {
     "drain": ("command.admin:drain", "have a worker hand over its work and end"),
     "shutdown": ("command.admin:shutdown", "end a service's jobs, workers and dispatcher"),
     "profile": ("command.profile:main", "read a dataset for a while, and show where the time goes"),
+    "inspect": ("command.inspect:main", "name the records of one step of a run, from its checkpoint"),
     "snapshot": ("command.snapshot:main", "fill a dataset's snapshots on workers"),
     "index": ("command.index:main", "index files on workers, for all machines"),
     "cache": ("command.cache:main", "show or empty this machine's cache of data"),

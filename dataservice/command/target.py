@@ -17,14 +17,25 @@ from dataservice.dataset.dataset import Dataset
 from dataservice.errors import InvalidArgument, NotFound
 
 
-def parser(command: str, description: str) -> argparse.ArgumentParser:
-    result = service.parser(command, description, dispatcher=None)
+def _add_dataset(result: argparse.ArgumentParser) -> None:
     result.add_argument(
         "dataset",
         type=_target,
         metavar="MODULE:NAME",
         help="a Dataset, or a function without arguments that returns one, as in data:train or src/data.py:train",
     )
+
+
+def plain_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """For a command that runs the dataset in its own process."""
+    result = argparse.ArgumentParser(f"dataservice {command}", description=description)
+    _add_dataset(result)
+    return result
+
+
+def parser(command: str, description: str) -> argparse.ArgumentParser:
+    result = service.parser(command, description, dispatcher=None)
+    _add_dataset(result)
     result.add_argument(
         "--executors",
         type=serving.whole_number(1, 4096),

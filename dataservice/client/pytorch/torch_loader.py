@@ -422,6 +422,12 @@ class TorchLoader(Loader):
             self._may_overlap = False
             warn_of_same_data(world)
 
+    def _check_steerable(self, method: str, needs_code: bool = False) -> None:
+        raise FailedPrecondition(
+            f"a DataLoader has no {method}(), since its sampler or dataset decides what comes next. "
+            "Use Dataset.from_sequence(dataset).shuffle().batch(size).distribute()"
+        )
+
     def _skip_failed_batch(self, run: Epoch) -> bool:
         """Makes the next iterator go on behind the batch that has raised. False if that was the epoch's last."""
         place = run.place_after_failure()

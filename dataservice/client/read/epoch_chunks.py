@@ -36,7 +36,7 @@ class RemoteEpoch:
 
     def chunks(self, options: ReadOptions, log: SplitLog, position: int, skips: SkipLog) -> Chunks:
         """From the start of the position's split on."""
-        if options.local_ranks is not None:
+        if options.local_ranks is not None and log.plan.indexed:  # it is not, once records are excluded
             return self._rank_slice(options, options.local_ranks, log, position, skips)
         settings = self._settings(options, log.plan, skips)
         if self.client.member is not None:

@@ -6,9 +6,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from dataservice.dataset.plan.lineage import sources_of
 from dataservice.dataset.plan.stage import BoundaryWithOwnStage, Stage
+from dataservice.dataset.plan.tagged_stage import Exclusion, TaggedStage
 from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.dataset.steps.boundary import Boundary, Spread
+from dataservice.dataset.steps.exclusion import AfterExclusion, DropExcluded, step_before_drop
 from dataservice.dataset.steps.file_order import InterleaveIndexedFiles
 from dataservice.dataset.steps.files import StreamFiles, as_one_huggingface_shard, reads_huggingface_shards
 from dataservice.dataset.steps.index import DeclareLength, Shuffle
@@ -21,8 +26,11 @@ from dataservice.dataset.steps.step import KINDS, MAX_STEPS, Step
 from dataservice.errors import FailedPrecondition, InvalidArgument
 
 SEQUENCE_VERSION = 2
+NO_CHANGES = '{"floor":0,"carried":{},"draws":{}}'
 
 _KEPT_VARIANTS = 3
+_PASSED_OVER: dict[type[Step], str] = {DropExcluded: "-", AfterExclusion: "|"}
+"""The ends of the paths of steps that only a variant has. All other steps keep their paths there."""
 _NEW_IN_VERSION_2 = (Fetch, InterleaveIndexedFiles, Revised, Spread)
 
 
@@ -43,8 +51,10 @@ class Plan:
         code: Sequence[Any] | None,
         carried: Mapping[int, Any] = {},
         sequence: int = SEQUENCE_VERSION,
+        stage_class: type[Stage] = Stage,
     ) -> None:
         self._description = description
+        self._stage_class = stage_class
         self.options = options
         self.sequence = sequence
         """The sequence version. An earlier one comes only from stored data."""
@@ -88,7 +98,7 @@ class Plan:
                 self.over_named_mix.add(step.number)
 
     def _add_stage(self, last: Step, stage: Stage | None = None) -> int:
-        stage = stage or Stage(len(self.stages), last, self.options.split_size)
+        stage = stage or self._stage_class(len(self.stages), last, self.options.split_size)
         if self.sequence > 1 and any(isinstance(step, Fetch) for step in stage.steps):
             stage.split_length = 1  # a DataLoader's split is one batch
         self.stages.append(stage)
@@ -158,8 +168,8 @@ class Plan:
             if isinstance(step, Mix) or len(step.inputs) > 1:
                 names = step.names if isinstance(step, Mix) and step.named else map(str, range(len(step.inputs)))
                 pending += [(one, f"{path}{name!r}", 0) for one, name in zip(step.inputs, names, strict=True)]
-            elif isinstance(step, DeclareLength):
-                found[step.number] += "="
+            elif type(step) in _PASSED_OVER or isinstance(step, DeclareLength):
+                found[step.number] += _PASSED_OVER.get(type(step), "=")
                 pending.append((step.input, branch, depth))
             elif step.inputs:
                 pending.append((step.input, branch, depth + 1))
@@ -178,6 +188,12 @@ class Plan:
             self._variants = {**dict(list(self._variants.items())[-_KEPT_VARIANTS:]), changes: varied}
         return self._variants[changes]
 
+    def naming_records(self, changes: str) -> "Plan":
+        """A new copy of the variant, whose stages note the source records of their elements."""
+        varied = self._vary(**json.loads(changes or NO_CHANGES), names_records=True)
+        varied.changes = changes
+        return varied
+
     def in_sequence(self, sequence: int) -> "Plan":
         """The variant that gives the order of that sequence version. The plan itself if its order is the same."""
         if sequence >= self.sequence or not (self._has_steps_of_version_2 or self._has_shorter_splits):
@@ -185,22 +201,79 @@ class Plan:
         return self.variant(json.dumps({"floor": 0, "carried": {}, "draws": {}, "sequence": sequence}))
 
     def _vary(
-        self, floor: int, carried: dict[str, Any], draws: dict[str, int], sequence: int = SEQUENCE_VERSION
+        self,
+        floor: int,
+        carried: dict[str, Any],
+        draws: dict[str, int],
+        sequence: int = SEQUENCE_VERSION,
+        weights: dict[str, dict[str, int]] | None = None,
+        excluded: dict[str, Any] | None = None,
+        names_records: bool = False,
     ) -> "Plan":
+        """`weights` has new ones by the path of a mix. `state/steering.py` describes `excluded`."""
         if sequence < self.sequence:
-            return Plan.of(in_version_1(self.steps[-1]), self.options, sequence)._vary(floor, carried, draws)
+            former = Plan.of(in_version_1(self.steps[-1]), self.options, sequence)
+            return former._vary(floor, carried, draws, names_records=names_records)
+        description = self._with_weights(weights or {})
+        code = [step.code for step in self.steps]
         own = {number: carried[path] for number, path in self.paths.items() if path in carried}
-        plan = Plan(self._description, self.options, [step.code for step in self.steps], own, self.sequence)
+        if excluded:
+            after = step_before_drop(self.steps[-1]).number + 1
+            description = _with_drop(description, after)
+            code[after:after] = [None, None]
+            own = {number + 2 * (number >= after): value for number, value in own.items()}
+        stage_class = TaggedStage if excluded or names_records else Stage
+        plan = Plan(description, self.options, code, own, self.sequence, stage_class)
         plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.seed_number)
-        for varied, whole in zip(plan.stages, self.stages, strict=True):
-            varied.held = whole.held
+        for varied in plan.stages:  # with an exclusion, two stages divide the steps of the last
+            varied.held = self.stages[min(varied.number, self.last.number)].held
         for step in plan.steps:
             if isinstance(step, Boundary):
                 stage = plan.stages[step.stage]
-                stage.seed_number = draws.get(self.paths[step.number], stage.seed_number)
+                stage.seed_number = draws.get(plan.paths[step.number], stage.seed_number)
             else:
-                step.rank = draws.get(self.paths[step.number], step.rank)
+                step.rank = draws.get(plan.paths[step.number], step.rank)
+        if excluded:
+            plan.stages[-2].floor = excluded["floor"]
+        if stage_class is TaggedStage:
+            plan._follow_records(excluded["calls"] if excluded else [], names_records)
         return plan
+
+    def _with_weights(self, weights: dict[str, dict[str, int]]) -> list[dict[str, Any]]:
+        description = list(self._description)
+        for step in self.steps:
+            if isinstance(step, Mix) and (shares := weights.get(self.paths[step.number])):
+                entry = description[step.number]
+                arguments = entry["arguments"] | {"weights": [shares[name] for name in step.names]}
+                description[step.number] = entry | {"arguments": arguments}
+        return description
+
+    def _follow_records(self, calls: list[dict[str, Any]], names_records: bool) -> None:
+        numbers = {self.source_key(source): source.number for source in sources_of(self.steps[-1])}
+        exclusions = []
+        for call in calls:
+            edges = {numbers[key]: np.array(runs, np.int64) for key, runs in call["records"].items() if key in numbers}
+            exclusions.append(Exclusion(edges, call["touched"], call["since"]))
+        for stage in self.stages:
+            if isinstance(stage, TaggedStage):
+                own = exclusions if stage is not self.last else []
+                stage.follow(self.paths[stage.head.number], self.steps_after(stage.last), own, names_records)
+
+    def source_key(self, source: Step) -> str:
+        """Names a source by its place and its contents. The name stays when a mix gains or loses members."""
+        return f"{self.paths[source.number]} {getattr(source, 'listing', None) or source.length}"
+
+    @functools.cached_property
+    def _readers(self) -> dict[int, Step]:
+        return {source.number: step for step in self.steps for source in step.inputs}
+
+    def steps_after(self, step: Step) -> list[Step]:
+        """The step that reads this one, and so on to the last."""
+        later = []
+        while step.number in self._readers:
+            step = self._readers[step.number]
+            later.append(step)
+        return later
 
     @property
     def reshuffles(self) -> bool:
@@ -259,6 +332,13 @@ class Plan:
         samples = stage.split_length * stage.head.weight
         where = f"on workers, with {gpus} GPU{'s' if gpus > 1 else ''} each" if (gpus := stage.gpus) else "on workers"
         return f"{where}: {count}splits of {samples:,} sample{'s' if samples > 1 else ''}"
+
+
+def _with_drop(description: list[dict[str, Any]], number: int) -> list[dict[str, Any]]:
+    """With the steps that leave out excluded elements before the step of this number. From there on it is a chain."""
+    added = [{"kind": kind.__name__, "arguments": {}} for kind in (DropExcluded, AfterExclusion)]
+    chain = [*added, *description[number:]]
+    return description[:number] + [entry | {"inputs": [own - 1]} for own, entry in enumerate(chain, number)]
 
 
 def _may_get_index(step: Step) -> bool:

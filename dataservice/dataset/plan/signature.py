@@ -51,7 +51,7 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
     for step in plan.steps:
         defaults = {field.name: field.default for field in dataclasses.fields(step)}
         arguments = {name: value for name, value in step.arguments.items() if value != defaults[name]}
-        for name in step.unsigned:
+        for name in ("cache", *step.unsigned):
             arguments.pop(name, None)
         if isinstance(step, Map):
             del arguments["threads"]
@@ -59,7 +59,7 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
             del arguments["limit"]
         elif step is batch:
             del arguments["size"]
-        elif isinstance(step, Mix) and step.named:
+        elif isinstance(step, Mix) and step.may_change:
             mixes[plan.paths[step.number]] = step.shares
             del arguments["names"], arguments["weights"]
         elif isinstance(step, Boundary):

@@ -85,6 +85,8 @@ class Walk:
         """By path, a named mix's span, with its members' offsets at the low end."""
         self.batch_inputs: dict[int, int] = {}
         """By the number of a `batch` that is not indexed: the length of its input, or ENDLESS if that is far off."""
+        self.touched: dict[Address, int] = {}
+        """By stream, the first split of which nothing has been used."""
         self.finished_shards: list[Address] = []
         self.passes: list[tuple[Address, Passes]] = []
         """The passes under way, each with the stream whose stage repeats."""
@@ -111,6 +113,7 @@ class Walk:
         trace = self._trace(address)
         low, high = min(span.low, trace.known), min(span.high, trace.known)  # beyond it, a failure
         stop = trace.edge_from(high, start.split)
+        self.touched[address] = stop
         first = low // stage.split_length if stage.reads_shards else trace.edge_from(low, start.split)
         first -= trace.start_of(first) > low or (trace.failed and first == trace.stop)  # a failed split is not over
         text = f"{low} {high} {first} {trace.start_of(first)}".encode() + trace.sizes(first, stop)
@@ -136,7 +139,8 @@ class Walk:
             skips.update(step for split, step in trace.skips if start.split <= split < first)
         elif address in self.traces and self.traces[address].stop == first:  # its last split may be short
             position = self.traces[address].known
-        return [first, position, [skips[step] for step in stage.skipping], inner] if first or inner else None
+        has_begun = first or inner or (stage.floor and stage is not self._plan.last)
+        return [first, position, [skips[step] for step in stage.skipping], inner] if has_begun else None
 
     def _trace(self, address: Address) -> Trace:
         trace = self.traces.get(address)

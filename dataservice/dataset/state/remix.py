@@ -55,7 +55,7 @@ class Remix:
     def _step(self, step: Step, cursor: Any) -> Any:
         if not self._holds_change(step):
             return cursor
-        if isinstance(step, Mix) and step.named:
+        if isinstance(step, Mix) and step.may_change:
             return self._mix(step, cursor)
         if isinstance(step, Boundary):
             return self._stream(step.input, cursor)
@@ -100,7 +100,7 @@ class Remix:
         """What a later step holds of the mix is made again as it was, and the change follows that."""
         before = self._theirs.mixes[path]
         lost = [name for name in before if name not in mix.shares]
-        returned = [name for name in mix.names if name not in before and f"{path}{name!r}" in self.dormant]
+        returned = [name for name in mix.shares if name not in before and f"{path}{name!r}" in self.dormant]
         if lost or returned:
             raise FailedPrecondition(
                 f"the dataset {(lost or returned)[0]!r} cannot {'leave' if lost else 'come back to'} its mix here, "
@@ -119,7 +119,7 @@ class Remix:
                 for key in own:
                     del table[key]
         going_on = {}
-        for name in mix.names:
+        for name in mix.shares:
             member = members.get(name) if name in before else self._revive(f"{path}{name!r}")
             if member is not None:
                 going_on[name] = member

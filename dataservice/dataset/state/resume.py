@@ -1,5 +1,6 @@
 """Turns a position into a saved state, and a saved state into a position of the same or a changed pipeline."""
 
+import copy
 import json
 import logging
 import zlib
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dataservice.dataset.plan import last_round
-from dataservice.dataset.plan.plan import SEQUENCE_VERSION, Plan
+from dataservice.dataset.plan.plan import NO_CHANGES, SEQUENCE_VERSION, Plan
 from dataservice.dataset.plan.signature import Signature, difference, final_batch, signature_of
 from dataservice.dataset.state.cursor import starts_of
 from dataservice.dataset.state.migration import is_of_misread_files, is_of_refused_form
@@ -22,6 +23,7 @@ logger = logging.getLogger("dataservice")
 
 STATE_VERSION = SEQUENCE_VERSION
 """All versions have the same keys. A state's version is that of the sequence in which its position lies."""
+STEERING_VERSION = 1
 
 _FIELDS = {"version": int, "epoch": int, "position": int, "after_end": int, "pipeline": str, "cursor": str, "crc": int}
 
@@ -44,6 +46,8 @@ class Place:
     """What a resume needs only if the pipeline has changed."""
     repeats: int | None = None
     """An earlier epoch, whose order and draws this one has."""
+    steering: dict[str, Any] = field(default_factory=dict)
+    """The weights and exclusions that also hold for later epochs. `steering.py` describes them."""
 
     @property
     def drawn_as(self) -> int:
@@ -63,7 +67,15 @@ def place_at(split_log: SplitLog, position: int, origin: Place) -> Place:
         extra["members"] = BatchEdges(batch.size, *carried).uncut_start(position)
     if walk.mixes:
         extra |= {"exact": exact, "mixes": walk.mixes, "draws": plan.draws}
-    return Place(origin.epoch, position, False, cursor, walk.checks, changes, origin.dormant, extra, origin.repeats)
+    return replace(
+        origin,
+        position=position,
+        after_end=False,
+        cursor=cursor,
+        checks=walk.checks,
+        changes=changes,
+        change_from=extra,
+    )
 
 
 def _carried(changes: str, plan: Plan, step: Step) -> Any:
@@ -76,17 +88,19 @@ def verify(split_log: SplitLog, origin: Place) -> None:
         raise split_log.mismatch("than before the state was saved")
 
 
-def _text(value: Any) -> str:
+def compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
 def _crc(state: Mapping[str, Any]) -> int:
-    return zlib.crc32(_text([state[name] for name in _FIELDS if name != "crc"]).encode())
+    return zlib.crc32(compact([state[name] for name in _FIELDS if name != "crc"]).encode())
 
 
 def state_of(plan: Plan, place: Place) -> dict[str, Any]:
     """Its keys are fixed and its values flat, which is what distributed checkpoints need."""
-    parts = {name: getattr(place, name) for name in ("cursor", "checks", "changes", "dormant", "change_from")}
+    parts = {
+        name: getattr(place, name) for name in ("cursor", "checks", "changes", "dormant", "change_from", "steering")
+    }
     parts = {name: part for name, part in parts.items() if part}
     if place.repeats is not None:
         parts["repeats"] = place.repeats
@@ -96,8 +110,8 @@ def state_of(plan: Plan, place: Place) -> dict[str, Any]:
         "epoch": place.epoch,
         "position": place.position,
         "after_end": int(place.after_end),
-        "pipeline": _text(signature_of(plan, short=True)),
-        "cursor": _text(parts),
+        "pipeline": compact(signature_of(plan, short=True)),
+        "cursor": compact(parts),
     }
     return state | {"crc": _crc(state)}
 
@@ -139,6 +153,7 @@ def place_of(state: Any, plan: Plan, is_among_ranks: bool = False) -> Place:
             f"the state was saved by another pipeline: {differs}. Only the size of the final batch, and the weights "
             "and members of a mix of named datasets, may change. To start an epoch afresh, use set_epoch"
         )
+    place = _with_valid_steering(place, theirs, own)
     if not place.position:
         return place
     if not {stage.gpus for stage in own.stages} <= {stage.gpus for stage in plan.stages}:
@@ -146,12 +161,27 @@ def place_of(state: Any, plan: Plan, is_among_ranks: bool = False) -> Place:
     if is_among_ranks and plan.indexed and not own.indexed:  # their job is arranged for an indexed pipeline
         return _next_epoch(place, "its shuffle() mixed only the shards, and now mixes all records")
     if difference(theirs, own, strict=True) is not None:
-        place = _changed(place, theirs, own)
+        place = changed(place, theirs, own)
     if own is not plan:
         changes = json.loads(place.changes or own.changes) | {"sequence": own.sequence}
-        place = replace(place, changes=_text(changes))
+        place = replace(place, changes=compact(changes))
     starts_of(plan.variant(place.changes), plan.variant(place.changes).address(place.drawn_as), place.cursor)
     return place
+
+
+def _with_valid_steering(place: Place, theirs: Signature, plan: Plan) -> Place:
+    """A mix that the program now builds otherwise has the program's weights, and no longer those of `set_weights`."""
+    if place.steering.get("version", 0) > STEERING_VERSION:
+        raise FailedPrecondition("the state was steered by a later release. Upgrade dataservice")
+    if "weights" not in place.steering:
+        return place
+    ours = signature_of(plan).mixes
+    weights = {
+        path: shares
+        for path, shares in place.steering["weights"].items()
+        if path in ours and list(ours[path].items()) == list(theirs.mixes[path].items())
+    }
+    return replace(place, steering=place.steering | {"weights": weights})
 
 
 def _next_epoch(place: Place, reason: str) -> Place:
@@ -167,21 +197,38 @@ def _next_epoch(place: Place, reason: str) -> Place:
     return Place(place.epoch + 1, after_end=True)
 
 
-def _changed(place: Place, theirs: Signature, plan: Plan) -> Place:
-    """The rest of the epoch is a variant of the plan, which takes over exactly where the former one stopped."""
-    changes = json.loads(place.changes) if place.changes else {"carried": {}, "draws": {}}
+def changed(place: Place, theirs: Signature, plan: Plan) -> Place:
+    """The rest of the epoch is a variant of the plan, which takes over exactly where the former one stopped.
+
+    The place's `changes` are those of the former plan, and its `steering` has the weights for the new one.
+    """
+    changes = json.loads(place.changes or NO_CHANGES)
+    for path, weights in changes.get("weights", {}).items():
+        theirs.mixes[path] = {name: weight for name, weight in weights.items() if weight}
+    steered = {"weights": place.steering.get("weights"), "excluded": changes.get("excluded")}
+    steered = {topic: value for topic, value in steered.items() if value}
+    if steered:
+        plan = plan.variant(compact(json.loads(NO_CHANGES) | steered))
     carried = changes["carried"]
-    extra = dict(place.change_from)
+    extra = copy.deepcopy(place.change_from)
     batch = final_batch(plan)
     if batch is not None and theirs.batch and batch.size != theirs.batch:
         extra["members"] = extra.get("members", place.position * theirs.batch)
         carried[plan.paths[batch.number]] = [place.position, extra["members"]]
     remix = Remix(plan, theirs, carried, extra, place.dormant, place.checks)
-    cursor = remix.apply(extra.get("exact", place.cursor))
+    cursor = remix.apply(extra.get("exact", copy.deepcopy(place.cursor)))
     floor = 0 if plan.last.tail else place.position
     if not plan.last.tail:
         cursor = [floor // plan.last.split_length, floor, [], cursor and cursor[3]]
     if "exact" in extra:
         extra["exact"] = cursor
-    varied = _text({"floor": floor, "carried": carried, "draws": extra.get("draws", {})})
-    return Place(place.epoch, place.position, False, cursor, remix.checks, varied, remix.dormant, extra, place.repeats)
+    varied = compact({"floor": floor, "carried": carried, "draws": extra.get("draws", changes["draws"])} | steered)
+    return replace(
+        place,
+        after_end=False,
+        cursor=cursor,
+        checks=remix.checks,
+        changes=varied,
+        dormant=remix.dormant,
+        change_from=extra,
+    )

@@ -95,6 +95,13 @@ class SplitLog:
             low = position if exactly else stage.start_of(split)
             return walk.split(self.address, split, Span(low, low)), walk
 
+    def mark_at(self, position: int) -> Mark | None:
+        """What a resume at the position needs. None if that is too long ago."""
+        with self._lock:
+            if position < self._bases[0].position:
+                return None
+            return Mark(self.at(position)[0], self.at(position, exactly=True)[1].checks)
+
     @contextmanager
     def _walking(self, position: int | None) -> Iterator[Walk]:
         with self._lock:
@@ -118,10 +125,16 @@ class SplitLog:
                 what += f", in shard {address.shard},"
         return FailedPrecondition(f"{what} gave other samples {when}. {NOT_DETERMINISTIC}")
 
-    def settle(self, position: int, keep_from: int) -> None:
-        """Later cursors are found from this position. None will be asked for below `keep_from`."""
-        if position > self._bases[-1].position:
-            self._settle(position, *self.at(position), keep_from)
+    def settle(self, position: int, keep_from: int) -> tuple[int, Any] | None:
+        """Later cursors are found from this position. None will be asked for below `keep_from`.
+
+        Returns the position and its cursor, if the position is new.
+        """
+        if position <= self._bases[-1].position:
+            return None
+        cursor, walk = self.at(position)
+        self._settle(position, cursor, walk, keep_from)
+        return position, cursor
 
     def settle_at_split(self, split: int) -> Any:
         """The same for a split log that is asked only by split. Returns the cursor."""

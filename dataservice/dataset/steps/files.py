@@ -81,6 +81,7 @@ class StreamReader(Protocol):
       give None. `is_cheap_to_index()` says whether `len()` may call it, and is needed unless the headers tell the size.
     - `unpacked()` does the same for `shuffle(shards=n)`, also for compressed files.
     - `read_from(shard, first)` is `read` without the first records, or gives None.
+    - `records_before(shard)` counts those of the shard's file in earlier shards, or gives None.
     - `expect_shards(shards, open_shards)` hears which shards this machine will open next.
     """
 

@@ -3,7 +3,7 @@
 import bisect
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,26 +69,41 @@ class Mix(Merge):
     weights: list[int]
     until_last: bool
     named: bool = False
+    schedule: list[Any] | None = None
+    """Later positions in ascending order, each with the weights from there on. Any weight may be 0."""
+
+    added_later = ("schedule",)
 
     def __post_init__(self) -> None:
         self._schedule = functools.lru_cache(maxsize=8)(Schedule)
-        self.shares = dict(zip(self.names, self.weights, strict=True))
-        self.phases: list[tuple[int, dict[str, int]]] = self.carried["phases"] if self.carried else [(0, self.shares)]
+        self.shares = self._shares_of(self.weights)
+        planned = [(start, self._shares_of(weights)) for start, weights in [(0, self.weights), *(self.schedule or ())]]
+        self.phases: list[tuple[int, dict[str, int]]] = self.carried["phases"] if self.carried else planned
         """From which position on which weights hold."""
+        self._is_plain = not (self.carried or self.schedule) and all(self.weights)
         self._lane_of = {name: lane for lane, name in enumerate(self.names)}
         self._known_segments: _KnownSegments | None = None
         super().__post_init__()
 
+    def _shares_of(self, weights: list[int]) -> dict[str, int]:
+        return {name: weight for name, weight in zip(self.names, weights, strict=True) if weight}
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a resume or `set_weights` may give it other weights."""
+        return self.named and not self.schedule
+
     @property
     def label(self) -> str:
         total = sum(self.weights)
-        return f"mix({', '.join(f'{name}: {weight / total:.3g}' for name, weight in self.shares.items())})"
+        shares = ", ".join(f"{name}: {weight / total:.3g}" for name, weight in self.shares.items())
+        return f"mix({shares}, on a schedule)" if self.schedule else f"mix({shares})"
 
     def _weights_at(self, position: int) -> dict[str, int]:
         return next(weights for start, weights in reversed(self.phases) if start <= position)
 
     def _pattern(self, start: int, lanes: list[int]) -> Schedule:
-        if not self.carried:
+        if self._is_plain:
             return self._schedule(tuple(self.weights[lane] for lane in lanes))
         weights = self._weights_at(start)
         return self._schedule(tuple(weights[self.names[lane]] for lane in lanes))
@@ -107,12 +122,13 @@ class Mix(Merge):
         return Segment(start, [self._lane_of[name] for name in offsets], list(offsets.values()), len(self.inputs))
 
     def _measure(self) -> int | None:
-        if self.until_last and not self.indexed and any(step.length == ENDLESS for step in self.inputs):
+        lasting = (self.inputs[self._lane_of[name]] for name in self.phases[-1][1])
+        if self.until_last and not self.indexed and any(step.length == ENDLESS for step in lasting):
             return ENDLESS
         return super()._measure()
 
     def _length_of(self, lengths: list[int]) -> int:
-        if self.carried:  # the weights change on the way
+        if not self._is_plain:  # the weights change on the way
             return super()._length_of(lengths)
         self._known_segments = _KnownSegments(self.weights, lengths, self.until_last)
         return self._known_segments.length()
@@ -123,10 +139,10 @@ class Mix(Merge):
         return super().segments_around(low, high, scope)
 
     def _first(self, address: Address) -> Segment:
-        count = len(self.inputs)
-        return (
-            self.segment(*self.carried["first"]) if self.carried else Segment(0, list(range(count)), [0] * count, count)
-        )
+        if self.carried:
+            return self.segment(*self.carried["first"])
+        lanes = [lane for lane, weight in enumerate(self.weights) if weight]
+        return Segment(0, lanes, [0] * len(lanes), len(self.inputs))
 
     def _after(self, ended: Segment, slot: int, address: Address) -> Segment:
         start, lanes, offsets, opened = ended

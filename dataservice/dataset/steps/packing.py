@@ -15,6 +15,7 @@ from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.observer import Items
 from dataservice.dataset.primitives.padding import as_sequence, check_fields, filled, like, pad_value_of
 from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.primitives.tags import Tag, join_tags
 from dataservice.dataset.steps.regroup import Regroup
 from dataservice.errors import InvalidArgument
 
@@ -64,6 +65,7 @@ class Pack(Regroup):
     pad_value: Any
 
     wants_long_splits = True
+    joins_tags = True
 
     @property
     def label(self) -> str:
@@ -124,11 +126,39 @@ class Pack(Regroup):
         except (TypeError, ValueError) as error:  # the pad value is at fault, which no skipping mends
             yield positions[0], dataclasses.replace(self.fail(error, positions[:1], scope), final=True)
             return
-        for row, owner in enumerate(owners):
-            yield positions[owner], {key: field[row] for key, field in fields.items()}
+        if type(positions[0]) is Tag:
+            yield from self._tagged_rows(fields, positions, sizes, pieces)
+        else:
+            for row, owner in enumerate(owners):
+                yield positions[owner], {key: field[row] for key, field in fields.items()}
         for position, example in strays:
             fault = f"most examples hold {_describe(usual)}, and this one {_describe(_form(example))}"
             yield position, self.fail(InvalidArgument(fault), [position], scope)
+
+    def _tagged_rows(self, fields: dict[Any, Any], tags: list[int], lengths: Positions, pieces: _Pieces) -> Items:
+        """Each row with the joined tag of its examples, and without those that are excluded."""
+        numbers = np.cumsum(lengths).searchsorted(np.cumsum(pieces.sizes) - pieces.sizes, "right")
+        members: dict[int, list[int]] = collections.defaultdict(list)
+        for row, number in zip(pieces.rows.tolist(), numbers.tolist(), strict=True):
+            members[row].append(tags[number])
+        for row in range(len(members)):
+            tag, stays = join_tags(members[row])
+            values = {key: field[row] for key, field in fields.items()}
+            yield tag, values if all(stays) else self._with_segments(values, stays)
+
+    def _with_segments(self, row: dict[Any, Any], stays: list[bool]) -> dict[Any, Any]:
+        """The row as if only these of its segments had been packed into it."""
+        segments = np.asarray(row[SEGMENT_IDS])
+        is_kept = np.array([False, *stays])[segments]
+        new_ids = np.cumsum([0, *stays]).astype(segments.dtype)
+        result = {}
+        for key, value in row.items():
+            kept = (new_ids[segments] if key == SEGMENT_IDS else np.asarray(value))[is_kept]
+            pad_value = 0 if key in (SEGMENT_IDS, POSITIONS) else pad_value_of(self.pad_value, key)
+            field = filled((self.row_length, *kept.shape[1:]), [kept], pad_value, (key,))
+            field[: len(kept)] = kept
+            result[key] = like(value, field)
+        return result
 
     def _end_to_end(self, sizes: Positions) -> _Pieces:
         ends = np.cumsum(sizes)

@@ -5,19 +5,22 @@ import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dataservice._native import loops
 from dataservice.dataset.primitives.failure import USER_ERRORS, Failure
 from dataservice.dataset.primitives.observer import Items
 from dataservice.dataset.primitives.padding import pad
 from dataservice.dataset.primitives.scope import Scope
+from dataservice.dataset.primitives.tags import Tag, join_tags
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.step import Step
 
 
 class Regroup(Step):
     keeps_count = False
+    joins_tags: ClassVar[bool] = False
+    """Whether it calls `join_tags` for each group if its positions are tags, and leaves out the members as told."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +103,7 @@ class BucketByLength(Regroup):
     group: int
 
     wants_long_splits = True
+    joins_tags = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,7 +133,11 @@ class BucketByLength(Regroup):
         groups.sort(key=lambda group: group[-1][-1].arrival, reverse=True)
         while groups:
             for batch in groups.pop():
-                yield batch[0].position, self._collate(batch, scope)
+                position = batch[0].position
+                if type(position) is Tag:
+                    position, stays = join_tags([member.position for member in batch])
+                    batch[:] = itertools.compress(batch, stays)
+                yield position, self._collate(batch, scope)
 
     def _lacking(self, count: int, size: int) -> int:
         """How many more elements it takes to leave no batch of whole groups empty."""

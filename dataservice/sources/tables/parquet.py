@@ -92,6 +92,14 @@ class RowGroups:
     def path_of(self, shard: int) -> str:
         return self._files[self._groups[shard, 0]].name
 
+    def records_before(self, shard: int) -> int | None:
+        """In the shard's file. None if only reading would show how many rows pass the filter."""
+        if self.size is None:
+            return None
+        earlier = self._groups[:shard]
+        rows = earlier[earlier[:, 0] == self._groups[shard, 0], 2]
+        return sum(divide_up(count, self._batch_size or 1) for count in rows.tolist())
+
     # An index
 
     @property
