@@ -3,6 +3,17 @@
 FIRST_SECONDS = 5.0
 REPEAT_SECONDS = 60.0
 
+_LATEST_WAKE_SECONDS = 1.0
+
+
+def time_stood_still(asked_seconds: float, slept_seconds: float) -> float:
+    """For how long a thread could not run, given a sleep that it asked for and how long that took. Usually 0.
+
+    The program was then suspended, or another thread held the GIL. Either way, no peer is to blame for that time.
+    """
+    late = slept_seconds - asked_seconds
+    return late if late > _LATEST_WAKE_SECONDS else 0.0
+
 
 class WaitReports:
     """A report is due when a wait has lasted `FIRST_SECONDS`, and then once in every `REPEAT_SECONDS`.

@@ -228,13 +228,19 @@ class ReleaseJobClientRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
+    @property
+    def usage(self) -> global___Usage:
+        """its last report"""
     def __init__(
         self,
         *,
         job_client_id: builtins.int = ...,
+        usage: global___Usage | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["job_client_id", b"job_client_id"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["job_client_id", b"job_client_id", "usage", b"usage"]) -> None: ...
 
 global___ReleaseJobClientRequest = ReleaseJobClientRequest
 
@@ -290,7 +296,7 @@ global___GetTasksRequest = GetTasksRequest
 
 @typing_extensions.final
 class Usage(google.protobuf.message.Message):
-    """What a training loop has done. All but the last two only grow."""
+    """What a training loop has done. The first five only grow."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -301,6 +307,9 @@ class Usage(google.protobuf.message.Message):
     NETWORK_BYTES_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
+    EPOCH_FINISHED_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    BUDGETED_FIELD_NUMBER: builtins.int
     waited_seconds: builtins.float
     running_seconds: builtins.float
     """within an epoch, waits included"""
@@ -309,6 +318,12 @@ class Usage(google.protobuf.message.Message):
     network_bytes: builtins.int
     epoch: builtins.int
     position: builtins.int
+    epoch_finished: builtins.bool
+    """the loop has had all of its share of that epoch"""
+    error: builtins.str
+    """that ended its latest iterator, without secrets"""
+    budgeted: builtins.bool
+    """prefetch_bytes is set"""
     def __init__(
         self,
         *,
@@ -319,8 +334,11 @@ class Usage(google.protobuf.message.Message):
         network_bytes: builtins.int = ...,
         epoch: builtins.int = ...,
         position: builtins.int = ...,
+        epoch_finished: builtins.bool = ...,
+        error: builtins.str = ...,
+        budgeted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["bytes", b"bytes", "elements", b"elements", "epoch", b"epoch", "network_bytes", b"network_bytes", "position", b"position", "running_seconds", b"running_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["budgeted", b"budgeted", "bytes", b"bytes", "elements", b"elements", "epoch", b"epoch", "epoch_finished", b"epoch_finished", "error", b"error", "network_bytes", b"network_bytes", "position", b"position", "running_seconds", b"running_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___Usage = Usage
 
@@ -1135,22 +1153,88 @@ class WorkerLoad(google.protobuf.message.Message):
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
+    STUCK_FIELD_NUMBER: builtins.int
+    STUCK_COUNT_FIELD_NUMBER: builtins.int
     busy_seconds: builtins.float
-    """of all its executors, since it started"""
+    """of all its executors since it started, with the runs that have not ended"""
     draining: builtins.bool
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuUse]:
         """that it may grant"""
+    @property
+    def stuck(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StuckExecutor]:
+        """those that have been stuck longest"""
+    stuck_count: builtins.int
+    """of all"""
     def __init__(
         self,
         *,
         busy_seconds: builtins.float = ...,
         draining: builtins.bool = ...,
         gpus: collections.abc.Iterable[global___GpuUse] | None = ...,
+        stuck: collections.abc.Iterable[global___StuckExecutor] | None = ...,
+        stuck_count: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["busy_seconds", b"busy_seconds", "draining", b"draining", "gpus", b"gpus"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["busy_seconds", b"busy_seconds", "draining", b"draining", "gpus", b"gpus", "stuck", b"stuck", "stuck_count", b"stuck_count"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
+
+@typing_extensions.final
+class StuckExecutor(google.protobuf.message.Message):
+    """An executor that has been at one sample for long."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    place: builtins.str
+    """such as "at sample 7" """
+    seconds: builtins.float
+    stack: builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        place: builtins.str = ...,
+        seconds: builtins.float = ...,
+        stack: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["job_id", b"job_id", "place", b"place", "seconds", b"seconds", "stack", b"stack"]) -> None: ...
+
+global___StuckExecutor = StuckExecutor
+
+@typing_extensions.final
+class Crash(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """counts a worker's crashes from 1, so that a repeated report is recognised"""
+    job_id: builtins.int
+    cause: builtins.str
+    """completes a sentence about the executor"""
+    detail: builtins.str
+    """its stack and last error"""
+    age_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        job_id: builtins.int = ...,
+        cause: builtins.str = ...,
+        detail: builtins.str = ...,
+        age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "cause", b"cause", "detail", b"detail", "job_id", b"job_id", "number", b"number"]) -> None: ...
+
+global___Crash = Crash
 
 @typing_extensions.final
 class GpuUse(google.protobuf.message.Message):
@@ -1185,6 +1269,8 @@ class WorkerHeartbeatRequest(google.protobuf.message.Message):
     CURRENT_TASKS_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
+    CRASHES_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     @property
     def worker(self) -> global___WorkerInfo: ...
     @property
@@ -1193,6 +1279,11 @@ class WorkerHeartbeatRequest(google.protobuf.message.Message):
     """for there to be news"""
     @property
     def load(self) -> global___WorkerLoad: ...
+    @property
+    def crashes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Crash]:
+        """that no dispatcher has confirmed"""
+    incarnation: builtins.int
+    """of the dispatcher that answered last"""
     def __init__(
         self,
         *,
@@ -1200,9 +1291,11 @@ class WorkerHeartbeatRequest(google.protobuf.message.Message):
         current_tasks: collections.abc.Iterable[builtins.int] | None = ...,
         wait_seconds: builtins.float = ...,
         load: global___WorkerLoad | None = ...,
+        crashes: collections.abc.Iterable[global___Crash] | None = ...,
+        incarnation: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["load", b"load", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["current_tasks", b"current_tasks", "load", b"load", "wait_seconds", b"wait_seconds", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["crashes", b"crashes", "current_tasks", b"current_tasks", "incarnation", b"incarnation", "load", b"load", "wait_seconds", b"wait_seconds", "worker", b"worker"]) -> None: ...
 
 global___WorkerHeartbeatRequest = WorkerHeartbeatRequest
 
@@ -1348,14 +1441,18 @@ class WorkerUpdateRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TASKS_FIELD_NUMBER: builtins.int
+    DRAINED_WORKER_ID_FIELD_NUMBER: builtins.int
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskProgress]: ...
+    drained_worker_id: builtins.int
+    """it has drained, and is about to hang up"""
     def __init__(
         self,
         *,
         tasks: collections.abc.Iterable[global___TaskProgress] | None = ...,
+        drained_worker_id: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["drained_worker_id", b"drained_worker_id", "tasks", b"tasks"]) -> None: ...
 
 global___WorkerUpdateRequest = WorkerUpdateRequest
 
@@ -1380,14 +1477,18 @@ class GetOverviewRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_CLIENT_ID_FIELD_NUMBER: builtins.int
+    EXPLAINED_FIELD_NUMBER: builtins.int
     job_client_id: builtins.int
     """only this client's job, and no workers"""
+    explained: builtins.bool
+    """with the jobs' diagnoses, and the history"""
     def __init__(
         self,
         *,
         job_client_id: builtins.int = ...,
+        explained: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["job_client_id", b"job_client_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["explained", b"explained", "job_client_id", b"job_client_id"]) -> None: ...
 
 global___GetOverviewRequest = GetOverviewRequest
 
@@ -1424,6 +1525,7 @@ class JobOverview(google.protobuf.message.Message):
     STEP_SECONDS_FIELD_NUMBER: builtins.int
     WORKER_SECONDS_FIELD_NUMBER: builtins.int
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
+    DIAGNOSIS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     name: builtins.str
     dataset_id: builtins.str
@@ -1435,7 +1537,7 @@ class JobOverview(google.protobuf.message.Message):
     num_consumers: builtins.int
     @property
     def usage(self) -> global___Usage:
-        """the sum over all clients that it has had, with the furthest position"""
+        """the sum over all clients that it has had, with the job's position in its latest epoch"""
     workers: builtins.int
     executors: builtins.int
     @property
@@ -1443,6 +1545,8 @@ class JobOverview(google.protobuf.message.Message):
         """sums of TaskProgress, only where one job was asked for"""
     worker_seconds: builtins.float
     busy_seconds: builtins.float
+    @property
+    def diagnosis(self) -> global___Diagnosis: ...
     def __init__(
         self,
         *,
@@ -1459,12 +1563,111 @@ class JobOverview(google.protobuf.message.Message):
         step_seconds: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
         worker_seconds: builtins.float = ...,
         busy_seconds: builtins.float = ...,
+        diagnosis: global___Diagnosis | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_length", b"_length", "length", b"length", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_length", b"_length", "busy_seconds", b"busy_seconds", "clients", b"clients", "dataset_id", b"dataset_id", "executors", b"executors", "job_id", b"job_id", "length", b"length", "name", b"name", "num_consumers", b"num_consumers", "pipeline", b"pipeline", "step_seconds", b"step_seconds", "usage", b"usage", "worker_seconds", b"worker_seconds", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_length", b"_length", "diagnosis", b"diagnosis", "length", b"length", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_length", b"_length", "busy_seconds", b"busy_seconds", "clients", b"clients", "dataset_id", b"dataset_id", "diagnosis", b"diagnosis", "executors", b"executors", "job_id", b"job_id", "length", b"length", "name", b"name", "num_consumers", b"num_consumers", "pipeline", b"pipeline", "step_seconds", b"step_seconds", "usage", b"usage", "worker_seconds", b"worker_seconds", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_length", b"_length"]) -> typing_extensions.Literal["length"] | None: ...
 
 global___JobOverview = JobOverview
+
+@typing_extensions.final
+class Diagnosis(google.protobuf.message.Message):
+    """What limits a job's speed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class Step(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LABEL_FIELD_NUMBER: builtins.int
+        SHARE_FIELD_NUMBER: builtins.int
+        label: builtins.str
+        share: builtins.float
+        """of the executors' time on this job"""
+        def __init__(
+            self,
+            *,
+            label: builtins.str = ...,
+            share: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["label", b"label", "share", b"share"]) -> None: ...
+
+    BOTTLENECK_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    bottleneck: builtins.str
+    """empty if it is not known"""
+    verdict: builtins.str
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Diagnosis.Step]:
+        """the costliest first"""
+    seconds: builtins.float
+    """the recent time that it covers"""
+    def __init__(
+        self,
+        *,
+        bottleneck: builtins.str = ...,
+        verdict: builtins.str = ...,
+        steps: collections.abc.Iterable[global___Diagnosis.Step] | None = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["bottleneck", b"bottleneck", "seconds", b"seconds", "steps", b"steps", "verdict", b"verdict"]) -> None: ...
+
+global___Diagnosis = Diagnosis
+
+@typing_extensions.final
+class EndedJob(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> global___JobOverview: ...
+    outcome: builtins.str
+    error: builtins.str
+    age_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        job: global___JobOverview | None = ...,
+        outcome: builtins.str = ...,
+        error: builtins.str = ...,
+        age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "error", b"error", "job", b"job", "outcome", b"outcome"]) -> None: ...
+
+global___EndedJob = EndedJob
+
+@typing_extensions.final
+class Event(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    text: builtins.str
+    detail: builtins.str
+    """an error or a stack"""
+    age_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        text: builtins.str = ...,
+        detail: builtins.str = ...,
+        age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "detail", b"detail", "kind", b"kind", "text", b"text"]) -> None: ...
+
+global___Event = Event
 
 @typing_extensions.final
 class WorkerOverview(google.protobuf.message.Message):
@@ -1496,17 +1699,26 @@ class Overview(google.protobuf.message.Message):
 
     JOBS_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    ENDED_JOBS_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobOverview]: ...
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerOverview]: ...
+    @property
+    def ended_jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EndedJob]:
+        """the latest first, as are the events"""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     def __init__(
         self,
         *,
         jobs: collections.abc.Iterable[global___JobOverview] | None = ...,
         workers: collections.abc.Iterable[global___WorkerOverview] | None = ...,
+        ended_jobs: collections.abc.Iterable[global___EndedJob] | None = ...,
+        events: collections.abc.Iterable[global___Event] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["jobs", b"jobs", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["ended_jobs", b"ended_jobs", "events", b"events", "jobs", b"jobs", "workers", b"workers"]) -> None: ...
 
 global___Overview = Overview
 

@@ -82,7 +82,6 @@ class Connector:
         self._former: list[Job] = []
         """Those that an open epoch may still read from."""
         self._closed_jobs: list[Job] = []
-        self._earlier_work = pb.JobOverview()
         """That of the jobs which have ended, and are no longer in the list."""
         self._templates: weakref.WeakSet[ProgramTemplate] = weakref.WeakSet()
         self._template_of_job = ""
@@ -189,7 +188,7 @@ class Connector:
             return None
         total = pb.JobOverview()
         total.CopyFrom(self.job.work())
-        for earlier in (self._earlier_work, *(job.work() for job in (*self._closed_jobs, *self._former))):
+        for earlier in (self.meter.earlier_work, *(job.work() for job in (*self._closed_jobs, *self._former))):
             _add_work(total, earlier)
         return total
 
@@ -274,6 +273,7 @@ class Connector:
         world = current_world()
         self._rank_service = service_of_ranks(world, self.executors) if self._needs_other_machines else None
         options, creation = self._arrange(world)
+        self.meter.is_budgeted = options.prefetch_bytes is not None
         workers = self._service is None and shares_machine(world), self._rank_service and self._rank_service.joins
         wanted = options, creation, self._version, self._template, workers
         if not self.inline and wanted != self._made_for:
@@ -291,7 +291,7 @@ class Connector:
             job.close(awaits_last_report=True)
         for job in [job for job in self._closed_jobs if job.has_ended]:
             self._closed_jobs.remove(job)
-            _add_work(self._earlier_work, job.work())
+            _add_work(self.meter.earlier_work, job.work())
 
     def _start(self, options: ReadOptions, creation: pb.GetOrCreateJobRequest, world: World) -> Job:
         settings = self.settings

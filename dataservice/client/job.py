@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import queue
 import threading
@@ -15,7 +16,7 @@ from dataservice._protos import types_pb2
 from dataservice.client.ranks import RankWatch
 from dataservice.client.read.core.job_client import JobClient, Member
 from dataservice.client.read.links import Links
-from dataservice.client.read.meter import Meter
+from dataservice.client.read.meter import Meter, describe_error
 from dataservice.client.read.undelivered import UndeliveredClaims
 from dataservice.client.services import ServiceAddress, Trouble
 from dataservice.dataset.plan.plan import Plan
@@ -33,8 +34,11 @@ from dataservice.rpc import sealing
 from dataservice.rpc.channel import TRIES, Channel
 from dataservice.rpc.modes import COPY_BITS, is_claimed
 from dataservice.rpc.registration import fetch_secrets, register
-from dataservice.wait_reports import WaitReports
+from dataservice.wait_reports import WaitReports, time_stood_still
+from dataservice.wire.bottleneck import work_since
 from dataservice.wire.definition import PackedDataset
+from dataservice.wire.secret_parts import without_secrets
+from dataservice.wire.text import shortened
 
 logger = logging.getLogger("dataservice")
 
@@ -49,6 +53,12 @@ _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 0.3
 _HAND_BACK_SECONDS = 5.0
 _RESTORE_SECONDS = 60.0  # for a worker, or the user, to register a lost dataset again
+_SHORTEST_OUTAGE_SECONDS = 1.0
+_SUSPENDED_CPU_SHARE = 0.1  # a program that has used more of a processor was running, with the GIL held
+_MAX_ERROR_TEXT = 2000
+
+_OUTAGE = "the dispatcher's outage"
+_SUSPENSION = "the program was suspended"
 
 
 class Job:
@@ -94,6 +104,20 @@ class Job:
         self._must_hurry = threading.Event()
         self._failures = 0
         self._is_cancelled = False
+        self._running_since = -math.inf
+        """When this thread could last run again, after the program was suspended. No earlier trouble counts."""
+        self._suspended_seconds = 0.0
+        """For how long the program was suspended, until the dispatcher has answered again."""
+        self._interruption = ""
+        """What has spoiled the measurements, until frames come again."""
+        self._bytes_at_return: int | None = None
+        """What the loop had received when the dispatcher answered again."""
+        self._last_usage: pb.Usage | None = None
+        """The loop's when it left this job. It may go on in another."""
+        self._last_error = ""
+        """The error that it left with. It may hold secrets."""
+        self._error_texts = "", ""
+        """The latest error, and its form without secrets."""
         self._thread = threading.Thread(target=self._run, name="dataservice-job", daemon=True)
 
     @property
@@ -114,6 +138,10 @@ class Job:
 
     @property
     def trouble(self) -> Trouble | None:
+        trouble = self._find_trouble()
+        return trouble and trouble._replace(since=max(trouble.since, self._running_since))
+
+    def _find_trouble(self) -> Trouble | None:
         if self._unreachable is not None:
             return self._unreachable
         if not self.links.by_task:
@@ -171,16 +199,14 @@ class Job:
         return None
 
     def work(self) -> pb.JobOverview:
-        """What the workers have done since this client joined, or the last that was heard of that."""
+        """What the workers have done since this client joined or was interrupted, as far as it has heard."""
         if not self.has_ended and (latest := self._overview(_CLOSE_SECONDS)) is not None:
-            latest.worker_seconds = max(0.0, latest.worker_seconds - self._work_before.worker_seconds)
-            for account, seconds in self._work_before.step_seconds.items():
-                latest.step_seconds[account] = max(0.0, latest.step_seconds[account] - seconds)
-            self._work = latest
+            self._work = work_since(self._work_before, latest)
         return self._work
 
     def _run(self) -> None:
         reports = None
+        reports_began = 0.0
         try:
             while not self._closing:
                 self._step()
@@ -190,10 +216,15 @@ class Job:
                     reports = None
                     continue
                 began, cause, _ = trouble
-                reports = reports or WaitReports(began)
+                if reports is None or reports_began < self._running_since:
+                    reports = WaitReports(began)
+                    reports_began = began
                 if reports.is_due(now):
                     logger.warning("waiting for %.0f s: %s", now - began, cause)
         except Exception as error:
+            if self._last_usage is None:
+                self._last_usage = self.meter.usage()
+                self._last_error = describe_error(error)
             self.links.fail(error if isinstance(error, DataServiceError) else Internal(repr(error)))
         finally:
             self._finish()
@@ -218,6 +249,7 @@ class Job:
 
     def _step(self) -> None:
         began = time.monotonic()
+        incarnation = self.links.incarnation
         try:
             if not self.client.id:
                 self._create(_CALL_SECONDS)
@@ -225,16 +257,76 @@ class Job:
             if self.client.id and not self._closing and self._secrets_sent_to != self.links.incarnation:
                 self._send_secrets(_CALL_SECONDS)
                 self._secrets_sent_to = self.links.incarnation
+            if incarnation not in (0, self.links.incarnation):
+                self._interrupt(_OUTAGE)
+            if self.client.id and not self._closing:
+                self._measure_again()
             self._unreachable = None
             self._failures = 0
         except DataServiceError as error:
+            if self._running_since > began and isinstance(error, (Unavailable, DeadlineExceeded)):
+                return  # the call ran out of time while this program stood still
             if not isinstance(error, (Unavailable, DeadlineExceeded)):
                 self._failures += 1
             if self._failures >= TRIES or self._closing:
                 raise
             self._unreachable = Trouble(self._unreachable.since if self._unreachable else began, str(error))
+            if time.monotonic() - max(self._unreachable.since, self._running_since) > _SHORTEST_OUTAGE_SECONDS:
+                self.meter.outage = str(error)
+                if incarnation:  # else the loop has yet to start
+                    self._interrupt(_OUTAGE)
             with contextlib.suppress(queue.Empty):
-                self._events.get(timeout=_RETRY_SECONDS)
+                self._next_event(_RETRY_SECONDS)
+
+    def _interrupt(self, name: str) -> None:
+        self._interruption = name
+        self._bytes_at_return = None
+
+    def _measure_again(self) -> None:
+        """The executors were idle in an interruption, whatever the pipeline costs, and may have had to start again.
+
+        So the measurements begin again when the dispatcher answers, and once more when frames have come.
+        """
+        is_due = self._interruption and self._bytes_at_return != self.meter.bytes
+        if is_due and (overview := self._overview(_CALL_SECONDS)) is not None:
+            self._work_before = overview
+            self._work = work_since(overview, overview)
+            self.meter.note_interruption(self._interruption)
+            if self._bytes_at_return is None:
+                self._bytes_at_return = self.meter.bytes
+            else:
+                self._interrupt("")
+        self.meter.outage = ""
+        self._suspended_seconds = 0.0
+
+    def _next_event(self, seconds: float) -> Any:
+        """Raises queue.Empty after `seconds`. It notices if the program has stood still meanwhile."""
+        began = time.monotonic()
+        cpu_before = time.process_time()
+        try:
+            return self._events.get(timeout=seconds)
+        finally:
+            slept = time.monotonic() - began
+            if time_stood_still(seconds, slept):
+                self._running_since = time.monotonic()
+                if time.process_time() - cpu_before < _SUSPENDED_CPU_SHARE * slept:
+                    self._suspended_seconds = slept
+                    self._interrupt(_SUSPENSION)
+                    self.meter.note_interruption(_SUSPENSION)  # the loop may ask before the dispatcher has answered
+
+    def _await_event(self) -> Any:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._next_event(_POLL_SECONDS)
+
+    def _usage(self) -> pb.Usage:
+        usage = self._last_usage or self.meter.usage()
+        error = self.meter.error if self._last_usage is None else self._last_error
+        if error != self._error_texts[0]:
+            safe = without_secrets(error, self._secrets or types_pb2.Secrets())
+            self._error_texts = error, shortened(safe, _MAX_ERROR_TEXT)
+        usage.error = self._error_texts[1]
+        return usage
 
     def _request(self, wait: float) -> pb.GetTasksRequest:
         return pb.GetTasksRequest(
@@ -242,7 +334,7 @@ class Job:
             known_version=self._version,
             wait_seconds=wait,
             may_merge=self.client.may_merge,
-            usage=self.meter.usage(),
+            usage=self._usage(),
             machine=self._machine,
             consumer=self.ranks.consumer if self.ranks else None,
             check_in=self.client.member.check_in() if self.client.member else None,
@@ -256,13 +348,19 @@ class Job:
             request.wait_seconds = _PAUSED_POLL_SECONDS
         self._progress = progress
         self._channel.begin("GetTasks", request, pb.GetTasksResponse, deadline, self._events.put)
-        while isinstance(answer := self._events.get(), threading.Event):
+        while isinstance(answer := self._await_event(), threading.Event):
             self._send_handed_back()
             answer.set()
         if self.links.by_task:
             self._staffed_at = time.monotonic()
         if isinstance(answer, NotFound):  # the dispatcher has restarted, or this process was paused for long
             self.client.id, self._lost_at = 0, time.monotonic()
+            self._interrupt(_SUSPENSION if self._suspended_seconds else _OUTAGE)
+            if self._suspended_seconds:
+                logger.warning(
+                    "this program was suspended for %.0f s, and its job has ended meanwhile. Starting it again",
+                    self._suspended_seconds,
+                )
         elif isinstance(answer, DataServiceError):
             self._version = 0  # so that a dispatcher that is back answers at once
             raise answer
@@ -340,7 +438,7 @@ class Job:
                 self._must_hurry.wait(LAST_REPORT_SECONDS)
                 self.work()  # for stats() after close()
             with contextlib.suppress(DataServiceError):
-                request = pb.ReleaseJobClientRequest(job_client_id=self.client.id)
+                request = pb.ReleaseJobClientRequest(job_client_id=self.client.id, usage=self._usage())
                 self._channel.call("ReleaseJobClient", request, pb.Empty, _CLOSE_SECONDS)
         self._channel.close()
         self._dataset = ""
@@ -352,6 +450,9 @@ class Job:
 
     def close(self, awaits_last_report: bool = False) -> None:
         """Safe in a finalizer. The job's thread does the work."""
+        if self._last_usage is None:
+            self._last_error = self.meter.error
+            self._last_usage = self.meter.usage()
         self._closing = True
         if not awaits_last_report:
             self._must_hurry.set()

@@ -1,175 +1,76 @@
 """Turns what a loop and its workers have measured into `Loader.stats()`, with a verdict on what limits the speed."""
 
-import collections
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.client.image_advice import image_advice
+from dataservice.client.read.meter import Interruption
 from dataservice.dataset.plan.plan import Plan
-from dataservice.dataset.run.stopwatch import own_work_of
-from dataservice.dataset.steps.gpu import GpuMap
-from dataservice.dataset.steps.shards import Interleave
+from dataservice.wire.bottleneck import Measurements, usage_since
 
-HANDING_OVER = "handing over"
-"""In place of a step's name: fetching a stage's inputs, and writing its frames."""
-
-_NOTICEABLE_WAIT = 0.05
-_BUSY = 0.6
-_DOMINANT = 0.5
 _WORTH_ADVICE = 0.25  # a step's share of the executors' time
-_HEADROOM = 1.1
-_REPORT_SECONDS, _REPORTS_PER_SECOND = 1.0, 100  # of one worker at most, and of all together
-_SHORTEST_STEP = 1e-3  # of a loop that does more than read
-_ONLY_WAITS = 0.9
-_SHORTEST_READ = 0.1  # any less, and the figures are those of the start
-
-
-def step_seconds(plan: Plan, by_account: dict[int, float]) -> dict[str, float]:
-    """By label, the costliest first."""
-    named: dict[str, float] = collections.defaultdict(float)
-    seen: collections.Counter[str] = collections.Counter()
-    readers = {step.number for stage in plan.stages for step in stage.boundaries}
-    for step in plan.steps:
-        seen[step.label] += 1
-        if step.number in by_account:
-            label = step.label if seen[step.label] == 1 else f"{step.label} #{seen[step.label]}"
-            named[HANDING_OVER if step.number in readers else label] += by_account[step.number]
-    for stage in plan.stages:
-        named[HANDING_OVER] += by_account.get(own_work_of(stage.number), 0)
-    return {label: named[label] for label in sorted(named, key=named.__getitem__, reverse=True) if named[label]}
 
 
 @dataclass
 class Stats:
-    """`work` is what the job's workers have done since this loader joined it. Without workers, it is None."""
+    """`work` is what the job's workers have done since this loader joined it, or since the `interruption`.
+
+    Without workers, `work` is None. `outage` says why the dispatcher is out of reach, while it is.
+    """
 
     plan: Plan | None
     usage: pb.Usage
     startup_seconds: float
     work: pb.JobOverview | None
     budgeted: bool
-
-    def __post_init__(self) -> None:
-        self._running = max(0.0, self.usage.running_seconds - self.startup_seconds)
-        self._waited = min(self._running, max(0.0, self.usage.waited_seconds - self.startup_seconds))
-        self._wait_share = self._waited / self._running if self._running else 0.0
-        self._too_little = self.usage.elements < 2 or self._running < _SHORTEST_READ
-        self._accounts = dict(self.work.step_seconds) if self.work else {}
-        self._steps = step_seconds(self.plan, self._accounts) if self.plan else {}
-        self._busy = sum(self._steps.values())
+    interruption: Interruption | None = None
+    outage: str = ""
 
     def as_dict(self) -> dict[str, Any]:
-        bottleneck, verdict = self._judge()
+        whole_life = Measurements(self.plan, self.usage, self.startup_seconds, self.work, self.budgeted)
+        judged = whole_life if self.interruption is None else self._since(self.interruption)
+        bottleneck, verdict = self._judge(judged)
         return {
             "verdict": verdict,
             "bottleneck": bottleneck,
-            "wait_share": self._wait_share,
-            "seconds": self._running,
+            "wait_share": whole_life.wait_share,
+            "seconds": whole_life.seconds,
             "startup_seconds": self.startup_seconds,
             "elements": self.usage.elements,
             "bytes": self.usage.bytes,
             "network_bytes": self.usage.network_bytes,
-            "step_seconds": self._steps,
+            "step_seconds": judged.steps,
             "workers": self.work.workers if self.work else 0,
             "executors": self.work.executors if self.work else 0,
-            "workers_needed": self._workers_needed(),
-            "executors_needed": self._executors_needed(),
+            "workers_needed": None if self.outage else judged.workers_needed(),
+            "executors_needed": None if self.outage else judged.executors_needed(),
         }
 
-    def _executors_needed(self) -> int | None:
-        """To do the same work in the time that the loop itself took. None would do for a loop that only reads."""
-        own = self._running - self._waited
-        if self._too_little or (self._wait_share > _ONLY_WAITS and own < _SHORTEST_STEP * self.usage.elements):
-            return None
-        return math.ceil(_HEADROOM * self._busy / own) if self._busy and own > 0 else None
+    def _since(self, interruption: Interruption) -> Measurements:
+        startup_left = max(0.0, self.startup_seconds - interruption.usage.waited_seconds)
+        usage = usage_since(interruption.usage, self.usage)
+        return Measurements(self.plan, usage, startup_left, self.work, self.budgeted)
 
-    def _workers_needed(self) -> int | None:
-        executors = self._executors_needed()
-        if executors is None or self.work is None or not self.work.executors:
-            return None
-        return math.ceil(executors * self.work.workers / self.work.executors)
-
-    def _judge(self) -> tuple[str | None, str]:
-        work = self.work
-        waited = f"the loop waited {self._wait_share:.0%} of the time"
-        if work is not None and not work.workers and self.usage.waited_seconds:
-            return "workers", "There are too few workers: the job has none."
-        if self._too_little:
-            return None, "Too little has been read to tell."
-        if self._wait_share < _NOTICEABLE_WAIT:
-            return "trainer", f"The trainer is the bottleneck: {waited}{self._remedy(', and')}."
-        if work is None:
-            return "workers", f"There are too few workers: the pipeline runs in the loop's process, and {waited}."
-        if not self._busy:
-            return None, f"The workers have reported nothing yet, and {waited}."
-        if work.worker_seconds >= _BUSY * work.executors * self._running:
-            bottleneck, verdict = self._judge_busy_workers(work, waited)
-            return bottleneck, verdict + self._image_advice()
-        if (on_gpus := self._judge_gpus(waited)) is not None:
-            return on_gpus
-        unreported = max(_REPORT_SECONDS, work.workers / _REPORTS_PER_SECOND)
-        if work.worker_seconds >= _BUSY * work.executors * (self._running - unreported):
-            return None, f"It is too early to tell whether the workers are busy, and {waited}."
-        return self._judge_idle_workers(waited)
-
-    def _judge_gpus(self, waited: str) -> tuple[str, str] | None:
-        """A worker has one executor for such a step, however many it has for the others."""
-        own = self._running - self._waited
-        if self.plan and own > 0:
-            for step in self.plan.steps:
-                seconds = self._accounts.get(step.number, 0)
-                if isinstance(step, GpuMap) and seconds > _DOMINANT * self._running:
-                    remedy = f"{counted(math.ceil(_HEADROOM * seconds / own), 'worker')} with GPUs would suffice"
-                    return step.label, f"The step {step.label} is the bottleneck: {waited}; {remedy}."
-        return None
-
-    def _judge_busy_workers(self, work: pb.JobOverview, waited: str) -> tuple[str, str]:
-        step, seconds = next(iter(self._steps.items()))
-        if self._busy < _DOMINANT * work.worker_seconds:
-            others = f"other jobs take {1 - self._busy / work.worker_seconds:.0%} of their time"
-            return "workers", f"There are too few workers: {others}, and {waited}{self._remedy(';')}."
-        if seconds > _DOMINANT * self._busy and step != HANDING_OVER:
-            share = f"it takes {seconds / self._busy:.0%} of the workers' time"
-            return step, f"The step {step} is the bottleneck: {share}, and {waited}{self._remedy(';')}."
-        return "workers", f"There are too few workers: all are busy, and {waited}{self._remedy(';')}."
+    def _judge(self, measurements: Measurements) -> tuple[str | None, str]:
+        if self.outage:
+            return "dispatcher", f"The dispatcher is out of reach: {self.outage}."
+        bottleneck, verdict, executors_are_busy = measurements.verdict()
+        if executors_are_busy:
+            verdict += self._image_advice()
+        if self.interruption is not None:
+            verdict += f" This covers the {measurements.seconds:,.0f} s since {self.interruption.name}."
+        return bottleneck, verdict
 
     def _image_advice(self) -> str:
         """Further sentences, on the costliest step that could work on its images faster."""
         assert self.plan is not None
-        for step in sorted(self.plan.steps, key=lambda step: self._accounts.get(step.number, 0), reverse=True):
-            if self._accounts.get(step.number, 0) < _WORTH_ADVICE * self._busy:
+        assert self.work is not None
+        accounts = dict(self.work.step_seconds)
+        busy = sum(accounts.values())
+        for step in sorted(self.plan.steps, key=lambda step: accounts.get(step.number, 0), reverse=True):
+            if accounts.get(step.number, 0) < _WORTH_ADVICE * busy:
                 break
             if (advice := image_advice(step)) is not None:
                 return f" {step.label} {advice}."
         return ""
-
-    def _judge_idle_workers(self, waited: str) -> tuple[str, str]:
-        assert self.plan is not None
-        for step in self.plan.steps:
-            reader = step.input.input if isinstance(step, Interleave) else None
-            if reader is not None and self._accounts.get(reader.number, 0) > _DOMINANT * self._waited:
-                advice = "a shard is read by one executor, so use more shards at a time, or move work into a map"
-                return reader.label, f"The step {reader.label} is the bottleneck: {waited}; {advice}."
-        if self.usage.network_bytes > self.usage.bytes / 2 and self.usage.network_bytes > 1e5 * self._running:
-            rate = f"{self.usage.network_bytes / self._running / 1e6:,.1f} MB/s of elements"
-            doubt = ", unless prefetch_bytes holds them back" if self.budgeted else ""
-            spare = f"the workers had time to spare{doubt}"
-            return "network", f"The network is the bottleneck: at {rate}, {waited} while {spare}."
-        if self.budgeted:
-            return "prefetch", f"prefetch_bytes is the bottleneck: {waited} while the workers had time to spare."
-        costliest = next(iter(self._steps))
-        advice = "its splits are too few or too uneven to keep the executors busy"
-        return costliest, f"The step {costliest} is the bottleneck: {waited}; {advice}."
-
-    def _remedy(self, joint: str) -> str:
-        workers = self._workers_needed()
-        if workers is None:
-            return ""
-        executors = counted(self._executors_needed() or 0, "executor")
-        return f"{joint} {counted(workers, 'worker')} like these ({executors}) would suffice"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' if count != 1 else ''}"

@@ -8,7 +8,7 @@ from typing import TypeVar
 from dataservice.client.job import Job
 from dataservice.client.read.driver import EpochReaders
 from dataservice.errors import DeadlineExceeded
-from dataservice.wait_reports import REPEAT_SECONDS
+from dataservice.wait_reports import REPEAT_SECONDS, time_stood_still
 
 logger = logging.getLogger("dataservice")
 
@@ -62,6 +62,10 @@ class Waiter:
         if block:
             self.readers.flush_acks()
             self.readers.wakeup.wait(min(left, _RECHECK_SECONDS))
+            lost = time_stood_still(_RECHECK_SECONDS, time.monotonic() - now)
+            if lost and self._since is not None:
+                self._since += lost
+                self._report_at += lost
 
     def _hear_of_stuck(self, now: float) -> None:
         stuck = self.readers.stuck

@@ -10,10 +10,10 @@ from typing import Any
 
 from dataservice import serving
 from dataservice.client.loader import Loader
-from dataservice.client.stats import counted
 from dataservice.command import service, target
 from dataservice.command.terminal import data_rate, percent, rate, table, tame
 from dataservice.errors import InvalidArgument
+from dataservice.wire.text import counted
 
 _LAST_REPORT_SECONDS = 10.0
 _POLL_SECONDS = 0.1

@@ -82,8 +82,9 @@ class Service:
         self.address = self._channel.address
         self.timeout: float = options.timeout
 
-    def overview(self) -> pb.Overview:
-        return self._channel.call("GetOverview", pb.GetOverviewRequest(), pb.Overview, self.timeout)
+    def overview(self, explained: bool = False) -> pb.Overview:
+        request = pb.GetOverviewRequest(explained=explained)
+        return self._channel.call("GetOverview", request, pb.Overview, self.timeout)
 
     def order(self, name: str, request: Any) -> None:
         self._channel.call(name, request, pb.Empty, self.timeout)

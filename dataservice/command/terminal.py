@@ -6,17 +6,10 @@ import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from dataservice.wire.text import tame as tame
+from dataservice.wire.text import tame_lines as tame_lines
+
 _MAX_CELL = 48
-
-
-def tame(text: str) -> str:
-    """With control characters, line breaks and changes of direction spelt out."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
-
-
-def tame_lines(text: str) -> str:
-    """Later lines are indented, so that none can pass for a message of its own."""
-    return "\n  ".join(map(tame, text.split("\n")))
 
 
 class TameFormatter(logging.Formatter):

@@ -6,10 +6,12 @@ import math
 from typing import Any, NamedTuple
 
 from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.wire.text import shortened
 
 HISTORY_SECONDS = 600
 
 _MAX_TEXT = 500
+_MAX_DETAIL = 2000
 _MAX_SAMPLES = 64
 # For a window: its length, with half a sample to spare, and the longest gap between two reports.
 _TIMING = {"job": (6.5, 0.0), "worker": (20.5, 4.5)}
@@ -68,11 +70,14 @@ class _Window:
 
 
 class Activity:
-    """`jobs`, `workers` and `summary` are plain JSON, whose keys docs/command.md lists."""
+    """Its lists of dicts and its `summary` are plain JSON, whose keys docs/command.md lists."""
 
     def __init__(self) -> None:
         self.jobs: list[dict[str, Any]] = []
         self.workers: list[dict[str, Any]] = []
+        self.stuck: list[dict[str, Any]] = []
+        self.ended_jobs: list[dict[str, Any]] = []
+        self.events: list[dict[str, Any]] = []
         self.summary: dict[str, Any] = {}
         self.totals: Counts = dict.fromkeys((*_USAGE, "busy_seconds"), 0)
         """With the jobs and workers that have gone."""
@@ -100,12 +105,15 @@ class Activity:
                 grown = counts
             waited = waited + grown["waited_seconds"]
             running = running + grown["running_seconds"]
-            self.jobs.append(_job(job) | counts | _rates(seconds, grown))
+            self.jobs.append(_job(job) | _state_of(job) | counts | _rates(seconds, grown))
         for worker in overview.workers:
             counts = {"busy_seconds": _finite(worker.load.busy_seconds)}
             seconds, grown = follow(("worker", worker.info.worker_id), counts)
             busy_share = _share(grown["busy_seconds"], seconds * worker.info.executors)
             self.workers.append(_worker(worker) | counts | {"busy_share": busy_share})
+        self.stuck = _stuck_samples(overview, {job["id"]: job["name"] for job in self.jobs})
+        self.ended_jobs = [_ended_job(ended) for ended in overview.ended_jobs]
+        self.events = [_event(event) for event in overview.events]
         self._sum_up(now, _share(waited, running))
 
     def _sum_up(self, now: float, wait_share: float | None) -> None:
@@ -120,6 +128,7 @@ class Activity:
             "clients": sum(job["clients"] for job in self.jobs),
             "workers": len(self.workers),
             "executors": sum(worker["executors"] for worker in self.workers),
+            "stuck_executors": sum(worker["stuck_executors"] for worker in self.workers),
             "gpus": len(gpus),
             "gpus_granted": sum(gpus.values()),
             "elements_per_second": sum(job["elements_per_second"] for job in self.jobs),
@@ -141,21 +150,72 @@ def _rates(seconds: float, grown: Counts) -> dict[str, float | None]:
 def _job(job: pb.JobOverview) -> dict[str, Any]:
     return {
         "id": job.job_id,
-        "name": job.name[:_MAX_TEXT],
+        "name": shortened(job.name, _MAX_TEXT),
         "dataset_id": job.dataset_id,
         "pipeline": job.pipeline,
         "epoch": job.usage.epoch,
         "position": job.usage.position,
         "length": job.length if job.HasField("length") else None,
+        "epoch_finished": job.usage.epoch_finished,
+    }
+
+
+def _state_of(job: pb.JobOverview) -> dict[str, Any]:
+    diagnosis = job.diagnosis
+    return {
         "clients": job.clients,
         "workers": job.workers,
+        "error": shortened(job.usage.error, _MAX_DETAIL) or None,
+        "bottleneck": diagnosis.bottleneck or None,
+        "verdict": shortened(diagnosis.verdict, _MAX_DETAIL),
+        "verdict_seconds": diagnosis.seconds,
+        "steps": [{"label": step.label, "share": _finite(step.share)} for step in diagnosis.steps],
     }
+
+
+def _ended_job(ended: pb.EndedJob) -> dict[str, Any]:
+    counts = {name: _finite(getattr(ended.job.usage, name)) for name in _USAGE}
+    end = {
+        "outcome": ended.outcome,
+        "error": ended.error or None,
+        "age_seconds": ended.age_seconds,
+        "wait_share": _share(counts["waited_seconds"], counts["running_seconds"]),
+    }
+    return _job(ended.job) | counts | end
+
+
+def _event(event: pb.Event) -> dict[str, Any]:
+    return {"kind": event.kind, "text": event.text, "detail": event.detail or None, "age_seconds": event.age_seconds}
+
+
+def _stuck_samples(overview: pb.Overview, job_names: dict[int, str]) -> list[dict[str, Any]]:
+    """The longest first. A late split is run again elsewhere, so several executors may be stuck in the same place."""
+    samples: dict[tuple[int, str, str], dict[str, Any]] = {}
+    for worker in overview.workers:
+        address = shortened(worker.info.address, _MAX_TEXT)
+        for stuck in worker.load.stuck:
+            first = {
+                "job_id": stuck.job_id,
+                "job_name": job_names.get(stuck.job_id, ""),
+                "place": shortened(stuck.place, _MAX_TEXT),
+                "stack": shortened(stuck.stack, _MAX_DETAIL),
+                "seconds": 0.0,
+                "executors": 0,
+                "workers": [],
+            }
+            sample = samples.setdefault((stuck.job_id, stuck.place, stuck.stack), first)
+            sample["seconds"] = max(sample["seconds"], _finite(stuck.seconds))
+            sample["executors"] += 1
+            if address not in sample["workers"]:
+                sample["workers"].append(address)
+    return sorted(samples.values(), key=lambda sample: -sample["seconds"])
 
 
 def _worker(worker: pb.WorkerOverview) -> dict[str, Any]:
     return {
-        "address": worker.info.address[:_MAX_TEXT],
+        "address": shortened(worker.info.address, _MAX_TEXT),
         "executors": worker.info.executors,
+        "stuck_executors": worker.load.stuck_count,
         "tasks": worker.tasks,
         "draining": worker.load.draining,
         "gpus": [

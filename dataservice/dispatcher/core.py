@@ -5,13 +5,15 @@ Theory of operation
 
 *Lasting* state is what a restart must not lose: datasets, jobs, tasks, clients and claims. It changes only through
 `State.apply`, which the journal records (`state.py`). *Soft* state is rebuilt from later calls: deadlines, speeds, and
-each job's sessions with their leases (`running.py`). `session.py` explains how splits are leased.
+each job's sessions with their leases (`running.py`). `session.py` explains how splits are leased. The `history` of
+events and ended jobs is only for people to read, and no decision depends on it.
 
 No method waits. A call that has nothing to say yet gets None, and the server keeps it. A method that may have news for
 such calls adds their job, worker or session to `changed`, and the server then tries them again.
 """
 
 import collections
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Hashable
@@ -24,18 +26,22 @@ from dataservice._protos.journal_pb2 import Update
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.plan.signature import difference, signature_of
 from dataservice.dispatcher.claims import GATHER_SECONDS, Claims
+from dataservice.dispatcher.outcome import Departures
 from dataservice.dispatcher.running import Running, SessionKey
+from dataservice.dispatcher.service_history import ServiceHistory, name_job
 from dataservice.dispatcher.state import State, key_of
 from dataservice.dispatcher.task_statistics import TaskStatistics
 from dataservice.errors import InvalidArgument, NotFound, Unavailable
 from dataservice.rpc.modes import ProcessingMode
 from dataservice.wire.messages import address_message, address_of
+from dataservice.wire.text import counted
 
 WORKER_TIMEOUT = 10.0
 CLIENT_TIMEOUT = 60.0
 
 _HUNG_UP_GRACE = 2.0
 _UNUSED_DATASET_SECONDS = 60.0
+_LISTED_STUCK = 50  # executors, in an overview
 _REPORTS_PER_SECOND = 100  # of all workers together
 
 Key = TypeVar("Key")
@@ -75,7 +81,23 @@ class Dispatcher:
         self._worker_at: dict[str, int] = {}
         self.loads: dict[int, pb.WorkerLoad] = {}
         self._leaving: set[int] = set()
+        self.history = ServiceHistory(clock)
+        self._started_at = clock()
+        self._has_noted_restart = False
+        self._drained: set[int] = set()
+        """The workers that have said so, and are about to hang up."""
+        self._crashes_heard: dict[int, int] = {}
+        """By worker, the number of its latest crash."""
         self._rebuild_soft_state()
+        if self.state.datasets or self.state.workers:
+            restored = f"{counted(len(self.state.jobs), 'job')} and {counted(len(self.state.workers), 'worker')}"
+            self._note_restart(f"with {restored} from its work directory")
+
+    def _note_restart(self, how: str) -> None:
+        if not self._has_noted_restart:
+            self._has_noted_restart = True
+            age = self._clock() - self._started_at
+            self.history.add_event("dispatcher_restarted", f"the dispatcher restarted, {how}", age_seconds=age)
 
     def _rebuild_soft_state(self) -> None:
         """Everyone gets a whole timeout in which to come back."""
@@ -163,6 +185,7 @@ class Dispatcher:
             _check_same(self.state.jobs[job_id].request, self._running[job_id].statistics.plan, request, outline)
         if request.own_machine:
             self._add_machine(job_id, request.own_machine, request.dataset_id)
+        self._running[job_id].departures = Departures()
         client_id = random_ids.new_id()
         self.state.apply(Update(add_client=Update.AddClient(job_client_id=client_id, job_id=job_id)))
         self._deadlines["client"][client_id] = self._clock() + self._client_timeout
@@ -196,16 +219,22 @@ class Dispatcher:
         self._running[job_id].statistics.workers[task_id] = self.state.workers[worker_id].info
         self.changed.update((job_id, worker_id))
 
-    def release_job_client(self, client_id: int) -> None:
+    def release_job_client(self, client_id: int, usage: pb.Usage | None = None, fell_silent: bool = False) -> None:
+        """`usage` is the client's last report."""
         job_id = self.job_of(client_id)
         job = self.state.jobs[job_id]
-        self._running[job_id].drop_client(client_id)
+        running = self._running[job_id]
+        if usage is not None:
+            running.accounts.usage[client_id] = usage
+        running.drop_client(client_id, fell_silent)
         self.state.apply(Update(drop_client=client_id))
         self.changed.add(job_id)
         self._deadlines["client"].pop(client_id, None)
         if not job.clients:
             self.changed.update(task.worker_id for task in job.tasks.values())
-            running = self._running.pop(job_id)
+            del self._running[job_id]
+            last = running.overview(job_id, by_step=False)
+            self.history.add_job(last, *running.departures.outcome(last.usage.epoch_finished))
             self.changed.update(running.sessions)
             self.state.apply(Update(drop_job=job_id))
             for dataset_id in {job.request.dataset_id, *running.datasets_by_machine.values()}:
@@ -215,6 +244,7 @@ class Dispatcher:
         """Its clients are told, or they would take the loss for a restart and make the job again."""
         clients = list(_find(self.state.jobs, job_id, "job").clients)
         self.state.apply(Update(note_cancelled=Update.NoteCancelled(job_client_ids=clients)))
+        self._running[job_id].departures.is_cancelled = True
         for client_id in clients:
             self.release_job_client(client_id)
 
@@ -337,13 +367,41 @@ class Dispatcher:
         info.worker_id = info.worker_id or known or random_ids.new_id()
         if info.worker_id not in self.state.workers:
             if known is not None:
-                self.drop_worker(known)
+                self.drop_worker(known, "another worker has taken its address")
             self.state.apply(Update(add_worker=info))
             self._worker_at[info.address] = info.worker_id
+            executors = counted(info.executors, "executor")
+            self.history.add_event("worker_joined", f"worker {info.address} joined, with {executors}")
             for job_id in self.state.jobs:
                 self._add_task(job_id, info.worker_id)
         self._deadlines["worker"][info.worker_id] = self._clock() + self._worker_timeout
         return info.worker_id
+
+    def hear_heartbeat(self, request: pb.WorkerHeartbeatRequest) -> int:
+        """Registers the worker, and takes what it says of itself. Returns its id."""
+        if request.incarnation not in (0, self._incarnation):
+            self._note_restart("without its former jobs. Loaders that are still running start theirs again")
+        worker_id = self.register_worker(request.worker)
+        executor = f"an executor of worker {request.worker.address}"
+        were_stuck = {(stuck.job_id, stuck.place) for stuck in self.loads.get(worker_id, pb.WorkerLoad()).stuck}
+        self.loads[worker_id] = request.load
+        for stuck in request.load.stuck:
+            if (stuck.job_id, stuck.place) not in were_stuck:
+                were_stuck.add((stuck.job_id, stuck.place))
+                text = f"{executor} is stuck or slow {stuck.place}, in {self._name_job(stuck.job_id)}"
+                self.history.add_event("executor_stuck", text, stuck.stack, stuck.seconds)
+        for crash in request.crashes:
+            if crash.number > self._crashes_heard.get(worker_id, 0):
+                self._crashes_heard[worker_id] = crash.number
+                text = f"{executor} {crash.cause}, in {self._name_job(crash.job_id)}"
+                self.history.add_event("executor_crashed", text, crash.detail, crash.age_seconds)
+        return worker_id
+
+    def _name_job(self, job_id: int) -> str:
+        job = self.state.jobs.get(job_id)
+        if job is None:
+            return name_job(job_id, self.history.name_of_ended(job_id))
+        return name_job(job_id, "" if job.request.job_key.of_dataset else job.request.job_key.name)
 
     def worker_news(self, worker_id: int, current_tasks: set[int]) -> pb.WorkerHeartbeatResponse:
         worker = _find(self.state.workers, worker_id, "worker")
@@ -370,10 +428,12 @@ class Dispatcher:
 
     def worker_update(self, request: pb.WorkerUpdateRequest) -> None:
         """Takes the progress of the tasks that it knows, before it reports one that it does not."""
+        if request.drained_worker_id in self.state.workers:
+            self._drained.add(request.drained_worker_id)
         for progress in request.tasks:
             if progress.task_id in self.state.tasks:
                 job_id = self.state.tasks[progress.task_id].job_id
-                self._running[job_id].accounts.progress[progress.task_id] = progress
+                self._running[job_id].accounts.hear_task(progress)
                 for ended in progress.ended:
                     key = ended.session or job_id, address_of(ended.address)
                     self._running[job_id].end(progress.task_id, key, ended.closed)
@@ -388,18 +448,44 @@ class Dispatcher:
             job_id = self.job_of(client_id)
             return pb.Overview(jobs=[self._running[job_id].overview(job_id, by_step=True)])
         overview = pb.Overview(jobs=[one.overview(job_id, by_step=False) for job_id, one in self._running.items()])
-        for worker_id, worker in self.state.workers.items():
-            overview.workers.add(info=worker.info, load=self.loads.get(worker_id), tasks=len(worker.tasks))
+        self._add_workers(overview, listed_stuck=0)
         return overview
+
+    def explained_overview(self) -> pb.Overview:
+        """The overview for people: with each job's diagnosis, the stuck executors and the history."""
+        longest_stuck: dict[int, tuple[str, pb.StuckExecutor]] = {}
+        for worker_id, load in self.loads.items():
+            for stuck in load.stuck:
+                if stuck.job_id not in longest_stuck or stuck.seconds > longest_stuck[stuck.job_id][1].seconds:
+                    longest_stuck[stuck.job_id] = self.state.workers[worker_id].info.address, stuck
+        jobs = [running.explained(job_id, longest_stuck.get(job_id)) for job_id, running in self._running.items()]
+        overview = pb.Overview(jobs=jobs)
+        self._add_workers(overview, _LISTED_STUCK)
+        self.history.add_to(overview)
+        return overview
+
+    def _add_workers(self, overview: pb.Overview, listed_stuck: int) -> None:
+        for worker_id, worker in self.state.workers.items():
+            added = overview.workers.add(info=worker.info, load=self.loads.get(worker_id), tasks=len(worker.tasks))
+            if added.load.stuck:
+                del added.load.stuck[listed_stuck:]
+                listed_stuck -= len(added.load.stuck)
 
     def drain_worker(self, address: str) -> None:
         self._leaving.add(worker_id := _find(self._worker_at, address, "worker at"))
         self.changed.add(worker_id)
 
-    def drop_worker(self, worker_id: int) -> None:
+    def drop_worker(self, worker_id: int, cause: str = "its connection closed") -> None:
+        """`cause` says how it was lost, unless it has drained."""
         worker = self.state.workers.get(worker_id)
         if worker is None:
             return
+        if worker_id in self._drained:
+            self.history.add_event("worker_drained", f"worker {worker.info.address} drained and left")
+        else:
+            self.history.add_event("worker_lost", f"worker {worker.info.address} was lost: {cause}")
+        self._drained.discard(worker_id)
+        self._crashes_heard.pop(worker_id, None)
         for task_id, task in worker.tasks.items():
             self._running[task.job_id].drop_task(task_id)
             self.changed.add(task.job_id)
@@ -409,24 +495,20 @@ class Dispatcher:
         self._deadlines["worker"].pop(worker_id, None)
         self.state.apply(Update(drop_worker=worker_id))
 
-    def collect(self) -> list[str]:
-        """Drops the workers, job clients and unused datasets whose time is up. Returns those workers' addresses."""
+    def collect(self) -> None:
+        """Drops the workers, job clients and unused datasets whose time is up."""
         now = self._clock()
-        silent = []
         drops: dict[str, Callable[..., None]] = {
-            "worker": self.drop_worker,
-            "client": self.release_job_client,
+            "worker": functools.partial(self.drop_worker, cause=f"it fell silent for {self._worker_timeout:g} s"),
+            "client": functools.partial(self.release_job_client, fell_silent=True),
             "dataset": self._drop_dataset_if_unused,
         }
         for kind, deadlines in self._deadlines.items():
             for name in [name for name, deadline in deadlines.items() if deadline <= now]:
                 del deadlines[name]
-                if kind == "worker" and isinstance(name, int):
-                    silent.append(self.state.workers[name].info.address)
                 drops[kind](name)
         for running in self._running.values():
             running.collect()
-        return silent
 
 
 def _check_same(live: pb.GetOrCreateJobRequest, plan: Plan, asked: pb.GetOrCreateJobRequest, outline: str) -> None:

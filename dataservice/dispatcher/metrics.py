@@ -31,7 +31,7 @@ _USAGE = {
 _BUSY = {"busy_seconds": "Time that executors have spent on splits."}
 _PLACE = {
     "epoch": "The epoch of the job's furthest client.",
-    "position": "That client's position in the epoch.",
+    "position": "How many elements of that epoch have been read.",
     "length": "The elements in an epoch, if that is known.",
 }
 

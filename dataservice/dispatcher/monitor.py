@@ -24,6 +24,7 @@ MAX_JOBS, MAX_WORKERS = 200, 500
 
 _SAMPLE_SECONDS = 1.0
 _COST = 0.02  # the share of the event loop's time that sampling may take
+_RESTARTED = "The dispatcher has restarted since you signed in, and a restart ends every sign-in."
 _CHALLENGE = ("WWW-Authenticate", 'Bearer realm="dataservice"')
 
 
@@ -42,6 +43,10 @@ def _document(name: str, status: int, notice: str = "") -> Response:
     return Response(status, html.encode(), "text/html; charset=utf-8", headers)
 
 
+def _cookies(request: Request) -> list[str]:
+    return [cookie.strip() for cookie in request.headers.get("cookie", "").split(";")]
+
+
 class Monitor:
     def __init__(
         self, auth: ServerAuth, overview: Callable[[], pb.Overview], listener: socket.socket, secure: bool
@@ -52,7 +57,8 @@ class Monitor:
         self._context = web.tls_context() if secure else None
         self._activity = Activity()
         # A browser sends a host's cookies to all its ports. So this is not the token, and opens only this page.
-        self._cookie = f"dataservice-{listener.getsockname()[1]}={secrets.token_urlsafe(32)}"
+        self._cookie_prefix = f"dataservice-{listener.getsockname()[1]}="
+        self._cookie = self._cookie_prefix + secrets.token_urlsafe(32)
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -69,7 +75,8 @@ class Monitor:
             return self._sign_in(request)
         if not self._admits(request):
             if request.path == "/":
-                return _document("login.html", HTTPStatus.UNAUTHORIZED)
+                was_signed_in = any(cookie.startswith(self._cookie_prefix) for cookie in _cookies(request))
+                return _document("login.html", HTTPStatus.UNAUTHORIZED, _RESTARTED if was_signed_in else "")
             return Response(HTTPStatus.UNAUTHORIZED, b"the token is missing or wrong\n", headers=(_CHALLENGE,))
         if request.method not in ("GET", "HEAD"):
             return Response(HTTPStatus.METHOD_NOT_ALLOWED, headers=(("Allow", "GET, HEAD"),))
@@ -85,7 +92,7 @@ class Monitor:
 
     def _admits(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        signed_in = any(same(self._cookie, one.strip()) for one in request.headers.get("cookie", "").split(";"))
+        signed_in = any(same(self._cookie, cookie) for cookie in _cookies(request))
         return self._auth.admits(token.strip() if scheme.lower() == "bearer" else "") or signed_in
 
     def _sign_in(self, request: Request) -> Response:
@@ -104,6 +111,9 @@ class Monitor:
             "summary": activity.summary,
             "jobs": activity.jobs[:MAX_JOBS],
             "workers": activity.workers[:MAX_WORKERS],
+            "stuck": activity.stuck,
+            "ended_jobs": activity.ended_jobs,
+            "events": activity.events,
             "history": [[value and round(value, 3) for value in (now - point.time, *point[1:])] for point in recent],
         }
         return json.dumps(live, separators=(",", ":")).encode()

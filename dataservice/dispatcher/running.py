@@ -10,6 +10,8 @@ from dataservice.dataset.primitives.addresses import ENDLESS, Address
 from dataservice.dataset.steps.boundary import Boundary
 from dataservice.dispatcher.accounts import Accounts
 from dataservice.dispatcher.claims import Claims
+from dataservice.dispatcher.diagnosis import Diagnosis
+from dataservice.dispatcher.outcome import Departures
 from dataservice.dispatcher.session import Session
 from dataservice.dispatcher.sharing import SharedSession, Sharing
 from dataservice.dispatcher.state import JobRecord
@@ -17,9 +19,10 @@ from dataservice.dispatcher.task_statistics import TaskStatistics
 from dataservice.errors import InvalidArgument, Unavailable
 from dataservice.rpc.modes import is_claimed
 from dataservice.wire.messages import address_of
-from dataservice.wire.text import valid_text
+from dataservice.wire.text import shortened
 
 _REMEMBERED = 1024
+_REMEMBERED_EPOCHS = 4
 _WATCHING_RANKS = 16
 _LISTED_STEPS = 12
 _MAX_PIPELINE_TEXT = 1000
@@ -39,7 +42,7 @@ def _shortened(plan: Plan) -> str:
     labels = [step.label for step in plan.steps[-_LISTED_STEPS:] if not isinstance(step, Boundary)]
     if len(plan.steps) > _LISTED_STEPS:
         labels.insert(0, "...")
-    return valid_text(" -> ".join(labels), _MAX_PIPELINE_TEXT)
+    return shortened(" -> ".join(labels), _MAX_PIPELINE_TEXT)
 
 
 class Running:
@@ -62,7 +65,11 @@ class Running:
         self._closed: dict[SessionKey, None] = dict.fromkeys((job_id, address) for address in job.begun)
         self.finished: dict[tuple[int, int], None] = {}
         """(epoch, copy)"""
-        self.accounts = Accounts()
+        self.accounts = Accounts(is_claimed(job.request), restored_tasks=job.tasks)
+        self.departures = Departures()
+        self._diagnosis = Diagnosis(statistics.plan)
+        self._copies: dict[int, set[int]] = {}
+        """By recent epoch, the copies that have been read."""
         self.machines: dict[int, str] = {}
         """By job client."""
         self.datasets_by_machine: dict[str, str] = {}
@@ -90,13 +97,46 @@ class Running:
                 name="" if request.job_key.of_dataset else request.job_key.name,
                 dataset_id=request.dataset_id,
                 pipeline=_shortened(plan),
-                length=None if plan.length == ENDLESS else plan.length,
+                length=self._epoch_length(overview.usage),
                 clients=len(self._job.clients),
                 num_consumers=request.num_consumers,
                 workers=len(workers),
                 executors=sum(worker.executors for worker in workers.values()),
             )
         )
+        if overview.HasField("length"):  # the ranks' last round may be padded
+            overview.usage.position = min(overview.usage.position, overview.length)
+        return overview
+
+    def _epoch_length(self, usage: pb.Usage) -> int | None:
+        """In `parallel_epochs`, each worker that joins an epoch adds a copy to it."""
+        length = self.statistics.plan.length
+        if length is None or length == ENDLESS:
+            return None
+        if self._job.request.processing_mode != types_pb2.PARALLEL_EPOCHS:
+            return length
+        if usage.epoch_finished:
+            return usage.position
+        copies = len(self._copies.get(usage.epoch, ())) or len(self.statistics.workers) or 1
+        return min(max(copies * length, usage.position), ENDLESS)
+
+    def _note_copy(self, address: Address) -> None:
+        self._copies.setdefault(address.epoch, set()).add(address.copy)
+        if len(self._copies) > _REMEMBERED_EPOCHS:
+            del self._copies[next(iter(self._copies))]
+
+    def explained(self, job_id: int, stuck: tuple[str, pb.StuckExecutor] | None = None) -> pb.JobOverview:
+        """The overview with a diagnosis. `stuck` is the job's executor that is stuck longest, with its worker."""
+        overview = self.overview(job_id, by_step=True)
+        overview.diagnosis.CopyFrom(self._diagnosis.of(overview, self.statistics.clock(), self.accounts.reporters))
+        if stuck is not None and self._diagnosis.is_waiting(overview):
+            address, executor = stuck
+            overview.diagnosis.bottleneck = "stuck"
+            overview.diagnosis.verdict = (
+                f"A sample is stuck or slow: an executor of the worker at {address} has spent "
+                f"{executor.seconds:,.0f} s {executor.place}."
+            )
+        overview.ClearField("step_seconds")
         return overview
 
     def _readers(self, session: Session) -> int:
@@ -116,6 +156,7 @@ class Running:
         """Starts the session if it is new, and returns whether it was."""
         if key in self.sessions or key in self._closed or request.start.shared:
             return False
+        self._note_copy(key[1])
         together = self._job.request.processing_mode == types_pb2.DISTRIBUTED_EPOCH
         start = request.start if request.HasField("start") else None
         self.sessions[key] = Session(
@@ -133,6 +174,7 @@ class Running:
     def join(self, request: pb.JoinSessionRequest) -> pb.JoinSessionResponse:
         address = address_of(request.address)
         self.check_readable(address, request.start.changes)
+        self._note_copy(address)
         response = self.sharing.join(request, is_claimed(self._job.request))
         if response.session in self.sharing.sessions:
             self.sessions[response.session, address] = self.sharing.sessions[response.session]
@@ -174,7 +216,8 @@ class Running:
             self._changed(key)
         self.statistics.remove(task_id)
 
-    def drop_client(self, client_id: int) -> None:
+    def drop_client(self, client_id: int, fell_silent: bool) -> None:
+        self.departures.add(self.accounts.usage.get(client_id, pb.Usage()), fell_silent)
         self.consumers.pop(client_id, None)
         self.machines.pop(client_id, None)
         self.accounts.drop_client(client_id)
@@ -185,6 +228,15 @@ class Running:
         self.sharing.collect()
         self.claims.collect()
         self._weigh_locality()
+        self._take_sample()
+
+    def _take_sample(self) -> None:
+        now = self.statistics.clock()
+        reporters = self.accounts.reporters
+        if self._diagnosis.wants_sample(now, reporters):
+            sums = self.accounts.sums(by_step=True)
+            sums.clients = len(self._job.clients)
+            self._diagnosis.add_sample(now, reporters, sums)
 
     def _weigh_locality(self) -> None:
         statistics = self.statistics

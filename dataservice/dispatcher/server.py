@@ -25,7 +25,7 @@ from dataservice.rpc.health import Health
 from dataservice.rpc.servers import async_server
 from dataservice.wire.blobs import BlobWriter
 from dataservice.wire.messages import check_version
-from dataservice.wire.text import valid_text
+from dataservice.wire.text import tame, tame_lines, valid_text
 
 logger = logging.getLogger("dataservice.dispatcher")
 
@@ -76,10 +76,10 @@ class DispatcherServer:
 
     def forget_workers(self) -> None:
         for worker_id in list(self._core.state.workers):
-            self._core.drop_worker(worker_id)
+            self._core.drop_worker(worker_id, "it ended with the former dispatcher")
 
     def overview(self) -> pb.Overview:
-        return self._core.overview()
+        return self._core.explained_overview()
 
     async def run(self) -> None:
         """Writes the journal and collects what is unused, until `stop`."""
@@ -94,8 +94,7 @@ class DispatcherServer:
             if time.monotonic() - started < 2 * _COLLECT_SECONDS and not self._stopping:
                 datasets = (dataset.definition for dataset in self._core.state.datasets.values())
                 self._blobs.collect(datasets, self._journal.caught_up)
-                for address in self._core.collect():
-                    logger.info("worker %s was dropped, since it fell silent", address)
+                self._core.collect()
                 self._coordination.collect()
                 self._wake()
 
@@ -131,7 +130,15 @@ class DispatcherServer:
         self._journal.close()
         self._blobs.close()
 
+    def _log_events(self) -> None:
+        """Their text comes from users, so none of it may act on a terminal or pass for a line of the log."""
+        unlogged = self._core.history.unlogged
+        while unlogged:
+            event = unlogged.popleft()
+            logger.info("%s%s", tame(event.text), tame_lines(f":\n{event.detail}") if event.detail else "")
+
     def _wake(self) -> None:
+        self._log_events()
         while self._core.changed:
             waiting = self._events.pop(self._core.changed.pop(), None)
             if waiting is not None:
@@ -198,7 +205,7 @@ class DispatcherServer:
 
     async def ReleaseJobClient(self, request: pb.ReleaseJobClientRequest) -> pb.Empty:
         self._untold.discard(request.job_client_id)
-        self._core.release_job_client(request.job_client_id)
+        self._core.release_job_client(request.job_client_id, request.usage if request.HasField("usage") else None)
         return pb.Empty()
 
     async def GetTasks(self, request: pb.GetTasksRequest) -> pb.GetTasksResponse:
@@ -259,14 +266,10 @@ class DispatcherServer:
                 del self._latest_request[asker]
 
     async def WorkerHeartbeat(self, request: pb.WorkerHeartbeatRequest) -> pb.WorkerHeartbeatResponse:
-        known = request.worker.worker_id in self._core.state.workers
-        if not known:
+        if request.worker.worker_id not in self._core.state.workers:
             self._quota.check_worker(request.worker)
-        worker_id = self._core.register_worker(request.worker)
+        worker_id = self._core.hear_heartbeat(request)
         current = set(request.current_tasks)
-        self._core.loads[worker_id] = request.load
-        if not known:
-            logger.info("worker %s joined", request.worker.address)
 
         def attempt(last_try: bool) -> pb.WorkerHeartbeatResponse | None:
             response = self._core.worker_news(worker_id, current)
@@ -277,7 +280,6 @@ class DispatcherServer:
             return await self._poll(worker_id, request.wait_seconds, attempt)
         except asyncio.CancelledError:
             if not self._stopping:  # else it is we who hung up
-                logger.info("worker %s left", request.worker.address)
                 self._core.drop_worker(worker_id)
             raise
 
@@ -286,11 +288,10 @@ class DispatcherServer:
         return pb.Empty()
 
     async def GetOverview(self, request: pb.GetOverviewRequest) -> pb.Overview:
-        return self._core.overview(request.job_client_id)
+        return self._core.explained_overview() if request.explained else self._core.overview(request.job_client_id)
 
     async def CancelJob(self, request: pb.CancelJobRequest) -> pb.Empty:
         self._core.cancel_job(request.job_id)
-        logger.info("job %d was cancelled", request.job_id)
         return pb.Empty()
 
     async def DrainWorker(self, request: pb.DrainWorkerRequest) -> pb.Empty:

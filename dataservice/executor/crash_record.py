@@ -55,6 +55,13 @@ class CrashRecord:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, STACK_SIGNAL)
 
+    def take_stack(self) -> str:
+        """The requested stack, only once. Else it would pass for that of a later death which leaves none."""
+        stack = self.stack()
+        if stack:
+            os.lseek(self.descriptor, _CELL.size, os.SEEK_SET)
+        return stack
+
     def stack(self) -> str:
         """The lines of user code, innermost first, for each thread that has any."""
         size = min(os.lseek(self.descriptor, 0, os.SEEK_CUR) - _CELL.size, _MAX_READ)

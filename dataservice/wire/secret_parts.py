@@ -7,9 +7,11 @@ executor writes the cuts back into its private copy of the blob.
 The secrets travel beside the definition, in a `Secrets` message. Every process keeps that message only in memory.
 """
 
+import contextlib
 import hmac
+import pickle
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from dataservice import redaction
 from dataservice._protos.types_pb2 import Secrets
@@ -72,6 +74,27 @@ def _cut(data: bytes, spans: list[redaction.Span]) -> tuple[bytes, list[Secrets.
 def restore(blob: memoryview, cuts: Iterable[Secrets.Cut]) -> None:
     for cut in cuts:
         blob[cut.offset : cut.offset + len(cut.data)] = cut.data
+
+
+def without_secrets(text: str, message: Secrets) -> str:
+    """The text with `***` in place of the dataset's secrets, and of all else that `redaction.redact` finds."""
+    variables = [value for name, value in message.variables.items() if redaction.is_credential(name, value)]
+    parts = [*(cut.data for cut in message.code_cuts), *message.settings]
+    values = [value for part in parts for value in _strings_in(part) if len(value) >= redaction.MIN_SEARCHED_LENGTH]
+    return redaction.redact(text, [*variables, *values])
+
+
+def _strings_in(part: bytes) -> Iterator[str]:
+    """A part is one value or a pickle. The pickle is only scanned, and never loaded."""
+    if not part.startswith(pickle.PROTO):
+        yield part.decode(errors="ignore")
+        return
+    import pickletools  # slow to import, and needed only after an error
+
+    with contextlib.suppress(ValueError):
+        for _, argument, _ in pickletools.genops(part):
+            if isinstance(argument, str):
+                yield argument
 
 
 def assign_id(message: Secrets) -> None:

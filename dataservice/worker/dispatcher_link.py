@@ -28,6 +28,7 @@ logger = logging.getLogger("dataservice.worker")
 
 _HEARTBEAT_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
+_GOODBYE_SECONDS = 0.5
 _TICK_SECONDS = 0.1
 _RESTING_TICK_SECONDS = 1.0
 
@@ -81,6 +82,12 @@ class DispatcherLink:
         """Reports no more progress."""
         self._stopped.set()
 
+    def report_drained(self) -> None:
+        """Before `stop`. Without this, the dispatcher takes the worker for lost."""
+        request = pb.WorkerUpdateRequest(drained_worker_id=self._info.worker_id)
+        with contextlib.suppress(DataServiceError):
+            self._channel.call("WorkerUpdate", request, pb.Empty, _GOODBYE_SECONDS)
+
     def stop(self) -> None:
         """The dispatcher sees the heartbeat end, and drops the worker at once."""
         self._stopped.set()
@@ -126,7 +133,12 @@ class DispatcherLink:
             load.draining |= self.told_to_leave
             load.gpus.extend(self._gpus.uses(supervisor.granted_gpus()))
             request = pb.WorkerHeartbeatRequest(
-                worker=self._info, current_tasks=self._tasks, wait_seconds=wait, load=load
+                worker=self._info,
+                current_tasks=self._tasks,
+                wait_seconds=wait,
+                load=load,
+                crashes=supervisor.unconfirmed_crashes(),
+                incarnation=self._incarnation,
             )
         news = self._channel.call("WorkerHeartbeat", request, pb.WorkerHeartbeatResponse, timeout or self._deadline)
         self._timeout = news.timeout_seconds or self._timeout
@@ -136,6 +148,8 @@ class DispatcherLink:
         with self._core as supervisor, self._tasks_changed:
             if self._stopped.is_set():
                 return
+            if request.crashes:
+                supervisor.confirm_crashes(request.crashes[-1].number)
             has_restarted = self._incarnation != news.incarnation
             self._incarnation = news.incarnation
             tasks_before = list(self._tasks.values())

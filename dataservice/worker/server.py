@@ -119,6 +119,7 @@ class WorkerServer:
             return supervisor.drain()
 
     def stop(self) -> None:
+        has_drained = self._leaving
         self._leaving = True
         # First, or the readers' leaving would close their sessions for the other workers too.
         with self._shell.core as supervisor:
@@ -127,6 +128,8 @@ class WorkerServer:
         with self._readers_changed:
             # A socket that is closed with unread requests in it takes its last frames with it.
             self._readers_changed.wait_for(lambda: self._readers.keys().isdisjoint(told), _GOODBYE_SECONDS)
+        if has_drained:
+            self._dispatcher.report_drained()
         self._dispatcher.stop()
         self._acceptor.stop()
         for reader in self._readers.copy().values():

@@ -15,6 +15,7 @@ from dataservice._protos.worker_pb2 import WorkerStatus
 from dataservice.devices.grants import Assignment
 from dataservice.errors import DataServiceError
 from dataservice.executor import early_reads
+from dataservice.wire.text import tame_lines
 from dataservice.worker.core import commands
 from dataservice.worker.core.commands import Command, ExecutorId, FileId, ReaderId
 from dataservice.worker.core.supervisor import Supervisor
@@ -81,7 +82,7 @@ class CoreShell:
             commands.MarkGpusStopping: lambda command: gpus.mark_stopping(command.owner),
             commands.ReleaseGpus: lambda command: gpus.release(command.owner),
             commands.CallGetSplit: get_split,
-            commands.Log: lambda command: logger.log(command.level, "%s", command.text),
+            commands.Log: lambda command: logger.log(command.level, "%s", tame_lines(command.text)),
         }
         node_cores = {node: len(cores) for node, cores in numa.usable_cores_by_node().items()}
         supervisor = Supervisor(info, time.monotonic, cache_bytes, linux.file_size_limit(), node_cores)
@@ -235,7 +236,7 @@ class CoreShell:
 
     def _read_stack(self, command: commands.ReadStack) -> None:
         if process := self._processes.get(command.executor):
-            stack = process.record.stack()
+            stack = process.record.take_stack()
             with self.core as supervisor:
                 supervisor.stack_read(command.executor, stack)
 

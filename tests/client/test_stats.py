@@ -15,6 +15,7 @@ from support.proxy import OUTSIDE, Proxy
 
 from dataservice import Dataset, DispatcherClient
 from dataservice._protos import dispatcher_pb2 as pb
+from dataservice.client.read.meter import Interruption
 from dataservice.client.stats import Stats
 from dataservice.dataset.dataset import plan_of
 from dataservice.rpc.addresses import split_address
@@ -119,6 +120,18 @@ def test_an_epoch_that_is_over_in_an_instant_gets_no_verdict():
     work = pb.JobOverview(workers=1, executors=2, step_seconds={0: 0.001}, worker_seconds=0.001)
     stats = Stats(plan_of(Dataset.range(100)), usage, 1.0, work, False).as_dict()
     assert (stats["bottleneck"], stats["workers_needed"]) == (None, None)
+
+
+def test_the_verdict_leaves_out_an_outage_in_which_the_executors_were_idle():
+    before = pb.Usage(waited_seconds=80, running_seconds=90, elements=500)
+    usage = pb.Usage(waited_seconds=85, running_seconds=100, elements=999)
+    work = pb.JobOverview(workers=1, executors=2, step_seconds={1: 19.4}, worker_seconds=19.4)
+    figures = plan_of(Dataset.range(9).map(abs)), usage, 1.0, work, False
+    stats = Stats(*figures, Interruption("the outage", before)).as_dict()
+    assert "100% of the workers' time, and the loop waited 50% of the time" in stats["verdict"]
+    assert stats["verdict"].endswith("This covers the 10 s since the outage.")
+    assert (stats["executors_needed"], stats["elements"], stats["seconds"]) == (5, 999, 99)
+    assert Stats(*figures, outage="it refuses connections").as_dict()["bottleneck"] == "dispatcher"
 
 
 def test_a_lone_shard_is_named_rather_than_the_network():

@@ -73,6 +73,8 @@ class Executor:
     """The stages whose `setup` has run."""
     began_at: float = 0.0
     """When it began the first of its runs."""
+    counted_seconds: float = 0.0
+    """How much of that run's time the worker has reported already."""
     sample: int = 0
     """Its current sample at the latest tick."""
     sample_since: float = 0.0

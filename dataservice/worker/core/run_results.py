@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from dataservice._protos import types_pb2
 from dataservice.executor.verdict import ReadsVerdict
@@ -20,8 +20,23 @@ class RunResults:
         self._tasks = tasks
         self._clock = clock
         self._queue = queue
-        self.busy_seconds = 0.0
-        """Of all executors for the CPU, since the worker started."""
+        self._occupied_seconds = 0.0
+        """Of all executors for the CPU since the worker started, with the runs that have not ended or have crashed."""
+
+    def occupied_seconds(self, executors: Iterable[Executor]) -> float:
+        """It only grows. An executor that is stuck in one run adds to it all the while."""
+        now = self._clock()
+        for executor in executors:
+            if executor.runs:
+                self._occupy(executor, now - executor.began_at)
+        return self._occupied_seconds
+
+    def _occupy(self, executor: Executor, run_seconds: float) -> None:
+        """`run_seconds` is how long its current run has taken so far."""
+        if not executor.pool.gpus and run_seconds > executor.counted_seconds:
+            self._occupied_seconds += run_seconds - executor.counted_seconds
+            executor.pool.task.unfinished_seconds += run_seconds - executor.counted_seconds
+            executor.counted_seconds = run_seconds
 
     def run_ended(self, executor: Executor, count: types_pb2.Count, verdict: ReadsVerdict) -> None:
         run = executor.runs.popleft()
@@ -51,7 +66,9 @@ class RunResults:
 
     def _account(self, executor: Executor, run: Run, count: types_pb2.Count) -> None:
         if not executor.pool.gpus:
-            self.busy_seconds += count.seconds
+            executor.pool.task.unfinished_seconds -= count.seconds
+        self._occupy(executor, count.seconds)
+        executor.counted_seconds = 0.0
         for account, seconds in count.step_seconds.items():
             run.session.task.progress.step_seconds[account] += seconds
         count.ClearField("step_seconds")
@@ -81,6 +98,7 @@ class RunResults:
         """Its runs start again elsewhere. A split that keeps killing executors becomes an error."""
         runs = list(executor.runs)
         executor.runs.clear()
+        executor.counted_seconds = 0.0
         executor.pool.note_change(executor)
         for run in runs:
             is_blamed = run is runs[0] and run.abandoned_at is None and not run.stream.is_finished

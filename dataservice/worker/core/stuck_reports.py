@@ -58,7 +58,7 @@ class StuckReports:
                 self._queue.append(commands.ReadStack(report.executor))
 
     def stack_read(self, executor: ExecutorId, stack: str) -> None:
-        for report in [one for one in self._pending if one.executor == executor and one.is_being_read]:
+        for report in [one for one in self._pending if one.executor == executor and (stack or one.is_being_read)]:
             self._pending.remove(report)
             report.response.stuck = valid_text(crashes.with_stack(report.response.stuck, stack), _MAX_REPORT)
             report.reader.tell(report.response)

@@ -16,6 +16,7 @@ from dataservice.worker.core import commands
 from dataservice.worker.core.commands import Commands, ExecutorId, FileId, ReaderId, SlotAddress
 from dataservice.worker.core.crashes import Death
 from dataservice.worker.core.frame_groups import FrameCache
+from dataservice.worker.core.incidents import Incidents
 from dataservice.worker.core.pool import Executor, PoolContext
 from dataservice.worker.core.pools import Pools
 from dataservice.worker.core.readers import Reader
@@ -56,6 +57,7 @@ class Supervisor:
         self.tasks = Tasks(self._pools, self.commands)
         self._cache = FrameCache(cache_bytes)
         self._stuck = StuckReports(info.address, self.commands)
+        self._incidents = Incidents(self.commands)
         self._requests = Requests(info.address, self.tasks, self._cache, self._stuck, clock)
         self._results = RunResults(info.address, self.tasks, clock, self.commands)
 
@@ -65,7 +67,7 @@ class Supervisor:
         slots = self._slot_tables[file] = SlotTable(file, self._file_size_limit, self._clock, self.commands)
         task = LocalTask(description, slots, self._info.executors, self._clock)
         task.is_draining = self._is_draining
-        task.worker_seconds_before = self._results.busy_seconds
+        task.worker_seconds_before = self._busy_seconds()
         self.tasks.add(task)
 
     def delete_task(self, task_id: int) -> None:
@@ -99,16 +101,30 @@ class Supervisor:
 
     def take_progress(self) -> pb.WorkerUpdateRequest:
         request = pb.WorkerUpdateRequest()
-        for task in self.tasks.by_id.values():
-            if task.has_unreported_progress:
-                task.has_unreported_progress = False
-                task.progress.worker_seconds = self._results.busy_seconds - task.worker_seconds_before
-                request.tasks.append(task.progress)
-                del task.progress.ended[:]
+        tasks = [task for task in self.tasks.by_id.values() if task.has_unreported_progress]
+        busy_seconds = self._busy_seconds() if tasks else 0.0
+        for task in tasks:
+            task.has_unreported_progress = False
+            # Time that none of its own steps accounts for would pass for that of other jobs.
+            task.progress.worker_seconds = busy_seconds - task.worker_seconds_before - task.unfinished_seconds
+            request.tasks.append(task.progress)
+            del task.progress.ended[:]
         return request
 
+    def _busy_seconds(self) -> float:
+        return self._results.occupied_seconds(self._executors.values())
+
     def load(self) -> pb.WorkerLoad:
-        return pb.WorkerLoad(busy_seconds=self._results.busy_seconds, draining=self._is_draining)
+        load = pb.WorkerLoad(busy_seconds=self._busy_seconds(), draining=self._is_draining)
+        self._incidents.add_stuck(load, self._clock())
+        return load
+
+    def unconfirmed_crashes(self) -> list[pb.Crash]:
+        return self._incidents.unconfirmed_crashes(self._clock())
+
+    def confirm_crashes(self, last_number: int) -> None:
+        """The dispatcher has heard of the crashes up to this one."""
+        self._incidents.confirm_crashes(last_number)
 
     # Readers
 
@@ -196,6 +212,7 @@ class Supervisor:
 
     def executor_ended(self, number: ExecutorId, death: Death) -> None:
         executor = self._executors.pop(number)
+        self._incidents.executor_ended(executor, death, self._clock())
         executor.pool.forget_process(executor)
         self._stuck.executor_ended(number)
         self._pools.release_if_ended(executor.pool)
@@ -204,6 +221,7 @@ class Supervisor:
 
     def stack_read(self, number: ExecutorId, stack: str) -> None:
         self._stuck.stack_read(number, stack)
+        self._incidents.stack_read(number, stack)
 
     def gpus_assigned(self, pool_number: int, answer: Assignment | DataServiceError) -> None:
         pool = self._pools.gpus_assigned(pool_number, answer)
@@ -247,6 +265,7 @@ class Supervisor:
                 if executor.runs:
                     self._watch(executor, samples.get(executor.number, executor.sample), now)
             self.tasks.advance(pool)
+        self._incidents.tick(self._executors.values(), now)
 
     def _close_idle_sessions(self, task: LocalTask, now: float) -> None:
         """A shared session outlasts its last subscriber for a while, for clients that are late."""

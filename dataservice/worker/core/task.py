@@ -55,6 +55,8 @@ class LocalTask:
         self.gpus = dispatcher_pb2.GpuGrants()
         self.worker_seconds_before = 0.0
         """How long the worker's executors had been busy when the task began."""
+        self.unfinished_seconds = 0.0
+        """The part of its executors' busy time that is in no count: starting, and runs that go on or have crashed."""
         self.is_draining = False
         self.has_ended = False
 
