@@ -2,9 +2,9 @@
 
     python benchmarks/chaos.py [--faults 1000] [--seed 0]
 
-The faults are divided among campaigns, each with its own cluster, pipeline and transport. In the last six, the ranks
-are processes that are also stopped and continued, and four of those have elements of 16 MB. A batch is compared by the
-SHA-256 of all its bytes.
+The faults are divided among campaigns, each with its own cluster, pipeline and transport. In campaigns 18 to 23,
+the ranks are processes that are also stopped and continued, and four of those have elements of 16 MB. The last four
+cache, sample and group. A batch is compared by the SHA-256 of all its bytes.
 
 `chaos_machines.py` does the same to a service that ranks on several machines have formed.
 
@@ -86,6 +86,29 @@ def streamed():
     return ds.Dataset.mix({"stream": stream, "other": other}, [3, 1], stop="all").random_map(sample).batch(8)
 
 
+def slowly(index):
+    return np.arange(20) * index
+
+
+def numbers():
+    yield from range(4000)
+
+
+def sampled():
+    """`cache`, `sample` and `window`, which all keep the index."""
+    cached = ds.Dataset.range(3000).map(slowly).cache(max_bytes=300_000)  # room for about a third
+    drawn = cached.sample(np.arange(3000) % 5, 6000).map(np.sum).random_map(sample)
+    return drawn.window(8, shift=6)[10:]
+
+
+def grouped():
+    """`from_generator`, `group_by`, `batch_by_size`, and a `cache` by content."""
+    stream = ds.Dataset.from_generator(numbers).map(abs).cache().shuffle(50)
+    regrouped = stream.group_by(lambda x: x % 3, 4).unbatch().resplit(200)
+    batches = regrouped.batch_by_size(lambda x: 1 + x % 9, 40, window=200, group=3, collate=np.array)
+    return batches.random_map(lambda batch, rng: rng.random((len(batch), 200)) + batch[:, None])
+
+
 def large_sample(index: int) -> np.ndarray:
     """No two samples have a word in common, and no word is zero."""
     words = LARGE_BYTES // 8
@@ -97,7 +120,7 @@ def large() -> ds.Dataset:
     return ds.Dataset.range(120).shuffle().map(large_sample).with_options(split_size=3)
 
 
-PIPELINES = (indexed, filtered, streamed, large)
+PIPELINES = (indexed, filtered, streamed, large, sampled, grouped)
 
 
 class Campaign(NamedTuple):
@@ -129,6 +152,10 @@ def all_campaigns() -> list[Campaign]:
         Campaign(large, "grpc", 3, journal=True, in_processes=True),
         Campaign(filtered, "shm", 3, journal=True, in_processes=True),
         Campaign(streamed, "shm", 3, journal=False, in_processes=True),
+        Campaign(sampled, "shm", 1, journal=False),
+        Campaign(grouped, "tcp", 1, journal=True),
+        Campaign(sampled, "grpc", 3, journal=True),
+        Campaign(grouped, "shm", 3, journal=False),
     ]
 
 
@@ -295,7 +322,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--campaigns", type=int, default=len(all_campaigns()), help="how many to run (default: all)")
-    parser.add_argument("--first", type=int, default=0, help="the first campaign. From 18 on, ranks are processes")
+    parser.add_argument("--first", type=int, default=0, help="the first campaign. From 18 to 23, ranks are processes")
     parser.add_argument("--verbose", action="store_true", help="show each fault, and the servers' logs")
     parser.add_argument("--serve-rank", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -5,23 +5,36 @@ import functools
 import itertools
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from dataservice import arguments
-from dataservice.dataset.building import dividing, indexing, rules, shuffling, spreading, stray_rows
+from dataservice.dataset.building import (
+    caching,
+    dividing,
+    indexing,
+    printing,
+    rules,
+    shuffling,
+    spreading,
+    stray_rows,
+    weighting,
+)
 from dataservice.dataset.file_sources import FileSources, classes_of
 from dataservice.dataset.format_sources import FormatSources
 from dataservice.dataset.media_sources import MediaSources
 from dataservice.dataset.plan.plan import Options, Plan
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.primitives.failure import MAX_SHARDS
-from dataservice.dataset.run import inline
+from dataservice.dataset.run import element_spec, inline
 from dataservice.dataset.snapshot import finished
 from dataservice.dataset.snapshot.building import snapshot_after, without_snapshots
+from dataservice.dataset.step_methods import StepMethods
 from dataservice.dataset.steps.batching import Batch, PaddedBatch, Unbatch
 from dataservice.dataset.steps.boundary import Boundary, positional
 from dataservice.dataset.steps.chain import Chain
+from dataservice.dataset.steps.generator import ReadGenerator
 from dataservice.dataset.steps.gpu import MAX_GPUS, gpu_stage
 from dataservice.dataset.steps.index import DeclareLength, Enumerate, Stride, Take, Zip
 from dataservice.dataset.steps.indexed_sources import FromArrays, FromSequence, Range
@@ -47,9 +60,10 @@ _MAX_THREADS = 1024
 _MAX_LANES = 1024
 _range = range
 _Threads = int | Literal["auto"]
+_Total = TypeVar("_Total")
 
 
-class Dataset(FileSources, TableSources, FormatSources, MediaSources):
+class Dataset(FileSources, TableSources, FormatSources, MediaSources, StepMethods):
     """A sequence of elements. Start from a source such as `Dataset.range`; each method returns a new Dataset."""
 
     def __init__(self, last: Step | Chain, options: Options) -> None:
@@ -61,6 +75,9 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
         if isinstance(self._last, Chain):
             self._last = self._last.build()
         return self._last
+
+    def _ending_in(self, step: Step) -> "Dataset":
+        return Dataset(step, self._options)
 
     # Sources
 
@@ -83,7 +100,7 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
         if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
             raise TypeError(
                 f"from_sequence needs __len__ and __getitem__, and {type(obj).__name__} lacks one. "
-                "For a generator, use Dataset.from_shards"
+                "For a generator, use Dataset.from_generator or Dataset.from_shards"
             )
         in_bulk = callable(getattr(obj, "__getitems__", None))
         return Dataset(FromSequence(code=obj, size=len(obj), name=type(obj).__name__, in_bulk=in_bulk), Options())
@@ -121,6 +138,25 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
         return Dataset(Interleave(inputs=(positional(reader),), shards=count, lanes=lanes), Options())
 
     @staticmethod
+    def from_generator(fn: Callable[[], Iterable[Any]]) -> "Dataset":
+        """What `fn()` yields. One executor runs it, so do the costly work in a `map` after it.
+
+        Example:
+            >>> list(Dataset.from_generator(lambda: (n * n for n in range(3))))
+            [0, 1, 4]
+
+        Args:
+            fn: Is called for each epoch. After a fault or a resume it is called again, and must yield the same.
+        """
+        if isinstance(fn, Iterator):
+            raise TypeError(
+                "from_generator needs a function that it can call for each epoch, and an iterator can be read only "
+                "once. Write from_generator(fn) rather than from_generator(fn()), or pass lambda: fn(arguments)"
+            )
+        reader = ReadGenerator(code=fn, name=_checked_name("fn", fn), shards=1)
+        return Dataset(Interleave(inputs=(positional(reader),), shards=1, lanes=None), Options())
+
+    @staticmethod
     def from_snapshot(
         path: str | os.PathLike[str], *, version: str | int | None = None, allow_pickle: bool = False
     ) -> "Dataset":
@@ -136,29 +172,37 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
         weights: Sequence[float] | Mapping[str, float] | None = None,
         *,
         stop: str = "first",
+        schedule: Mapping[int, Sequence[float] | Mapping[str, float]] | None = None,
     ) -> "Dataset":
         """Takes elements from the datasets in proportion to `weights`, evenly and without chance.
 
-        It ends when the first dataset runs out. With `stop="all"`, the others go on until all have.
+        Example:
+            >>> list(Dataset.mix([Dataset.range(9), Dataset.range(10, 13)], [1, 1], schedule={4: [0, 1]}))
+            [0, 10, 1, 11, 12]
+
+        Args:
+            datasets: A list, or a dict by name. The weights of a dict can change in a resume or by `set_weights`.
+            weights: One for each dataset, in order or by name. By default they are equal.
+            stop: "first" ends the mix when the first dataset runs out. With "all", the others go on until all have.
+            schedule: Other weights from given positions on, counted in elements of the mix within an epoch.
         """
         arguments.one_of("stop", stop, ("first", "all"))
         if isinstance(datasets, Dataset):
             raise TypeError("mix takes a list or a dict of datasets, as in Dataset.mix([a, b])")
         named: dict[Any, Dataset] = dict(datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets))
-        if isinstance(weights, Mapping):
-            if weights.keys() != named.keys():
-                raise InvalidArgument(f"the weights name {list(weights)}, but the datasets are {list(named)}")
-            weights = [weights[name] for name in named]
-        shares = [1.0] * len(named) if weights is None else list(weights)
-        if not named or len(shares) != len(named):
-            raise InvalidArgument(f"mix needs a weight for each dataset, and has {len(shares)} for {len(named)}")
-        names = [str(name) for name in named]
-        whole = rules.integer_weights([f"dataset {name}" for name in names], shares)
-        inputs, options = _joined(list(itertools.compress(named.values(), whole)))
-        names = list(itertools.compress(names, whole))
-        whole = list(filter(None, whole))
-        by_name = isinstance(datasets, Mapping) and len(set(names)) == len(names)
-        return Dataset(Mix(inputs=inputs, names=names, weights=whole, until_last=stop == "all", named=by_name), options)
+        phases = weighting.phases_of(list(named), weights, schedule)
+        is_used = [any(own[lane] for _, own in phases) for lane in range(len(named))]
+        inputs, options = _joined(list(itertools.compress(named.values(), is_used)))
+        names = [str(name) for name in itertools.compress(named, is_used)]
+        (_, first), *later = [(start, list(itertools.compress(own, is_used))) for start, own in phases]
+        is_unique = len(set(names)) == len(names)
+        if later and not is_unique:
+            raise InvalidArgument(f"a mix with a schedule needs distinct names, and has {names}")
+        by_name = isinstance(datasets, Mapping) and is_unique
+        step = Mix(
+            inputs=inputs, names=names, weights=first, until_last=stop == "all", named=by_name, schedule=later or None
+        )
+        return Dataset(step, options)
 
     # Steps that call user code
 
@@ -389,7 +433,7 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
 
         A changed pipeline gets a new snapshot. docs/snapshots.md lists the changes that need another `version`.
         """
-        return Dataset(snapshot_after(self._step, self._options, path, version), self._options)
+        return Dataset(snapshot_after(caching.without_caches(self._step), self._options, path, version), self._options)
 
     def with_options(
         self,
@@ -479,6 +523,53 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
             timeout=timeout,
         )
 
+    def reduce(
+        self,
+        fn: Callable[[_Total, Any], _Total],
+        initial: _Total,
+        *,
+        service: "str | LocalCluster | ClusterResolver | None" = None,
+        executors: int | None = None,
+    ) -> _Total:
+        """Folds one epoch into one value. Workers compute the elements, and `fn` gets them here, in order.
+
+        Example:
+            >>> Dataset.range(4).map(str).reduce(lambda text, digit: text + digit, "")
+            '0123'
+
+        Args:
+            fn: Gets the value so far and an element, and returns the new value. Do costly work in a `map` before.
+            initial: The value before the first element.
+            service: As for `distribute`. By default workers start on this machine, and end with the call.
+            executors: As for `distribute`.
+
+        Raises:
+            InvalidArgument: The dataset is endless.
+        """
+        arguments.function("fn", fn)
+        if self._step.length == ENDLESS:
+            raise InvalidArgument("reduce() of an endless dataset would never return. Bound it with take(n)")
+        with self.distribute(service, executors=executors, num_consumers=1) as loader:
+            return functools.reduce(fn, loader, initial)
+
+    @property
+    def element_spec(self) -> Any:
+        """The nest of an element, with the `type`, `shape` and `dtype` of each leaf.
+
+        The first use computes the first four elements in this process, and the last one if it has an index. An axis is
+        None if those differ in it.
+
+        Example:
+            >>> Dataset.from_arrays({"x": [1.0, 2.0, 3.0], "name": ["a", "b", "c"]}).batch(2).element_spec
+            {'x': float64[None], 'name': list[None]}
+
+        Raises:
+            FailedPrecondition: The dataset is empty.
+        """
+        if self._plan not in printing.known_specs:
+            printing.known_specs[self._plan] = element_spec.examine(self._plan)
+        return printing.known_specs[self._plan]
+
     @property
     def classes(self) -> list[str]:
         """The class of each label, for a dataset that is made from one image folder."""
@@ -508,7 +599,15 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
     def __bool__(self) -> bool:
         return self._last.length != 0
 
-    def __getitem__(self, index: int) -> Any:
+    @overload
+    def __getitem__(self, index: slice) -> "Dataset": ...
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """An element, computed in this process. A slice gives a Dataset, and computes nothing."""
+        if isinstance(index, slice):
+            return self._sliced(index)
         position = arguments.integer("a dataset's index", index, -ENDLESS, ENDLESS - 1)
         if not self._step.indexed and self._with_index is not None:
             return self._with_index[position]
@@ -521,12 +620,32 @@ class Dataset(FileSources, TableSources, FormatSources, MediaSources):
             raise IndexError(f"index {index} is outside a dataset of {length} elements")
         return inline.element_at(self._plan, self._options.epoch or 0, position)
 
+    def _sliced(self, part: slice) -> "Dataset":
+        stride = 1 if part.step is None else arguments.integer("a slice's step", part.step, 1)
+        start = 0 if part.start is None else self._slice_edge(part.start)
+        stop = None if part.stop is None else self._slice_edge(part.stop)
+        sliced = self.skip(start) if start else self
+        if stop is not None:
+            sliced = sliced.take(max(0, stop - start))
+        return sliced.shard(stride, 0) if stride > 1 else sliced
+
+    def _slice_edge(self, edge: Any) -> int:
+        position = arguments.integer("a slice's start or stop", edge, -sys.maxsize, sys.maxsize)
+        return min(position, arguments.MAX_COUNT) if position >= 0 else max(0, len(self) + position)
+
     def __reduce__(self) -> Any:
         plan = Plan.of(self._step, self._options)
         return _restore, (plan.lasting_outline, [step.code for step in plan.steps])
 
     def __repr__(self) -> str:
-        return f"<Dataset ending in {self._step.label}>"
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> printing.Summary:
+        spec = printing.known_specs.get(self._plan) if "_plan" in vars(self) else None
+        return printing.Summary("Dataset", self._step, self._options, spec)
 
 
 def plan_of(dataset: Dataset) -> Plan:

@@ -79,6 +79,24 @@ def test_buckets_and_a_rule_for_each_split_equal_a_plain_list(values, sizes, spl
     )
 
 
+@given(st.lists(st.integers(0, 30), max_size=80), st.integers(1, 5), st.integers(1, 50), split_sizes)
+def test_batches_by_key_and_by_size_equal_a_plain_list(values, size, window, split_size):
+    source = Dataset.from_sequence(values).with_options(split_size=split_size)
+    splits = list_model.chunks(values, split_size or 4096)
+    expected = [batch for split in splits for batch in list_model.by_key(split, lambda x: x % 4, size)]
+    assert list(source.group_by(lambda x: x % 4, size, collate=list)) == expected
+    expected = [batch for part in list_model.chunks(values, window) for batch in list_model.by_size(part, 30 * size)]
+    assert list(source.batch_by_size(int, 30 * size, window=window, collate=list)) == expected
+
+
+@given(st.lists(st.integers(0, 8), max_size=50), st.integers(0, 70), st.booleans(), seeds, st.integers(0, 3))
+def test_a_sample_equals_a_plain_list(weights, count, replace, seed, epoch):
+    weights = [*weights, 8]
+    count = count if replace else min(count, sum(map(bool, weights)))
+    dataset = Dataset.range(len(weights)).sample(weights, count, replace=replace).with_options(seed=seed, epoch=epoch)
+    assert list(dataset) == list_model.sample(range(len(weights)), weights, count, replace, seed, epoch)
+
+
 @settings(max_examples=settings().max_examples // 4)
 @given(pipelines())
 def test_a_snapshot_equals_the_plain_list_when_it_is_filled_and_when_it_is_read(case):

@@ -125,7 +125,24 @@ def mix(lists, weights, stop):
     return mixed
 
 
-# Grouping. `pack` and `buckets` take the elements of one split.
+def windows(values, size, shift):
+    return [values[start : start + size] for start in range(0, len(values) - size + 1, shift)]
+
+
+def _uniform(key, position):
+    return ((_scramble(key + (position + 1) * 0x9E3779B97F4A7C15 & _WORD) >> 12) + Fraction(1, 2)) / 2**52
+
+
+def sample(values, weights, count, replace, seed, epoch):
+    key = _hash(_SHUFFLE, 1, seed, epoch, 0, 0)
+    if not replace:
+        times = {at: -math.log(_uniform(key, at)) / weight for at, weight in enumerate(weights) if weight}
+        return [values[at] for at in sorted(times, key=times.get)[:count]]
+    tickets = [value for value, weight in zip(values, weights, strict=True) for _ in range(weight)]
+    return [tickets[int(_uniform(key, position) * len(tickets))] for position in range(count)]
+
+
+# Grouping. All but `padded` take the elements of one split.
 
 
 def padded(rows):
@@ -168,6 +185,25 @@ def _best_fit(examples, length):
         else:
             rows.append([number])
     return [[examples[number] for number in row] for row in sorted(map(sorted, rows))]
+
+
+def by_key(values, key_of, size):
+    """A batch leaves when its last member arrives."""
+    batches = []
+    for key in set(map(key_of, values)):
+        batches += chunks([at for at, value in enumerate(values) if key_of(value) == key], size)
+    return [[values[at] for at in batch] for batch in sorted(batches, key=max)]
+
+
+def by_size(sizes, budget):
+    """Filled from the largest down. A batch leaves in the order of its largest member."""
+    batches = []
+    for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
+        if batches and (len(batches[-1]) + 1) * sizes[batches[-1][0]] <= budget:
+            batches[-1].append(at)
+        else:
+            batches.append([at])
+    return [[sizes[at] for at in sorted(batch)] for batch in sorted(batches)]
 
 
 def buckets(lengths, boundaries, sizes):

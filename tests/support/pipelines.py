@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from dataservice import Dataset
+from dataservice import Dataset, errors
 from support import list_model as model_of
 from support.list_model import chunks, in_turn
 
@@ -40,7 +40,7 @@ def digest(values):
 
 @st.composite
 def sources(draw):
-    kind = draw(st.sampled_from(["range", "sequence", "arrays", "shards"]))
+    kind = draw(st.sampled_from(["range", "sequence", "arrays", "shards", "generator"]))
     if kind == "shards":
         sizes = draw(st.lists(st.sampled_from([0, 1, 2, 7, 31, 32, 33, 90]), max_size=6))
         shards = [range(1000 * number, 1000 * number + size) for number, size in enumerate(sizes)]
@@ -49,6 +49,8 @@ def sources(draw):
         return Case(dataset, list(in_turn(shards, width)), f"from_shards({sizes}, {width})", False, streamed=True)
     size = draw(st.sampled_from([0, 1, 5, 32, 33, 70, 150, 300]))
     values = [7 * index + 3 for index in range(size)]
+    if kind == "generator":
+        return Case(Dataset.from_generator(lambda: values), values, f"from_generator({size})", False, streamed=True)
     if kind == "range":
         return Case(Dataset.range(size), list(range(size)), f"range({size})")
     if kind == "sequence":
@@ -64,6 +66,19 @@ def _cycled(data, count):
     """Where the input may be empty, the length that `take` promises is hidden. A wrong one would raise."""
     cycled = data.repeat().take(count)
     return cycled if data._step.indexed else cycled.with_options(length=count + 1).take(count)
+
+
+def _cached(data, max_bytes=None):
+    try:
+        return data.cache(max_bytes)
+    except errors.InvalidArgument:  # as straight after a stream
+        return data
+
+
+def _sampled(data, count, replace):
+    if not (data._step.indexed and len(data)):
+        return data
+    return data.sample([(at + 1) % 4 for at in range(len(data))], count if replace else None, replace=replace)
 
 
 def _plain_steps(n, small):
@@ -100,6 +115,17 @@ def _plain_steps(n, small):
             lambda m: [digest(model_of.padded([[x % 50] * (x % 4) for x in rows])) for rows in chunks(m, small)],
             True,
         ),
+        "windows": (
+            lambda d: d.window(small, shift=n % 7 + 1).map(digest),
+            lambda m: map(digest, model_of.windows(m, small, n % 7 + 1)),
+            True,
+        ),
+        "slice": (lambda d: d[small : 4 * n : small], lambda m: m[small : 4 * n : small], True),
+        "cache": (
+            lambda d: _cached(d.map(lambda x: x + 4), 4096 if small % 2 else None),
+            lambda m: [x + 4 for x in m],
+            True,
+        ),
         "resplit": (lambda d: d.resplit(small), lambda m: m, False),
     }
 
@@ -124,6 +150,12 @@ def _drawn_steps(n, small):
         "bucket": lambda d: d.bucket_by_length(
             lambda x: x % 10, [3, 7], [small, 2, 3], group=n % 3 + 1, collate=digest
         ),
+        "sample": lambda d: _sampled(d, 2 * n, replace=small % 2),
+        "cached": _cached,
+        "by_size": lambda d: d.batch_by_size(
+            lambda x: x % 10, 9 * small, window=n + 3, group=n % 3 + 1, collate=digest
+        ),
+        "by_key": lambda d: d.group_by(lambda x: x % 3, small, collate=digest),
         "sums": lambda d: d.map_split(lambda xs: [digest(itertools.islice(xs, n))]),
     }
 
@@ -136,7 +168,8 @@ def _step(draw, case, modelled, depth):
     name = draw(st.sampled_from([*plain, *drawn, *joins, "shuffle", "shuffle", "repeat", "cycle"]))
     text = f"{name}(n={n}, small={small})"
     if name in drawn:
-        indexed = case.indexed and name in ("random_map", "global", "window", "repeat", "cycle", "fail")
+        keeps = ("random_map", "global", "window", "repeat", "cycle", "fail", "sample", "cached")
+        indexed = case.indexed and name in keeps
         return case.then(drawn[name](data), model * (1 + (name == "repeat")), text, indexed=indexed)
     if name in plain:
         step, on_list, keeps = plain[name]

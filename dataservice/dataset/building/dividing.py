@@ -46,11 +46,22 @@ _live_cuts: "weakref.WeakValueDictionary[tuple[int, type, int], Step]" = weakref
 _running: "weakref.WeakKeyDictionary[Step, weakref.WeakKeyDictionary[Plan, list[tuple[_Part, int]]]]"
 _running = weakref.WeakKeyDictionary()
 """For each fixed shuffle without a seed of its own: the parts that live plans read, each with its seed."""
+_originals: "weakref.WeakKeyDictionary[Step, Step]" = weakref.WeakKeyDictionary()
+"""Keeps a step among the live cuts while the program holds a copy of it."""
 
 
 def note_shuffle(shuffle: Step, source: Step, is_default: bool) -> None:
     if is_default:
         _default_shuffles[shuffle] = _cuts.setdefault(source, _Cuts())
+
+
+def note_copy(step: Step, copy: Step) -> None:
+    """For a step that is built again with the same elements. Cuts of the copy count as cuts of the step."""
+    _originals[copy] = step
+    if step in _default_shuffles:
+        _default_shuffles[copy] = _default_shuffles[step]
+    if isinstance(step, Shuffle):
+        _running[copy] = _running.setdefault(step, weakref.WeakKeyDictionary())
 
 
 def _is_cut(step: Step) -> bool:
@@ -111,7 +122,8 @@ def check_cut(cut: Step) -> None:
 
 
 def _description(step: Step) -> int:
-    return hash((type(step), repr(step.arguments), *map(_description, step.inputs)))
+    arguments = {name: value for name, value in step.arguments.items() if name != "cache"}
+    return hash((type(step), repr(arguments), *map(_description, step.inputs)))
 
 
 def check_seeds(last: Step, plan: Plan) -> None:

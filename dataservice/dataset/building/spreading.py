@@ -7,12 +7,13 @@ import dataclasses
 
 from dataservice.dataset.snapshot.staged import StoredBoundary
 from dataservice.dataset.steps.boundary import Spread
+from dataservice.dataset.steps.grouping import BatchBySize, GroupBy
 from dataservice.dataset.steps.mapping import Map
 from dataservice.dataset.steps.regroup import BucketByLength, MapSplit, Regroup
 from dataservice.dataset.steps.step import Step
 
 # Part of the sequence: the length of the new stage's splits. Buckets give batches, and `map_split` mostly samples.
-_SPLIT_SIZES: dict[type[Step], int] = {BucketByLength: 1, MapSplit: 4}
+_SPLIT_SIZES: dict[type[Step], int] = {BatchBySize: 1, BucketByLength: 1, GroupBy: 1, MapSplit: 4}
 
 
 def with_spread_maps(step: Step, is_regrouped_later: bool = False) -> Step:

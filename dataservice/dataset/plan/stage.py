@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from dataservice._native.loops import Along, pour
 from dataservice._native.routing import consecutive
+from dataservice.dataset.plan.caching import attach_caches
 from dataservice.dataset.plan.held_generators import HeldGenerators
 from dataservice.dataset.primitives import executor_hook, seeding
 from dataservice.dataset.primitives.addresses import ENDLESS, Address, Positions
@@ -20,6 +21,7 @@ from dataservice.dataset.steps.batching import Batch
 from dataservice.dataset.steps.boundary import Boundary, own_steps
 from dataservice.dataset.steps.files import ReadIndexedFiles
 from dataservice.dataset.steps.gpu import GpuMap
+from dataservice.dataset.steps.grouping import sorted_together
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.mapping import IgnoreErrors, Map
 from dataservice.dataset.steps.shards import ReadShards
@@ -72,7 +74,8 @@ class Stage:
         self.skipping = list(self._limits)
         resplits = [step.split_size for step in self.boundaries if step.split_size is not None]
         usual = LONG_SPLIT_SIZE if any(step.wants_long_splits for step in self.tail) else SPLIT_SIZE
-        self.split_length = divide_up(min(resplits, default=split_size or usual), self.head.weight)
+        samples = sorted_together(self.tail) or min(resplits, default=split_size or usual)
+        self.split_length = divide_up(samples, self.head.weight)
         """How many positions of `head` make a split."""
         has_given_size = split_size is not None or bool(resplits)
         gives_batches = not self.tail and any(isinstance(step, Batch) for step in self.steps)
@@ -89,6 +92,7 @@ class Stage:
         self._may_make_generators = self.seeded and not self.reads_shards
         self._announced: tuple[Address | None, int] = (None, 0)
         _mark_writers(last)
+        attach_caches(self.steps)
 
     @property
     def split_count(self) -> int | None:

@@ -23,6 +23,7 @@ import numpy as np
 
 from dataservice._native.draws import redirect_builtins, replace_function
 from dataservice._native.keys import derive
+from dataservice.dataset.primitives import variation
 from dataservice.errors import FailedPrecondition
 
 _current: contextvars.ContextVar["CallDraws"] = contextvars.ContextVar("dataservice call draws")
@@ -51,6 +52,7 @@ class CallDraws:
 
     @property
     def key(self) -> int:
+        variation.note()
         return derive(*self._key_words)
 
     def python_generator(self) -> random.Random:

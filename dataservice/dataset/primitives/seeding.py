@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dataservice._native.keys import derive
-from dataservice.dataset.primitives import call_draws
+from dataservice.dataset.primitives import call_draws, variation
 from dataservice.dataset.primitives.addresses import Address
 from dataservice.dataset.primitives.generators import KeySequence
 from dataservice.errors import FailedPrecondition
@@ -45,6 +45,7 @@ def context() -> Context:
         raise FailedPrecondition(
             "ds.context() works only in a function that a pipeline calls for its elements, and not in setup()"
         ) from None
+    variation.note()
     return Context(address.epoch, derive(COPY, address.seed, address.copy) % 2**32 if address.copy else address.seed)
 
 

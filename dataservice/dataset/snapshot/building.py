@@ -138,4 +138,4 @@ def without_snapshots(step: Step) -> Step:
         return Boundary(inputs=inputs, split_size=step.split_size)
     if isinstance(step, (AsEpochZero, Ungroup, Revised)):
         return inputs[0]
-    return dataclasses.replace(step, inputs=inputs)
+    return dataclasses.replace(step, inputs=inputs, cache="")

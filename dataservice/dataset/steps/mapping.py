@@ -131,8 +131,16 @@ class Map(CallStep):
         _, _, *draw = scope.address
         key = derive(seeding.CALL, self.maps, self._ranks.get("snapshot", 0), *draw)
         arguments = self._arguments(scope)
-        seen: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        seen = self._occurrences()
         return lambda position: (call_draws.CallDraws(key, position, next(seen[position])), *arguments(position))
+
+    def _occurrences(self) -> dict[int, Iterator[int]]:
+        """Numbers the elements of each position. After flat_map, several come from one.
+
+        In a counted step a position that comes again, as before `sample`, is the same element again.
+        """
+        first = itertools.repeat(0)
+        return collections.defaultdict(lambda: first) if self.counted else collections.defaultdict(itertools.count)
 
     def _call_with_draws(self, element: Any, draws: call_draws.CallDraws, *extra: Any) -> Any:
         return draws.call(self.code[0], element, *extra)
@@ -149,8 +157,7 @@ class Map(CallStep):
             return lambda position: extra
         _, _, *draw = scope.address
         key = derive(seeding.ELEMENT, self.rank, *draw)
-        # After flat_map, several elements come from one position.
-        seen: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        seen = self._occurrences()
         return lambda position: (seeding.element_generator(derive(key, position, next(seen[position]))), *extra)
 
     def _call(self, items: Items, scope: Scope, arguments: Callable[[int], tuple[Any, ...]] | None) -> Items:

@@ -42,6 +42,8 @@ class Step:
     """The user's functions or data."""
     carried: Any = None
     """What the step takes over from its former self, for the rest of an epoch that was resumed with a change."""
+    cache: str = ""
+    """Names the `cache()` that keeps its elements, if one does. It has no bearing on the sequence."""
 
     keeps_count: ClassVar[bool] = True
     passes_elements: ClassVar[bool] = False
@@ -107,7 +109,7 @@ class Step:
     def arguments(self) -> dict[str, Any]:
         names = (field.name for field in fields(self) if field.name not in ("inputs", "code", "carried"))
         arguments = {name: getattr(self, name) for name in names}
-        for name in self.added_later:
+        for name in ("cache", *self.added_later):
             if arguments[name] == getattr(type(self), name):
                 del arguments[name]
         return arguments
