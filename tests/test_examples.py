@@ -55,6 +55,13 @@ def test_the_text_pipeline_gives_the_same_on_one_executor_and_on_four(tmp_path):
     assert int(one[-2].split()[0].replace(",", "")) > 5_000_000
 
 
+def test_a_run_that_dies_at_a_bad_document_goes_on_without_it_on_other_ranks(tmp_path):
+    died, found, finished = run_python(EXAMPLES / "bad_document.py", tmp_path / "run").stdout.splitlines()
+    assert " of 2 died at step " in died
+    assert found == "the bad document is record 117 of part-2.txt"
+    assert finished.startswith("3 ranks finished the epoch")
+
+
 def test_two_ranks_classify_images_and_test_on_each_once(tmp_path):
     pytest.importorskip("torch")
     run_offline(tmp_path, torchrun(EXAMPLES / "image_classification.py"))

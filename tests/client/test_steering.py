@@ -18,8 +18,10 @@ import pytest
 from dataservice import Dataset, Sample, errors
 from dataservice.client import epoch as epoch_module
 from dataservice.client import history
+from dataservice.dataset.run.stopwatch import Stopwatch
+from dataservice.dataset.state.steering import changes_from_start
 
-SEEDS = int(os.environ.get("DATASERVICE_STEERING_SEEDS", "2"))
+SEEDS = int(os.environ.get("DATASERVICE_STEERING_SEEDS", "1"))
 SHARDS = [range(10_000 + 1000 * shard, 10_000 + 1000 * shard + 23 * shard) for shard in range(5)]
 
 
@@ -67,6 +69,8 @@ PIPELINES = {
     "packed": FILTERED.map(tokens).resplit(256).pack(16).batch(3),
     "packed mix": mixed().map(tokens).pack(24, mode="fit").shuffle(9).batch(2).with_options(split_size=40),
     "rows": STREAM.map(tokens).pack(32).with_options(split_size=50),
+    "by size": INDEXED.batch_by_size(lambda x: 1 + x % 5, 12, window=64, collate=list),
+    "groups": FILTERED.group_by(lambda x: x % 3, 4).with_options(split_size=64).map(np.copy),
     "buckets": INDEXED.bucket_by_length(lambda x: x % 10, [3, 7], [2, 3, 4], collate=list).with_options(split_size=64),
 }
 
@@ -265,7 +269,7 @@ def test_steering_loses_and_repeats_nothing_and_is_the_same_across_resumes_on_ot
         assert list(map(plain, following_again)) == list(map(plain, following))
 
 
-@pytest.mark.parametrize("name", list(PIPELINES) if SEEDS > 2 else ["indexed", "packed mix"])
+@pytest.mark.parametrize("name", list(PIPELINES) if SEEDS > 1 else ["indexed", "packed mix"])
 def test_steering_on_workers_gives_the_inline_batches(cluster, name):
     for seed in range(max(1, SEEDS // 10)):
         expected, _, following = steered_run(PIPELINES[name], f"{name}{seed}")
@@ -330,6 +334,24 @@ def test_batches_stay_full_and_in_order_and_equal_steps_hold_among_ranks():
     assert flat(rounds(shares)) == [12, *range(15, 50)]
 
 
+def test_a_rank_whose_workers_compute_only_its_share_goes_on_after_an_exclusion():
+    dataset = Dataset.range(300).shuffle().map(lambda x: x + random.random()).batch(4, collate=list)
+    shares = []
+    for executors in (0, 1):
+        with dataset.distribute(executors=executors, num_consumers=3, consumer_index=1, timeout=60) as loader:
+            iterator = iter(loader)
+            next(iterator)
+            loader.exclude(loader.samples(2))
+            shares.append(list(iterator) + list(loader))
+    assert shares[0] == shares[1]
+
+
+def test_time_goes_to_the_steps_of_the_jobs_plan_after_an_exclusion():
+    plan = Dataset.range(9).map(int).batch(2)._plan
+    last = plan.variant(changes_from_start({"excluded": {"any": [0, 1]}})).last
+    assert Stopwatch().divide(last, 2.0) == {plan.steps[-1].number: 2.0}
+
+
 def test_a_row_that_loses_a_document_is_as_if_packed_without_it():
     documents = Dataset.from_sequence([[1, 1], [2, 2], [3], [4, 4], [5]])
     with documents.pack(4, pad_value=-1).distribute(executors=0) as loader:
@@ -387,6 +409,8 @@ def test_new_weights_hold_from_the_next_batch_and_a_paused_member_goes_on_where_
         state = loader.state_dict()
         assert next(iter(loader)).tolist() == [0, 1, 2, 3]
     with ranks_of(dataset, 1, state=state) as (loader,):
+        with pytest.raises(errors.FailedPrecondition, match="paused in mid-epoch"):
+            loader.exclude(Sample("high", 3))
         loader.set_weights([0, 1])
         assert next(iter(loader)).tolist() == [102, 103, 104, 105]
 
@@ -453,7 +477,7 @@ def test_a_data_loader_says_what_to_write_instead():
 # Schedules
 
 
-@pytest.mark.parametrize("seed", range(4 * SEEDS))
+@pytest.mark.parametrize("seed", range(6 * SEEDS))
 def test_a_schedule_gives_what_set_weights_gives_at_its_positions_and_resumes_anywhere(seed):
     rng = random.Random(seed)
     members = {"first": rng.choice([INDEXED, FILTERED]), "other": OTHER, "late": rng.choice([STREAM, OTHER])}

@@ -234,10 +234,19 @@ class Plan:
             else:
                 step.rank = draws.get(plan.paths[step.number], step.rank)
         if excluded:
-            plan.stages[-2].floor = excluded["floor"]
+            plan._finish_dropping_stage(excluded["floor"])
         if stage_class is TaggedStage:
             plan._follow_records(excluded["calls"] if excluded else [], names_records)
         return plan
+
+    def _finish_dropping_stage(self, floor: int) -> None:
+        """Its time, and that of the stage after it, goes to the accounts of the job's plan (`run/stopwatch.py`)."""
+        dropping = self.stages[-2]
+        dropping.floor = floor
+        drop = dropping.last.number
+        renumbered = dict.fromkeys((drop, drop + 1, ~self.last.number), ~dropping.number)
+        renumbered |= {step.number: step.number - 2 for step in self.steps[drop + 2 :]}
+        dropping.renumbered = self.last.renumbered = renumbered
 
     def _with_weights(self, weights: dict[str, dict[str, int]]) -> list[dict[str, Any]]:
         description = list(self._description)

@@ -85,6 +85,8 @@ class Stage:
         self.seed_number = number
         self.floor = 0
         """Both differ only after a resume with a change: the number that it had, and its first position since."""
+        self.renumbered: dict[int, int] = {}
+        """In a variant with more steps than the job's plan: the accounts of its time there, by those here."""
         self.splits_before = sum(step.splits_before for step in self.steps)
         # What reads a shard may divide the data by its own generators, so those are left alone.
         holders = () if self.reads_shards else (step for step in self.steps if not step.known_by_arguments)

@@ -60,10 +60,13 @@ class Stopwatch(StepObserver):
         """A run's seconds by account, in the proportions of the latest timed runs."""
         self._credit += seconds * _COST
         total = sum(self._seconds.values())
-        if not total:
-            return {stage.last.number: seconds}
-        own = own_work_of(stage.number)
-        return {own if key == _OWN_WORK else key: seconds * part / total for key, part in self._seconds.items()}
+        shares = {key: part / total for key, part in self._seconds.items()} if total else {stage.last.number: 1.0}
+        divided: dict[int, float] = {}
+        for key, share in shares.items():
+            account = own_work_of(stage.number) if key == _OWN_WORK else key
+            account = stage.renumbered.get(account, account)
+            divided[account] = divided.get(account, 0.0) + seconds * share
+        return divided
 
     def _switch(self, account: int) -> int:
         now = time.perf_counter()

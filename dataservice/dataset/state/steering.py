@@ -121,6 +121,17 @@ def _check_droppable(plan: Plan, source: Step, edges: list[int]) -> None:
         raise InvalidArgument(f"that excludes all of {source.label}, which is repeated without end. Use set_weights")
 
 
+def _check_not_paused(plan: Plan, place: Place, source: Step) -> None:
+    """Which splits a paused member has used in part is not known."""
+    staged = [plan.paths[step.number] for step in plan.steps_after(source) if not step.indexed]
+    for branch, kept in place.dormant.items():
+        has_begun = kept["member"] is not None and kept["member"][0] > 0
+        if has_begun and any(path.startswith(branch) for path in staged):
+            raise FailedPrecondition(
+                "that record belongs to a member of a mix that is paused in mid-epoch. Give the member a weight first"
+            )
+
+
 def with_lasting_exclusion(plan: Plan, place: Place, records: Mapping[Step, list[range]]) -> tuple[Place, Edges]:
     """Adds the records to the place's `steering`. Also returns them, for the sources where any is new."""
     excluded: Edges = dict(place.steering.get("excluded", {}))
@@ -129,6 +140,7 @@ def with_lasting_exclusion(plan: Plan, place: Place, records: Mapping[Step, list
         key = plan.source_key(source)
         edges = _edges(itertools.chain(runs, _runs(excluded.get(key, []))))
         _check_droppable(plan, source, edges)
+        _check_not_paused(plan, place, source)
         if edges != excluded.get(key):
             excluded[key] = edges
             added[key] = _edges(runs)
