@@ -8,8 +8,8 @@ from support.isolation import run_offline
 import dataservice as ds
 
 PROGRAM = """
-    import shutil
-    import datasets
+    import os, shutil
+    import datasets, huggingface_hub
     import dataservice as ds
     from dataservice.dataset.dataset import plan_of
 
@@ -31,6 +31,14 @@ PROGRAM = """
     assert list(streamed) == list(stream)
     both = indexed.shuffle().concatenate(streamed.shuffle(10))
     assert list(both.distribute(executors=1, timeout=90)) == list(both)
+
+    def snapshot_keys():
+        list(ds.Dataset.from_huggingface(table.to_iterable_dataset(num_shards=2)).snapshot("stored"))
+        return os.listdir("stored")
+
+    before = snapshot_keys()
+    huggingface_hub.HfFileSystem(token="another")  # each process has connections of its own
+    assert snapshot_keys() == before
 
     try:
         ds.Dataset.from_huggingface(datasets.DatasetDict(train=table))

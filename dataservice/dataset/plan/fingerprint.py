@@ -36,6 +36,8 @@ _BOOKKEEPING = frozenset(
     {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__annotations__"}
     | {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__", "_abc_impl"}
 )
+_PROCESS_STATE = frozenset({"_IterableDataset__hffs_cache"})
+"""Attributes that a library pickles, although they describe the process. Hugging Face's holds all open connections."""
 
 
 def _hash(*parts: Any) -> bytes:
@@ -78,6 +80,12 @@ def _mapped_file(array: Any) -> Any:
     while hasattr(array, "base") and not isinstance(array.base, mmap.mmap):
         array = array.base
     return array if isinstance(array, np.memmap) and array.filename and os.path.isfile(array.filename) else None
+
+
+def _without_process_state(state: Any) -> Any:
+    if type(state) is not dict or not any(name in state for name in _PROCESS_STATE):
+        return state
+    return {name: value for name, value in state.items() if name not in _PROCESS_STATE}
 
 
 class Fingerprints:
@@ -289,7 +297,7 @@ class Fingerprints:
             if isinstance(reduced, str):
                 parts: Any = [reduced, getattr(value, "__wrapped__", None)]
             else:
-                parts = [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+                parts = [*map(_without_process_state, reduced[:3]), *(list(items or ()) for items in reduced[3:5])]
         except Exception:
             parts = None if is_library(kind.__module__) else getattr(value, "__dict__", None)
         return self._all([kind, parts])
