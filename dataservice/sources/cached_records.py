@@ -1,7 +1,6 @@
 """Reads remote or compressed files of records by an index, through the host cache."""
 
 import contextlib
-import functools
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from dataservice.sources.cache.byte_ranges import ByteRanges, fetch_start
 from dataservice.sources.cache.unpacked_file import UnpackedFile
 from dataservice.sources.files import Files
 from dataservice.sources.index_cache import Spans
+from dataservice.sources.lazy_attribute import lazy_attribute
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
 from dataservice.sources.progress import Progress
 from dataservice.sources.record_format import Format, Parser, Records
@@ -49,14 +49,14 @@ class Indexer:
         self._stored = stored
         self.is_compressed = is_compressed(kind, stored)
 
-    @functools.cached_property
+    @lazy_attribute
     def _parser(self) -> Parser:
         if not self.is_compressed:
             return self._kind.parser(self._stored, self._stored.file.name)
         with contextlib.closing(self._chunks(reads_ahead=False)) as chunks:
             return self._kind.parser(_window(chunks), self._stored.file.name)
 
-    @functools.cached_property
+    @lazy_attribute
     def index(self) -> RecordIndex:
         cutting = f"{self._kind.name} {self._parser.cutting}"
         return RecordIndex(self._stored, self._files, f"unpacked {cutting}" if self.is_compressed else cutting)
@@ -182,7 +182,7 @@ class CachedRecords(CountedFiles):
             with storage.open_file(file, self.files) as stored, contextlib.suppress(DataLoss):
                 yield from compression.contents(stored, self._kind.is_plain, self._kind.usual_name)
 
-        return UnpackedFile(self.files.identity(file), unpack, int(self._unpacked_bytes[number]))
+        return UnpackedFile(self.files.identity(file), unpack, int(self._unpacked_bytes[number]), self.lacks_room)
 
     # For the planner
 

@@ -32,7 +32,7 @@ class Decoded:
 
     def read(self, offset: int, size: int) -> bytes:
         """Verifies only the pages that it reads, so a row of a large entry costs little."""
-        held = _held.get(self._held_key)
+        held = recall(self._held_key)
         if held is None:
             data = self._cache.read(self._cache.entry(self._key), offset, size)
             if data is not None:
@@ -48,7 +48,7 @@ class Decoded:
             held = self._cache.get(self._key, self._make)
         except DataLoss as error:
             held = str(error)
-        _held.add(self._held_key, held)
+        hold(self._held_key, held)
         return held
 
     def prepare(self) -> None:
@@ -57,7 +57,7 @@ class Decoded:
             self._cache.prepare(self._key, self._make)
 
     def _is_absent(self) -> bool:
-        return _held.get(self._held_key) is None and not self._cache.renew(self._cache.entry(self._key))
+        return recall(self._held_key) is None and not self._cache.renew(self._cache.entry(self._key))
 
 
 def load_together(entries: Iterable[Decoded]) -> None:
@@ -84,6 +84,15 @@ def check_if_local(file: File, files: Files) -> None:
     if not file.remote:
         with storage.open_file(file, files) as stored:
             stored.read(0, 0)
+
+
+def hold(key: str, entry: memoryview | str) -> None:
+    """Keeps the entry in this process, until newer ones take its place."""
+    _held.add(key, entry)
+
+
+def recall(key: str) -> memoryview | str | None:
+    return _held.get(key)
 
 
 class _Held:

@@ -78,6 +78,9 @@ class Files:
     def sizes(self) -> NDArray[np.int64]:
         return self._numbers[:, 0]
 
+    def names_digest(self) -> str:
+        return hashlib.sha256(self._paths.tobytes()).hexdigest()
+
     def identity(self, file: File) -> str:
         """Names this version of the file, for keys in the host cache. It may hold secrets, so only its hash is stored.
 

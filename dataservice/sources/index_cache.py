@@ -1,9 +1,7 @@
 """Keeps the offsets of a file's records on disk. Whatever is wrong with an entry, it counts as absent."""
 
 import contextlib
-import functools
 import hashlib
-import logging
 import os
 import re
 import struct
@@ -18,8 +16,7 @@ from dataservice import atomic_file
 from dataservice._native.memory import Buffer
 from dataservice.sources.cache import location
 from dataservice.sources.storage import LocalFile, StoredFile
-
-logger = logging.getLogger("dataservice")
+from dataservice.sources.warn_once import warn_once
 
 VERSION = 1
 MAX_BYTES = 4 << 30
@@ -88,7 +85,7 @@ class Entry:
                 file.write(_HEADER.pack(_MAGIC, VERSION, checksum(spans), len(spans), *self._stamp))
                 file.write(np.ascontiguousarray(spans, "<i8").data)
         except OSError as error:
-            _warn_once(directory, error.strerror)
+            _warn_unwritable(directory, error.strerror)
             return
         # Listing the folder for each of 100,000 files would take longer than indexing them.
         stored = _stored_since_trim.get(directory, MAX_BYTES) + spans.nbytes + _DISK_BLOCK
@@ -117,10 +114,8 @@ def _trim(directory: str) -> None:
         excess -= size
 
 
-@functools.cache
-def _warn_once(directory: str, reason: str) -> None:
-    logger.warning(
-        "indexes cannot be kept in %s (%s), so each process builds its own. Set DATASERVICE_CACHE to another folder",
-        directory,
-        reason,
+def _warn_unwritable(directory: str, reason: str | None) -> None:
+    warn_once(
+        f"indexes cannot be kept in {directory} ({reason}), so each process builds its own. "
+        "Set DATASERVICE_CACHE to another folder"
     )

@@ -41,7 +41,8 @@ class RecordIndex:
                 cache = host_cache.shared()
                 lock = cache.entry(f"index {self._cutting} {self._files.identity(self._file)}").lock
                 stack.enter_context(cache.locks.holding(lock, host_cache.PATIENCE_SECONDS))
-            spans = self.known()
+            is_small = self._file.size <= SMALL_FILE_BYTES  # to ask for a stored index would cost a second request
+            spans = self._entry.load() if is_small else self.known()
             return self._keep(gathered(scan)) if spans is None else spans
 
     def publish(self, spans: Spans, folder: str | None) -> None:

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import stat
 import subprocess
@@ -149,6 +150,11 @@ def test_a_full_disk_costs_only_the_caching_and_warns_once(monkeypatch, caplog):
     monkeypatch.setattr(atomic_file, "writing", full)
     assert [host_cache.shared().get(key, lambda: b"data") for key in "ab"] == [b"data", b"data"]
     assert ["No space left" in message for message in caplog.messages] == [True]
+
+
+def test_a_limit_beyond_the_disk_leaves_room_for_other_programs(bounded):
+    cache = bounded("1000000TB")
+    assert 0 < cache.limit < shutil.disk_usage(cache.folder).free
 
 
 def test_it_is_private_and_clears_only_its_own_files(cache):

@@ -150,6 +150,20 @@ def test_int96_reaches_all_of_sparks_dates_and_keeps_arrows_nanoseconds(save):
     assert_same(ds.Dataset.from_parquet(path)[0], {"t": np.datetime64(1, "ns")})
 
 
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_int96_that_fastparquet_stores_in_another_unit_gets_its_true_times(tmp_path, unit):
+    fastparquet = pytest.importorskip("fastparquet")
+    pandas = pytest.importorskip("pandas")
+    times = np.array(["2020-03-04T05:06:07", "1950-01-02", "NaT"], "M8[us]")
+    frame = pandas.DataFrame({"t": times.astype(f"M8[{unit}]"), "fine": times.astype("M8[ns]")})
+    frame["zoned"] = frame["t"].dt.tz_localize("UTC")
+    fastparquet.write(str(tmp_path / "times.parquet"), frame, times="int96")
+    dataset = ds.Dataset.from_parquet(tmp_path / "times.parquet")
+    expected = [dict.fromkeys(frame, time) for time in (times[0], times[1], None)]
+    assert_same(list(dataset), expected)
+    assert_same(by_index(dataset), expected)
+
+
 @pytest.mark.parametrize("cache_bytes", ["0", "9000", "100000000"])
 def test_the_index_gives_the_streams_elements_whatever_the_cache(save, monkeypatch, cache_bytes):
     monkeypatch.setenv("DATASERVICE_CACHE_BYTES", cache_bytes)

@@ -1,8 +1,11 @@
 """Remote files give the sequence of local ones, and a machine fetches each of their bytes about once."""
 
+import errno
+import gc
 import gzip
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +13,10 @@ from support.counting_store import CountingStore
 from support.record_files import tar
 
 import dataservice as ds
-from dataservice.sources.cache import blocks, host_cache
+from dataservice import atomic_file
+from dataservice.sources import stored_index
+from dataservice.sources.cache import blocks, fetch_threads, host_cache
+from dataservice.sources.webdataset import WebDataset
 
 SHARDS = 20
 BLOCK_BYTES = 16 << 10
@@ -229,3 +235,101 @@ def test_shuffling_by_shards_is_new_in_each_epoch_unless_it_is_fixed(store):
 def test_shuffling_by_shards_is_refused_where_there_are_none(write, build):
     with pytest.raises(ds.errors.InvalidArgument, match="shards"):
         build(ds.Dataset.from_text(write("a\nb\n")))
+
+
+@pytest.mark.parametrize("limit", ["0", "100kB", "400kB"])
+def test_compressed_shards_that_the_cache_cannot_keep_are_not_fetched_for_each_record(store, monkeypatch, limit):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", limit)
+    remote = source(store.url, "tar.gz").shuffle(shards=4)
+    store.take_bytes_sent()
+    assert keys(iter(remote)) == keys(source(store.folder).shuffle(shards=4))
+    assert store.take_bytes_sent() < 1.1 * store.size
+
+
+def test_a_disk_that_refuses_writes_does_not_cost_a_block_for_each_record(store, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    monkeypatch.setattr(atomic_file, "writing", refuse)
+    remote = source(store.url).shuffle()
+    store.take_bytes_sent()
+    assert len(keys(iter(remote))) == len(remote)
+    assert store.take_bytes_sent() < 1.5 * store.size
+
+
+def test_a_dataset_that_is_built_again_shares_its_room_with_the_former(store, monkeypatch):
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", str(2 * store.size))
+    gc.collect()  # the datasets of other tests
+    datasets = [source(store.url).shuffle() for _ in range(3)]
+    for dataset in datasets:
+        keys(iter(dataset))
+    host_cache.shared().clear()
+    keys(iter(source(store.url).shuffle()))
+    store.take_bytes_sent()
+    keys(iter(datasets[0]))
+    assert store.take_bytes_sent() == 0
+
+
+def test_the_first_rows_of_a_table_take_no_request_each(tmp_path):
+    (tmp_path / "wide.csv").write_text("number,text\n" + f"1,{'a' * 2000}\n" * 600)
+    with CountingStore(tmp_path) as store:
+        assert len(ds.Dataset.from_csv(f"{store.url}/wide.csv")) == 600
+        assert len(store.sent) < 10
+
+
+def test_a_small_file_is_indexed_without_asking_for_a_stored_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_index, "load", lambda *arguments: pytest.fail("it asked"))
+    (tmp_path / "small.txt").write_text("one\ntwo\n")
+    with CountingStore(tmp_path) as store:
+        assert len(ds.Dataset.from_text(f"{store.url}/small.txt")) == 2
+
+
+def test_files_are_indexed_side_by_side(store, monkeypatch):
+    meeting = threading.Barrier(2, timeout=10)
+    dataset = ds.Dataset.from_webdataset(f"{store.url}/0{{0,1}}.tar")
+    parser = WebDataset.parser
+
+    def meet(*arguments):
+        meeting.wait()
+        return parser(*arguments)
+
+    monkeypatch.setattr(WebDataset, "parser", meet)
+    assert len(dataset) == 61
+
+
+def test_a_request_that_its_reader_makes_itself_is_made_once(monkeypatch):
+    monkeypatch.setattr(fetch_threads, "MAX_THREADS", 0)
+    monkeypatch.setattr(fetch_threads, "_pool", fetch_threads._Pool())
+    task = fetch_threads.Task(itertools.count().__next__, is_urgent=True)
+    assert [task.result(), task.result()] == [0, 0]
+
+
+def test_a_parquet_footer_that_is_read_again_brings_no_blocks(tmp_path, monkeypatch):
+    pa = pytest.importorskip("pyarrow")
+    pq = pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setattr("dataservice.sources.tables.parquet_files._KEPT_FOOTERS", 1)
+    draw = random.Random(0)
+    for number in range(2):
+        pq.write_table(pa.table({"x": [draw.randbytes(15_000) for _ in range(100)]}), tmp_path / f"{number}.parquet")
+    with CountingStore(tmp_path) as store:
+        assert len(list(ds.Dataset.from_parquet(f"{store.url}/{{0,1}}.parquet").shuffle(shards=1))) == 200
+        assert store.take_bytes_sent() <= sum(path.stat().st_size for path in tmp_path.glob("*.parquet"))
+
+
+def test_row_groups_that_a_small_cache_cannot_keep_are_decoded_once(tmp_path, monkeypatch):
+    pa = pytest.importorskip("pyarrow")
+    pq = pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setenv("DATASERVICE_CACHE_BYTES", "500kB")
+    draw = random.Random(0)
+    path = tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"x": [draw.randbytes(3000) for _ in range(600)]}), path, row_group_size=100)
+    with CountingStore(tmp_path) as store:
+        assert len(list(ds.Dataset.from_parquet(f"{store.url}/rows.parquet").shuffle())) == 600
+        assert store.take_bytes_sent() < 1.2 * path.stat().st_size
+
+
+def test_the_snapshot_of_remote_files_says_how_to_shuffle_it(store, tmp_path):
+    with pytest.raises(ds.errors.InvalidArgument, match="after the source too"):
+        source(store.url).snapshot(tmp_path / "stored").shuffle()
+    shuffled = source(store.url).shuffle().snapshot(tmp_path / "stored").shuffle()
+    assert sorted(keys(shuffled)) == sorted(keys(source(store.folder)))

@@ -68,6 +68,12 @@ def _check_whole_shuffle(step: Step) -> None:
         )
     source, one_each = _source_of_order(step)
     if isinstance(source, InterleaveFiles) and hasattr(source.reader, "unpacked") and step.counted and one_each:
+        if source.reader.can_be_indexed and isinstance(_start_of_order(step), StagedSnapshot):
+            raise InvalidArgument(
+                "shuffle() without a buffer_size needs every element by its index, and this is the snapshot of a "
+                "stream, as remote files are at first. Write shuffle() after the source too, which indexes the files. "
+                "Or write shuffle(10_000) here"
+            )
         raise InvalidArgument(
             "shuffle() without a buffer_size needs every element by its index, and this source is a stream, as "
             "compressed files and their snapshots are. Write shuffle(10_000), which mixes the files and then each "

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.host_cache import PATIENCE_SECONDS, Entry, HostCache
 from dataservice.sources.files import Files
+from dataservice.sources.lazy_attribute import lazy_attribute
 from dataservice.sources.remote import RemoteFile
 from dataservice.sources.source_file import File
 
@@ -50,7 +51,7 @@ class RemoteBlocks:
         self.identity = files.identity(file)
         self._storage_options = files.storage_options
 
-    @functools.cached_property
+    @lazy_attribute
     def remote(self) -> RemoteFile:
         return RemoteFile(self.file, self._storage_options)
 

@@ -38,12 +38,20 @@ class CachedFile:
         self._tasks: dict[int, Task[Held]] = {}
         self._expected = range(0)
         self._next_ahead = 0
+        self._follows_plan = True
+        self._last_start = 0
+        self._last_range = b""
+        """The last small range that was read exactly. A parser often reads a file's start, and then parts of that."""
 
     def expect(self, start: int, stop: int) -> None:
         self._cancel()
         self._expected = blocks_of(start, min(stop, self.file.size))
         self._next_ahead = self._expected.start
         _read_in_order.add(self)
+
+    def ignore_plan(self) -> None:
+        """For a reader of a footer. A small read then brings no whole blocks, which nobody else would use."""
+        self._follows_plan = False
 
     def read(self, offset: int, size: int) -> bytes:
         stop = min(offset + size, self.file.size)
@@ -102,7 +110,16 @@ class CachedFile:
         """None if these bytes should be fetched as whole blocks."""
         if number in self._expected or self._blocks.remote.takes_ranges is False:
             return None
-        plan = file_plans.plan_of(self._files, self.file)
+        if self._last_start <= start and stop <= self._last_start + len(self._last_range):
+            return self._last_range[start - self._last_start : stop - self._last_start]
+        data = self._range(start, stop)
+        if data is not None and len(data) <= blocks.BLOCK_BYTES:
+            self._last_start = start
+            self._last_range = data
+        return data
+
+    def _range(self, start: int, stop: int) -> bytes | None:
+        plan = file_plans.plan_of(self._files, self.file) if self._follows_plan else None
         if isinstance(plan, file_plans.Ranges):
             requested = plan.take(start, stop)
             return self._exactly(start, stop) if requested is None else requested
@@ -123,6 +140,7 @@ class CachedFile:
 
     def close(self) -> None:
         self._held = {}
+        self._last_range = b""
         if self._expected:
             self._cancel()
             _read_in_order.discard(self)

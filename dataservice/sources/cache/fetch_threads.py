@@ -22,26 +22,32 @@ class Task(Generic[_Result]):
 
     def __init__(self, function: Callable[[], _Result], is_urgent: bool) -> None:
         self._function = function
-        self._future: Future[_Result] = Future()
+        self._queued: Future[_Result] = Future()
+        self._future = self._queued
         self._pool = _pool
         _pool.add(self, is_urgent)
 
     def run(self) -> None:
-        if not self._future.set_running_or_notify_cancel():
+        future = self._queued
+        if not future.set_running_or_notify_cancel():
             return
         try:
-            self._future.set_result(self._function())
+            future.set_result(self._function())
         except BaseException as error:
-            self._future.set_exception(error)
+            future.set_exception(error)
 
     @property
     def has_begun(self) -> bool:
         return self._future.running() or self._future.done()
 
     def result(self) -> _Result:
-        """Runs the task in this thread if no other has begun it, or if it was begun before a fork."""
+        """Runs the task in this thread if no other has begun it, or if it was begun before a fork. Keeps the result."""
         if self._pool is not _pool or self._future.cancel():
-            return self._function()
+            value = self._function()
+            done: Future[_Result] = Future()
+            done.set_result(value)
+            self._future = done
+            self._pool = _pool
         return self._future.result()
 
     def cancel(self) -> None:

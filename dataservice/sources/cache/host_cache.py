@@ -10,9 +10,9 @@ times, and stores the true count. An entry's time is when it was written, or whe
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
-import logging
 import os
 import re
 import stat
@@ -28,23 +28,26 @@ from dataservice._native.memory import Buffer
 from dataservice.dataset.primitives import file_reads
 from dataservice.sources.cache import location
 from dataservice.sources.cache.locks import Locks
-
-logger = logging.getLogger("dataservice")
+from dataservice.sources.warn_once import warn_once
 
 VERSION = 1
 DEFAULT_SHARE = 0.25
 """Of the free space, which includes what the cache itself takes."""
+LARGEST_SHARE = 0.9
+"""Of the same space, whatever limit is given. Other programs need room on that disk too."""
 PATIENCE_SECONDS = 60.0
 """How long a process waits for another's work before it does that work too."""
 
 _KEPT_BY_TRIM = 0.9
 _DISK_BLOCK = 4096
+_FULL_BELOW_BYTES = 1 << 20
 _USAGE_LOCK = 0
 _NUMBER = struct.Struct("<q")
 _MAGIC = struct.pack("<8sI", b"DSCACHE\0", VERSION)
 _OWN_FOLDER = re.compile(r"[0-9a-f]{2}")
 _OWN_FILE = re.compile(r"[0-9a-f]{32}(\.draft)?")
 _ABANDONED_SECONDS = 600
+_FAILING_SECONDS = 60.0
 
 
 class Entry(NamedTuple):
@@ -70,6 +73,12 @@ class HostCache:
         self._given_limit = limit
         self._usage = None if limit == 0 else _open_usage(folder)
         self.locks = _locks_of(self._usage)
+        self._failing_until = 0.0
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the disk has lately refused a write, so that nobody should count on an entry being stored."""
+        return time.monotonic() < self._failing_until
 
     @property
     def used_bytes(self) -> int:
@@ -80,10 +89,12 @@ class HostCache:
     def limit(self) -> int:
         if self._usage is None:
             return 0
-        if self._given_limit is not None:
-            return self._given_limit
         disk = os.fstatvfs(self._usage)
-        return int(DEFAULT_SHARE * (disk.f_bavail * disk.f_frsize + self.used_bytes))
+        space = disk.f_bavail * disk.f_frsize + self.used_bytes
+        if self._given_limit is None:
+            return int(DEFAULT_SHARE * space)
+        tells_its_size = disk.f_blocks > 0
+        return min(self._given_limit, int(LARGEST_SHARE * space)) if tells_its_size else self._given_limit
 
     def entry(self, key: str) -> Entry:
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).digest()
@@ -173,14 +184,18 @@ class HostCache:
             with atomic_file.writing(path, mode=0o600) as file:
                 file.write(entry.prefix + _NUMBER.pack(len(contents)) + pages.checksums(contents))
                 file.write(contents)
+        except FileNotFoundError:  # the user is deleting the folder
+            return False
         except OSError as error:
-            _warn_once(self.folder, error.strerror)
+            self._failing_until = time.monotonic() + _FAILING_SECONDS
+            _warn_unwritable(self.folder, error.strerror)
             return False
         return self.renew(entry)
 
     def _reserve(self, size: int) -> bool:
         limit = self.limit
         if size > limit:
+            self._raise_if_full()
             return False
         with self.locks.holding(_USAGE_LOCK, PATIENCE_SECONDS) as is_held:
             if not is_held:
@@ -192,6 +207,12 @@ class HostCache:
                 return False
             self._set_usage(used + size)
         return True
+
+    def _raise_if_full(self) -> None:
+        if self._usage is not None:
+            disk = os.fstatvfs(self._usage)
+            if disk.f_blocks and disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _set_usage(self, used: int) -> None:
         assert self._usage is not None
@@ -248,7 +269,7 @@ def _open_usage(folder: str) -> int | None:
         _make_private(folder)
         return os.open(os.path.join(folder, "usage"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
-        _warn_once(folder, error.strerror)
+        _warn_unwritable(folder, error.strerror)
         return None
 
 
@@ -259,19 +280,24 @@ def _locks_of(descriptor: int | None) -> Locks:
     return locks
 
 
-@functools.cache
-def _warn_once(folder: str, reason: str) -> None:
-    logger.warning(
-        "the cache cannot be written in %s (%s), so data is fetched again in each epoch. "
-        "Set DATASERVICE_CACHE to another folder",
-        folder,
-        reason,
+def _warn_unwritable(folder: str, reason: str | None) -> None:
+    warn_once(
+        f"the cache cannot be written in {folder} ({reason}), so data is fetched again in each epoch. "
+        "Set DATASERVICE_CACHE to another folder"
     )
 
 
 _SETTINGS = ("DATASERVICE_CACHE", "DATASERVICE_CACHE_BYTES", "XDG_CACHE_HOME", "HOME")
 _caches: dict[tuple[str | None, ...], HostCache] = {}
 _opening = threading.Lock()
+
+
+def _forget_opening() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_opening)
 
 
 def shared() -> HostCache:

@@ -32,7 +32,7 @@ from dataservice.sources.cache import blocks, file_plans
 from dataservice.sources.cache.byte_ranges import ByteRanges as ByteRanges
 from dataservice.sources.cache.byte_ranges import blocks_in, fetch_blocks, request_exactly
 from dataservice.sources.cache.fetch_threads import Task, TaskQueue
-from dataservice.sources.cache.room import room_for
+from dataservice.sources.cache.room import Need, room_for
 from dataservice.sources.files import Files
 
 logger = logging.getLogger("dataservice")
@@ -75,6 +75,11 @@ class Planned:
     def fetches_ahead(self) -> bool:
         return _planner_of(self).has_work()
 
+    @property
+    def lacks_room(self) -> bool:
+        """Whether the shards that are being mixed do not fit the cache."""
+        return _planner_of(self).lacks_room
+
     def expect(self, positions: Positions, is_due: bool) -> None:
         with contextlib.suppress(DataServiceError, OSError):
             _planner_of(self).expect(self, positions, is_due)
@@ -87,9 +92,11 @@ class Planned:
 class _Planner:
     """What both kinds of planner share. None refers to its reader, so that both go when the dataset does."""
 
-    def __init__(self, total_bytes: int, is_needed: bool) -> None:
+    def __init__(self, files: Files, total_bytes: int, is_needed: bool) -> None:
         self.is_needed = is_needed
+        self.lacks_room = False
         self._total_bytes = total_bytes
+        self._need = Need(files.names_digest() if is_needed else "", total_bytes)
         self._window: tuple[list[int], bool] | None = None
         self._has_warned = False
         self._expiry = time.monotonic() + _REMEMBERED_SECONDS
@@ -103,7 +110,7 @@ class _Planner:
 
     @property
     def _room(self) -> int:
-        return room_for(self, self._total_bytes)
+        return room_for(self, self._need)
 
     def expect_shards(self, reader: Planned, window: ShardWindow) -> None:
         if self._window == (window.shards, window.is_past_middle):
@@ -112,7 +119,9 @@ class _Planner:
         fits = self._total_bytes <= room
         size_of = functools.partial(self._bytes_of_shard, reader)
         current = sum(map(size_of, window.shards))
-        if current > room:
+        self.lacks_room = current > room
+        if self.lacks_room:
+            self._window = None
             self._warn(f"the shards that shuffle(shards=n) mixes take {current:,} bytes", "Lower n")
             self._expect_without_room(reader, window.positions())
             return
@@ -168,7 +177,7 @@ class _BlockPlanner(_Planner):
     """For a reader that takes its records straight from the files' bytes."""
 
     def __init__(self, files: Files) -> None:
-        super().__init__(int(files.sizes.sum()), is_needed=files.remote)
+        super().__init__(files, int(files.sizes.sum()), is_needed=files.remote)
         self._file_blocks = -(-files.sizes // blocks.BLOCK_BYTES)
         self._all_blocks = int(self._file_blocks.sum())
         self._tasks: list[Task[None]] = []
@@ -220,8 +229,8 @@ class _BlockPlanner(_Planner):
 class _DecodingPlanner(_Planner):
     """For a reader that decodes whole shards into the cache. Each takes memory, so only a few are decoded at once."""
 
-    def __init__(self, shard_bytes: list[int]) -> None:
-        super().__init__(sum(shard_bytes), is_needed=True)
+    def __init__(self, files: Files, shard_bytes: list[int]) -> None:
+        super().__init__(files, sum(shard_bytes), is_needed=True)
         self._shard_bytes = shard_bytes
         self._queue = TaskQueue(max(1, min(_MOST_DECODED_AT_ONCE, _DECODED_AT_ONCE_BYTES // max(shard_bytes))))
         self._forget()
@@ -237,8 +246,11 @@ class _DecodingPlanner(_Planner):
 
     def expect(self, reader: Planned, positions: Positions, is_due: bool) -> None:
         shards = list(dict.fromkeys(routing.find(reader.edges, positions)[0].tolist()))
-        if self._total_bytes > self._room:
+        if self._total_bytes <= self._room:
+            self.lacks_room = False
+        else:
             if len(shards) > _SHARDS_OF_A_RUN_IN_ORDER:
+                self.lacks_room = True
                 if is_due:
                     need = f"a shuffle reads from all shards, which take {self._total_bytes:,} bytes when decoded"
                     self._warn(need, "Write shuffle(shards=16)")
@@ -272,5 +284,6 @@ def _planner_of(reader: Planned) -> _Planner:
     if reader not in _planners:
         shards = range(0 if reader.edges is None else len(reader.edges) - 1)
         shard_bytes = [int(reader.prepared_bytes(shard)) for shard in shards]
-        _planners[reader] = _DecodingPlanner(shard_bytes) if any(shard_bytes) else _BlockPlanner(reader.files)
+        files = reader.files
+        _planners[reader] = _DecodingPlanner(files, shard_bytes) if any(shard_bytes) else _BlockPlanner(files)
     return _planners[reader]

@@ -1,7 +1,6 @@
 """What the rest of the package needs from a store, and how any fsspec driver provides it."""
 
 import datetime
-import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +10,7 @@ from dataservice.dataset.steps.files import StorageOptions
 from dataservice.errors import FailedPrecondition
 from dataservice.redaction import without_signature
 from dataservice.sources import extras
+from dataservice.sources.lazy_attribute import lazy_attribute
 from dataservice.sources.remote import faults
 from dataservice.sources.source_file import File
 
@@ -108,7 +108,7 @@ class Store:
     def path_of(self, url: str) -> str:
         return self._strip_protocol(url)
 
-    @functools.cached_property
+    @lazy_attribute
     def _strip_protocol(self) -> Callable[[str], str]:
         """Kept, because finding the driver's instance for each of a million files is slow."""
         strip: Callable[[str], str] = self.filesystem._strip_protocol

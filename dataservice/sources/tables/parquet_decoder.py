@@ -6,7 +6,7 @@ from typing import Any
 from dataservice.errors import DataLoss
 from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.positions import elements_per_read
-from dataservice.sources.tables import table_layout
+from dataservice.sources.tables import fastparquet_times, table_layout
 from dataservice.sources.tables.arrow_types import pa
 from dataservice.sources.tables.parquet_files import ParquetFiles
 from dataservice.sources.tables.row_filter import RowFilter
@@ -91,6 +91,8 @@ class GroupDecoder:
                 for block, count in _stored_blocks(reader, group, stored, size, threads and local is not None):
                     if local:
                         local.check()
+                    if footer.true_units and block is not None:
+                        block = fastparquet_times.restored(block, footer.true_units)
                     yield table_layout.converted(self._with_partitions(block, count, number, schema), schema, name)
                     row += count
                 if row != about.num_rows:

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.blocks import RemoteBlocks
 from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.files import Files
+from dataservice.sources.lazy_attribute import lazy_attribute
 from dataservice.sources.seekable import Seekable
-from dataservice.sources.tables import arrow_types, parquet_ranges
+from dataservice.sources.tables import arrow_types, fastparquet_times, parquet_ranges
 from dataservice.sources.tables.arrow_types import pa
 from dataservice.sources.tables.parquet_ranges import Span
 from dataservice.sources.tables.table_reader import is_damage
@@ -65,7 +65,11 @@ class Footer:
         self.physical_types = [stored.column(leaf).physical_type for leaf in range(len(stored))]
         has_int96 = "INT96" in self.physical_types
         self.int96_unit = "us" if has_int96 and widens_int96 and not self._was_written_in_nanoseconds() else None
+        self.true_units: dict[str, str] = {}
+        """If not empty, `reader` gives INT96 times that `fastparquet_times` must restore."""
         self.schema = (self.reader(pa.BufferReader(tail), 0) if self.int96_unit else opened).schema_arrow
+        if self.int96_unit:
+            self.true_units = fastparquet_times.true_units(self.metadata)
         self.pieces: dict[bool, list[Span]] = {}
         """Of a remote file: those of the columns that a filter tests, and those of the others."""
 
@@ -85,10 +89,10 @@ class Footer:
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
-            coerce_int96_timestamp_unit=self.int96_unit,
+            coerce_int96_timestamp_unit=None if self.true_units else self.int96_unit,
         )
 
-    @functools.cached_property
+    @lazy_attribute
     def leaves(self) -> dict[str, range]:
         """The numbers of each column's Parquet columns."""
         found = {}
@@ -166,6 +170,8 @@ class ParquetFiles:
 
     def _read_footer(self, number: int, stored: storage.StoredFile) -> Footer:
         size = stored.file.size
+        if not isinstance(stored, storage.LocalFile):
+            stored.ignore_plan()
         tail = stored.read(max(0, size - _TAIL_BYTES), _TAIL_BYTES) if stored.file.remote else b""
         end = tail[-8:] or stored.read(max(0, size - 8), 8)
         is_wrapped = not end.endswith(_MAGIC) and compression.recognise(stored.read(0, compression.HEAD_BYTES))

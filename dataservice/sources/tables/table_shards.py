@@ -209,8 +209,12 @@ class ShardedTable(TableReader, Planned):
 
     def load(self, shard: int) -> Decoded:
         cache = host_cache.shared()
+        memory_holds_more = self.lacks_room and cache.limit < _MAX_UNCACHED_BYTES
         try:
-            stored = cache.get(self._key(shard), lambda: self._serialized(shard))
+            if memory_holds_more:
+                stored = self._serialized(shard)
+            else:
+                stored = cache.get(self._key(shard), lambda: self._serialized(shard))
         except _DamagedError as damaged:
             return damaged.decoded
         pieces = list(pa.ipc.open_stream(pa.py_buffer(stored.toreadonly())))
