@@ -18,6 +18,7 @@ from dataservice.sources.seekable import Bytes as Bytes
 from dataservice.sources.source_file import File, in_threads
 
 _END_BYTES = 4096
+_LONG_START_BYTES = 2 << 20
 
 
 class LocalFile:
@@ -78,14 +79,27 @@ def open_file(file: File, files: Files) -> "contextlib.closing[StoredFile]":
 
 
 class Unannounced:
-    """An open file of which only the start will be read. At most `ahead` bytes of it are fetched ahead."""
+    """An open file of which only the start will be read. The first `ahead` bytes of it are fetched ahead.
+
+    A reader that goes on far beyond them, as for a large first record, gets as much fetched ahead as it has read.
+    """
 
     def __init__(self, stored: StoredFile, ahead: int = 0) -> None:
         self.file = stored.file
         self.chunk_bytes = 256 << 10
-        self.read = stored.read
+        self._stored = stored
+        self._reached = 0
+        self._announced = max(ahead, _LONG_START_BYTES)
         if ahead:
             stored.expect(0, ahead)
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset == self._reached:
+            self._reached += size
+            if offset >= self._announced:
+                self._announced = 2 * offset
+                self._stored.expect(offset, self._announced)
+        return self._stored.read(offset, size)
 
     def expect(self, start: int, stop: int) -> None:
         pass

@@ -1,11 +1,14 @@
 """Remote files give the sequence of local ones, and a machine fetches each of their bytes about once."""
 
+import concurrent.futures
 import errno
 import gc
 import gzip
 import itertools
 import random
 import threading
+import types
+import unittest.mock
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ import dataservice as ds
 from dataservice import atomic_file
 from dataservice.sources import stored_index
 from dataservice.sources.cache import blocks, fetch_threads, host_cache
+from dataservice.sources.remote import faults
 from dataservice.sources.webdataset import WebDataset
 
 SHARDS = 20
@@ -333,3 +337,25 @@ def test_the_snapshot_of_remote_files_says_how_to_shuffle_it(store, tmp_path):
         source(store.url).snapshot(tmp_path / "stored").shuffle()
     shuffled = source(store.url).shuffle().snapshot(tmp_path / "stored").shuffle()
     assert sorted(keys(shuffled)) == sorted(keys(source(store.folder)))
+
+
+def test_a_large_first_record_is_fetched_in_blocks_and_about_once(tmp_path):
+    (tmp_path / "large.tar").write_bytes(tar([(f"{number}.bin", bytes(16 << 20)) for number in range(2)]))
+    with CountingStore(tmp_path) as store:
+        assert keys(iter(ds.Dataset.from_webdataset(f"{store.url}/large.tar"))) == ["0", "1"]
+        assert len(store.sent) < 40
+        assert store.take_bytes_sent() < 1.1 * (32 << 20)
+
+
+def test_requests_that_fail_together_warn_once(monkeypatch, caplog):
+    meeting = threading.Barrier(4, timeout=10)
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (1.0,))
+    monkeypatch.setattr(faults, "time", types.SimpleNamespace(sleep=lambda seconds: meeting.wait()))
+
+    def request(number):
+        attempt = unittest.mock.Mock(side_effect=[ConnectionResetError(), number])
+        return faults.retried(f"memory://bucket/{number}", None, attempt)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(request, range(4))) == [0, 1, 2, 3]
+    assert caplog.text.count("Trying again") == 1

@@ -37,6 +37,9 @@ _MIN_HIDDEN_LENGTH = 4
 
 _Result = TypeVar("_Result")
 
+_waiting: dict[tuple[object, ...], object] = {}
+"""By process, store and pause: the request that has warned."""
+
 
 def retried(url: str, storage_options: StorageOptions, attempt: Callable[[], _Result], verb: str = "read") -> _Result:
     """The result of `attempt`, which is called again after a fault that may pass.
@@ -59,9 +62,21 @@ def retried(url: str, storage_options: StorageOptions, attempt: Callable[[], _Re
         pause = next(pauses, None)
         if pause is None:
             raise Unavailable(f"{name} could not be {verb} in {len(RETRY_SECONDS) + 1} tries ({failure})")
-        pause = max(pause, asked_pause)
-        logger.warning("%s could not be %s (%s). Trying again in %g s", name, verb, failure, pause)
-        time.sleep(pause)
+        _warn_and_wait(name, f"could not be {verb} ({failure})", max(pause, asked_pause))
+
+
+def _warn_and_wait(name: str, complaint: str, seconds: float) -> None:
+    """When a store goes away, all of a process's requests fail together. Only one of those that wait alike warns."""
+    key = (os.getpid(), *name.split("/", 3)[:3], seconds)
+    caller = object()
+    is_first = _waiting.setdefault(key, caller) is caller
+    try:
+        if is_first:
+            logger.warning("%s %s. Trying again in %g s", name, complaint, seconds)
+        time.sleep(seconds)
+    finally:
+        if is_first:
+            del _waiting[key]
 
 
 def status_of(error: BaseException) -> int | None:
