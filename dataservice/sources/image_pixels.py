@@ -1,11 +1,16 @@
-"""Decodes an image with Pillow, upright, and never with its values clipped or flattened."""
+"""Decodes an image, upright, and never with its values clipped or flattened."""
 
+import contextlib
 import io
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dataservice.errors import DataLoss, InvalidArgument
+from dataservice.sources import jpeg_file
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")  # some of Pillow's others start a program
 _EXIF_MARK = b"Exif\0\0"
@@ -30,8 +35,40 @@ class TooDeep(Exception):
     """The image is sound, but the result would not hold its values. The message goes on from the file's name."""
 
 
+class _StrictFile(io.BytesIO):
+    """Raises at the end of its data, where Pillow would make up pixels if `LOAD_TRUNCATED_IMAGES` is set."""
+
+    is_strict = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.is_strict and size and not data:
+            raise ValueError("it is truncated")
+        return data
+
+
+@contextlib.contextmanager
+def errors_named(name: str) -> Iterator[None]:
+    """Turns what decoding raises into `DataLoss` or `InvalidArgument` with this name."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except TooDeep as error:
+        raise InvalidArgument(f"{name} {error}") from None
+    except Exception as error:  # Pillow's decoders raise many types
+        raise DataLoss(f"{name} cannot be decoded as an image: {error}") from None
+
+
 def decode(data: bytes, keeps_depth: bool) -> NDArray[Any]:
     """An array of (height, width, channels): RGB in uint8, or with `keeps_depth` the file's own."""
+    jpeg = jpeg_file.open_jpeg(data)
+    if jpeg is None:
+        return decode_with_pillow(data, keeps_depth)
+    return np.ascontiguousarray(jpeg.region(0, 0, *jpeg.size(), keeps_channels=keeps_depth))
+
+
+def decode_with_pillow(data: bytes, keeps_depth: bool) -> NDArray[Any]:
     image = _opened(data)
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
     is_reduced = _is_reduced_by_pillow(image)
@@ -52,17 +89,27 @@ def decode(data: bytes, keeps_depth: bool) -> NDArray[Any]:
 
 def _opened(data: bytes) -> Any:
     """Pillow gives up on a JPEG file if the resolution in its EXIF data is malformed, so then that data is hidden."""
-    from PIL import Image, UnidentifiedImageError
+    image = _identified(data, _FORMATS)
+    if image is None and _EXIF_MARK in data:
+        image = _identified(data.replace(_EXIF_MARK, _HIDDEN_MARK, 1), ("JPEG",))
+        for _, segment in image.applist if image else ():
+            if segment.startswith(_HIDDEN_MARK):  # its orientation may still be sound
+                image.info["exif"] = _EXIF_MARK + segment.removeprefix(_HIDDEN_MARK)
+    if image is None:
+        raise ValueError("its format is unknown" if data else "it is empty")
+    return image
 
+
+def _identified(data: bytes, formats: tuple[str, ...]) -> Any:
+    """None unless Pillow takes it for one of these formats."""
+    from PIL import Image, ImageFile, UnidentifiedImageError
+
+    file = _StrictFile(data)
     try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(file, formats=formats)
     except UnidentifiedImageError:
-        if _EXIF_MARK not in data:
-            raise
-    image: Any = Image.open(io.BytesIO(data.replace(_EXIF_MARK, _HIDDEN_MARK, 1)), formats=["JPEG"])
-    for _, segment in image.applist:
-        if segment.startswith(_HIDDEN_MARK):  # its orientation may still be sound
-            image.info["exif"] = _EXIF_MARK + segment.removeprefix(_HIDDEN_MARK)
+        return None
+    file.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES
     return image
 
 
