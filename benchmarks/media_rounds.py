@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import psutil
 
 CORES = len(os.sched_getaffinity(0))
 WARM_UP_BATCHES = 4 * CORES
-MEMORY_SAMPLES = 10
+MEMORY_SAMPLES = 20
 
 Loaders = Mapping[str, Callable[[list[Path]], Iterable[Any]]]
 """By name: a function of the files that gives batches without end."""
@@ -70,13 +71,16 @@ def measure(loader: Iterable[Any], check: Callable[[Any], None], seconds: float)
             count += len(batch)
     elapsed = time.perf_counter() - began
     cpu_seconds = _cpu_seconds() - cpu_before
-    memory = [_memory() for _ in itertools.islice(batches, MEMORY_SAMPLES)]
-    return {"rate": count / elapsed, "cpu_ms": 1000 * cpu_seconds / count, "megabytes": max(memory) / 1e6}
+    with ThreadPoolExecutor(1) as sampler:
+        peak = sampler.submit(_peak_memory)
+        while not peak.done():
+            check(next(batches))
+    return {"rate": count / elapsed, "cpu_ms": 1000 * cpu_seconds / count, "megabytes": peak.result() / 1e6}
 
 
-def _memory() -> float:
-    """The proportional set size of all processes, which counts a shared page once."""
-    return _total(lambda process: process.memory_full_info().pss)
+def _peak_memory() -> float:
+    """The largest proportional set size of all processes together, which counts a shared page once."""
+    return max(_total(lambda process: process.memory_full_info().pss) for _ in range(MEMORY_SAMPLES))
 
 
 def run(options: argparse.Namespace, loaders: Loaders, check: Callable[[Any], None], unit: str) -> None:

@@ -4,8 +4,8 @@
     python benchmarks/speech.py FOLDER                # needs datasets, torchcodec, transformers and psutil
 
 The recordings are synthetic speech with a little noise. FLAC files last about 12 s, as LibriSpeech's do, at 22.05 kHz.
-MP3 files last about 5 s at 48 kHz, as Common Voice's do. Each is decoded, resampled to 16 kHz, and turned into 80 x 3000
-log-mel features. Batches are tensors of 16. Every loader has one worker for each core.
+MP3 files last about 5 s at 48 kHz, as Common Voice's do. Each is decoded, resampled to 16 kHz, and turned into
+80 x 3000 log-mel features. Batches are tensors of 16. Every loader has one worker for each core.
 """
 
 import random
@@ -78,7 +78,7 @@ LOADERS = {"huggingface": with_datasets, "huggingface-soundfile": with_soundfile
 
 def check(batch):
     assert batch.shape == (BATCH, 80, 3000)
-    assert (batch.numpy()[:, 10, :100].std(axis=1) > 0).all()
+    assert (batch.numpy()[:, :, ::100].std(axis=(1, 2)) > 0).all()  # reads each page, as a training step would
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ LOADERS = {
 def check(batch):
     assert batch.shape[:2] == (BATCH, FRAMES)
     assert sorted(batch.shape[2:]) == [3, SIDE, SIDE]
-    assert batch.numpy()[:, :, ::50, ::50].any()
+    assert batch.numpy().ravel("K")[::4096].sum()  # reads each page, as a training step would
 
 
 if __name__ == "__main__":

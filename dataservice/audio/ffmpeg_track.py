@@ -118,7 +118,10 @@ class FfmpegTrack:
         return int(min(frame.samples, round(packet.duration * self._stream.time_base * self.rate)))
 
     def _samples_of(self, frame: Any) -> Samples:
-        stored = frame.to_ndarray()
+        if frame.format.name == "fltp":  # as most codecs give. For these, `to_ndarray` takes as long as decoding
+            stored = np.array([np.frombuffer(plane, np.float32, frame.samples) for plane in frame.planes])
+        else:
+            stored = frame.to_ndarray()
         if not frame.format.is_planar:
             stored = stored.reshape(frame.samples, -1).T
         if len(stored) != self.channels:

@@ -50,7 +50,7 @@ class SndfileTrack:
         return samples.T
 
     def _seek(self, start: int) -> None:
-        """libsndfile misplaces a seek into the last page of Ogg Vorbis. So this seeks before that page, and reads on."""
+        """libsndfile misplaces a seek into the last page of Ogg Vorbis. This seeks before that page, and reads on."""
         target = start
         if self._sound.subtype == "VORBIS":
             target = min(start, max(0, _samples_before_last_ogg_page(self._file) - _MAX_VORBIS_BLOCK))
