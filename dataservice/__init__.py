@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 from dataservice import errors
 
 if TYPE_CHECKING:
+    from dataservice import audio as audio
+    from dataservice import image as image
+    from dataservice import video as video
     from dataservice.client.check import check
     from dataservice.client.distribute import from_dataset_id
     from dataservice.client.loader import Loader
@@ -53,10 +56,13 @@ _MODULES = {
     "from_dataset_id": "client.distribute",
     "register_dataset": "client.register",
 }
+_MEDIA_PACKAGES = ("audio", "image", "video")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _MEDIA_PACKAGES:
+            return importlib.import_module(f"dataservice.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'dataservice' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"dataservice.{_MODULES[name]}"), name)
