@@ -16,6 +16,8 @@ from dataservice.video.index import Header
 
 _HALVED_ROWS = {"yuv420p": True, "yuvj420p": True, "yuv422p": False, "yuvj422p": False}
 _FULL_RANGE = 2
+_EXACT_BILINEAR = 0x2 | 0x40000 | 0x80000
+"""FFmpeg's SWS_BILINEAR, SWS_ACCURATE_RND and SWS_BITEXACT. PyAV 17 has no names for the last two."""
 
 # The shares of red and blue in luma, by FFmpeg's number of the colour space. Untagged video counts as BT.601.
 _BT601 = (0.299, 0.114)
@@ -53,9 +55,8 @@ class Converter:
             factors = _factors(frame.colorspace, is_full_range)
             yuv.to_rgb(planes, tuple(plane.line_size for plane in planes), _HALVED_ROWS[layout], factors, out)
             return
-        flags = media_container.library().video.reformatter.Interpolation
-        exact = flags.BILINEAR | flags.BITEXACT | flags.ACCURATE_RND
-        out[:] = self._reformatter.reformat(frame, width, height, "rgb24", interpolation=exact, threads=1).to_ndarray()
+        converted = self._reformatter.reformat(frame, width, height, "rgb24", interpolation=_EXACT_BILINEAR, threads=1)
+        out[:] = converted.to_ndarray()
 
 
 @functools.cache

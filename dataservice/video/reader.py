@@ -112,7 +112,6 @@ class _Pass:
         stream = media_container.main_stream(container, "video", self._file)
         header = self._index.header
         decoder = codec.decoder_of(stream)
-        decoder.reorder_depth = header.reorder_depth
         if header.x264_build >= 0:
             decoder.options["x264_build"] = str(header.x264_build)
         return stream
@@ -171,6 +170,7 @@ class _Pass:
     def _pictures(self, decoder: Any, packets: Iterator[tuple[int, Any]], run: Run, may_skip: bool) -> Iterator[Any]:
         wanted = set(self._index.packet_of_frame[run.frames].tolist())
         decoder.flush_buffers()
+        decoder.reorder_depth = self._index.header.reorder_depth
         for number, packet in packets:
             if number < run.first:
                 continue

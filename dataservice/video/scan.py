@@ -26,7 +26,6 @@ MAX_PACKETS = 1 << 24
 
 _ONE_FRAME_A_PACKET = frozenset({"av1", "ffv1", "h264", "hevc", "vp8", "vp9"})
 _TIMED_FORMATS = frozenset({"flv", "ivf", "matroska", "mov", "mpegts"})
-_PROGRESSIVE_FIELD_ORDERS = (0, 1)  # unknown and progressive
 _VP8_SHOWN_BIT = 0x10
 _INTRA_PICTURE = 1
 _X264_BUILD = re.compile(rb"x264 - core (\d{1,6})")
@@ -38,7 +37,6 @@ def scan(file: MediaFile) -> VideoIndex:
     with media_container.opened(file) as container:
         stream = media_container.main_stream(container, "video", file)
         _check_pixels(stream.codec_context, file)
-        may_trust_times = _has_timed_frames(container, stream)
         decoder = codec.decoder_of(stream)
         packets = _Packets(file, stream)
         first_frame = None
@@ -50,6 +48,7 @@ def scan(file: MediaFile) -> VideoIndex:
         if first_frame is None:
             raise file.damaged("no frame of its video can be decoded")
         _check_pixels(first_frame, file)
+        may_trust_times = _has_timed_frames(container, decoder, first_frame)
         reorder_depth = decoder.reorder_depth
         orientation = _orientation(first_frame)
         time_base = stream.time_base
@@ -132,12 +131,11 @@ class _Packets:
         return order
 
 
-def _has_timed_frames(container: Any, stream: Any) -> bool:
+def _has_timed_frames(container: Any, decoder: Any, first_frame: Any) -> bool:
     """Whether each packet of such a stream is one frame, with the time at which it is shown."""
-    decoder = stream.codec_context
     if decoder.codec.intra_only and decoder.codec.canonical_name != "gif":
         return True
-    if decoder.codec.canonical_name == "h264" and decoder.field_order not in _PROGRESSIVE_FIELD_ORDERS:
+    if decoder.codec.canonical_name == "h264" and first_frame.interlaced_frame:
         return False  # each field may have a packet of its own
     is_timed = container.format.name.partition(",")[0] in _TIMED_FORMATS
     return is_timed and decoder.codec.canonical_name in _ONE_FRAME_A_PACKET
