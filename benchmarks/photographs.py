@@ -4,8 +4,11 @@
 
 FOLDER has a folder of JPEG files for each class. Every loader reads the files in a shuffled order, takes a random
 resized crop to 224 x 224, flips half of the crops, and gives uint8 batches of 64. Each gets one worker for each core.
-Each measurement runs in a new process, and the loaders take turns. The peers need torch, opencv-python-headless
-and nvidia-dali-cuda130, but no GPU.
+Each measurement runs in a new process, and the loaders take turns. The peers need torch, opencv-python-headless,
+nvidia-dali-cuda130 and ffcv, but no GPU. FFCV builds against Debian's libopencv-dev and libturbojpeg0-dev.
+
+FFCV reads only its own format, so the photographs are first written into it, at full size and as JPEG of its default
+quality. That is not timed.
 """
 
 import argparse
@@ -16,6 +19,7 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -91,6 +95,33 @@ def dali(folder):
         yield pipeline.run()[0].as_tensor()
 
 
+def write_ffcv_file(paths, target):
+    from ffcv.fields import RGBImageField
+    from ffcv.writer import DatasetWriter
+
+    writer = DatasetWriter(target, {"image": RGBImageField(write_mode="jpg")}, num_workers=CORES)
+    writer.from_indexed_dataset(DecodedPhotographs(paths))
+
+
+class DecodedPhotographs(list):
+    """Holds paths, and gives samples."""
+
+    def __getitem__(self, index):
+        return (image.decode(super().__getitem__(index)),)
+
+
+def ffcv(path):
+    from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.reader import Reader
+    from ffcv.transforms import RandomHorizontalFlip
+
+    pipelines = {"image": [RandomResizedCropRGBImageDecoder((SIDE, SIDE)), RandomHorizontalFlip()]}
+    indices = np.tile(np.arange(int(Reader(path).num_samples)), PASSES)
+    loader = Loader(path, BATCH_SIZE, CORES, order=OrderOption.RANDOM, indices=indices, pipelines=pipelines)
+    return (pixels for (pixels,) in loader)
+
+
 def dataservice(folder, crop):
     photos = ds.Dataset.from_image_folder(folder, decode=False).shuffle().repeat(PASSES)
     return photos.random_map(lambda photo, rng: crop(photo[0], rng)).batch(BATCH_SIZE).distribute()
@@ -102,6 +133,7 @@ LOADERS = {
     "dataservice": lambda folder: dataservice(folder, RECIPE),
     "dataloader-image": lambda folder: data_loader(folder, RECIPE),
     "dali": dali,
+    "ffcv": ffcv,
     "dataloader-opencv": lambda folder: data_loader(folder, crop_with_opencv),
     "dataloader-pillow": lambda folder: data_loader(folder, crop_with_pillow),
 }
@@ -128,9 +160,9 @@ def measure_here(loader, folder, seconds):
     return read_for(batches, seconds)
 
 
-def measure_in_new_process(loader, folder, seconds):
-    command = [sys.executable, __file__, folder, "--only", loader, "--seconds", str(seconds)]
-    done = subprocess.run(command, capture_output=True, text=True)
+def measure_in_new_process(loader, source, seconds):
+    command = [sys.executable, __file__, source, "--only", loader, "--seconds", str(seconds)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 90)
     if done.returncode:
         sys.exit(f"{loader} failed. Leave it out with --loaders, or see:\n{done.stderr}")
     return float(done.stdout.split()[-1])
@@ -153,9 +185,14 @@ def main():
     kilobytes = statistics.mean(len(Path(path).read_bytes()) for path in paths) / 1000  # also fills the page cache
     print(f"{len(paths):,} photographs of {kilobytes:,.0f} KB on average, on {CORES} cores", flush=True)
     rates = {loader: [] for loader in options.loaders.split(",")}
-    for _ in range(options.rounds):
-        for loader, measured in rates.items():
-            measured.append(measure_in_new_process(loader, options.folder, options.seconds))
+    with tempfile.TemporaryDirectory() as scratch:
+        ffcv_file = os.path.join(scratch, "photographs.beton")
+        if "ffcv" in rates:
+            write_ffcv_file(paths, ffcv_file)
+        for _ in range(options.rounds):
+            for loader, measured in rates.items():
+                source = ffcv_file if loader == "ffcv" else options.folder
+                measured.append(measure_in_new_process(loader, source, options.seconds))
     for loader, measured in rates.items():
         print(
             f"{loader:18}{statistics.median(measured):7,.0f} images/s  ({min(measured):,.0f} to {max(measured):,.0f})"
