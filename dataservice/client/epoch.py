@@ -231,7 +231,8 @@ class Epoch:
 
         After a resume with a change, it comes from the start of the changed pipeline, so it has the new shape.
         """
-        plan = self._plan.in_sequence(self.plan.sequence).variant(changes_from_start(self.origin.steering))
+        changes = changes_from_start(self.origin.steering, self.origin.changes)
+        plan = self._plan.in_sequence(self.plan.sequence).variant(changes)
         if not self.origin.changes:
             position %= self.counted
         elif plan.indexed and plan.length:

@@ -137,7 +137,7 @@ def replay_step(plan: Plan, leg: Leg, step: int, reached: int, with_element: boo
         )
     start = Place(leg.origin.drawn_as)
     own = plan.in_sequence(own.sequence)
-    own = plan.naming_records(own.changes or changes_from_start(leg.origin.steering))
+    own = plan.naming_records(own.changes or changes_from_start(leg.origin.steering, leg.origin.changes))
     position -= length
     while True:  # a short epoch is used again and again
         try:

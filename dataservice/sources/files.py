@@ -40,6 +40,9 @@ class Files:
     stray_rows: Mapping[str, str] = {}
     """If a table's "first" or "last" rows are no data: the message for a pipeline that would deliver them."""
 
+    listed_as: Any = None
+    """A `former_listing.ListedAs`, if a resume accepts files that were added to the source."""
+
     _next_check = 0.0
     _build = ""
     """Tells this listing from all others."""

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from dataservice.sources import extras, image_pixels, paths, record_format, stor
 from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.cache.planner import Planned
 from dataservice.sources.files import Files, distinct_names, listing
+from dataservice.sources.former_listing import ListedAs
 from dataservice.sources.source_file import File, in_threads
 
 _NAME = "from_image_folder"
@@ -63,7 +64,19 @@ def _source_of(
     labels = _labels(listed, image_classes, names)
     reader = Images(Files(listed, storage_options), names, labels, decode, keeps_depth)
     options = [labels, decode, "own depth"] if keeps_depth else [labels, decode]
+    reader.files.listed_as = _ImagesListedAs(reader._labels, *options[1:])
     return steps.indexed(_NAME, reader, len(listed), listing(listed, *options))
+
+
+class _ImagesListedAs(ListedAs):
+    """The labels are part of the listing, so a new class that shifts them is refused."""
+
+    def __init__(self, labels: Positions, *options: Any) -> None:
+        super().__init__(*options)
+        self._labels = labels
+
+    def listings(self, files: Sequence[File], kept: list[int]) -> Iterator[str]:
+        yield listing([files[number] for number in kept], self._labels[kept].tolist(), *self.options)
 
 
 def _labels(images: list[File], image_classes: list[str], names: list[str]) -> list[int]:

@@ -28,6 +28,11 @@ class ShardedParts(CountedFiles):
         shard_counts = np.minimum(steps[self._parts], lengths[self._parts] - self._first_rows)
         super().__init__(files, shard_counts.tolist())
 
+    @property
+    def file_of_parts(self) -> Positions:
+        """For each shard, the number of its part."""
+        return self._parts
+
     def read_rows(self, part: int, rows: Positions) -> Iterator[Any]:
         raise NotImplementedError
 

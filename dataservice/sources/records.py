@@ -18,6 +18,7 @@ from dataservice.sources import cached_records, compression, index_cache, record
 from dataservice.sources.cache import byte_ranges, host_cache, room
 from dataservice.sources.cached_records import CachedRecords, FileIndex, Indexer
 from dataservice.sources.files import Files, listing
+from dataservice.sources.former_listing import ListedAs
 from dataservice.sources.index_cache import Spans
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
@@ -40,6 +41,7 @@ def source(kind: Format, paths: Paths, storage_options: StorageOptions) -> Step:
     files, direct = storage.probe(listed, storage_options, kind.is_plain)
     digest = listing(list(files), kind.listed_options())
     reading = kind.inspect(files)
+    files.listed_as = ListedAs(dict(kind.listed_options()), *filter(None, [reading]))
     reader: Any = IndexedRecords(kind, files) if direct else StreamedRecords(kind, files)
     if reading:
         reader.misread_listing = digest

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dataservice.dataset.plan.former_sources import added_records, leave_out_added
 from dataservice.dataset.plan.lineage import sources_of
 from dataservice.dataset.plan.stage import BoundaryWithOwnStage, Stage
 from dataservice.dataset.plan.tagged_stage import Exclusion, TaggedStage
@@ -16,6 +17,7 @@ from dataservice.dataset.steps.boundary import Boundary, Spread
 from dataservice.dataset.steps.exclusion import AfterExclusion, DropExcluded, step_before_drop
 from dataservice.dataset.steps.file_order import InterleaveIndexedFiles
 from dataservice.dataset.steps.files import StreamFiles, as_one_huggingface_shard, reads_huggingface_shards
+from dataservice.dataset.steps.former_files import InOnePart
 from dataservice.dataset.steps.index import DeclareLength, Shuffle
 from dataservice.dataset.steps.merge import Repeat
 from dataservice.dataset.steps.mix import Mix
@@ -29,7 +31,7 @@ SEQUENCE_VERSION = 2
 NO_CHANGES = '{"floor":0,"carried":{},"draws":{}}'
 
 _KEPT_VARIANTS = 3
-_PASSED_OVER: dict[type[Step], str] = {DropExcluded: "-", AfterExclusion: "|"}
+_PASSED_OVER: dict[type[Step], str] = {DropExcluded: "-", AfterExclusion: "|", InOnePart: "~"}
 """The ends of the paths of steps that only a variant has. All other steps keep their paths there."""
 _NEW_IN_VERSION_2 = (Fetch, InterleaveIndexedFiles, Revised, Spread)
 
@@ -208,15 +210,23 @@ class Plan:
         sequence: int = SEQUENCE_VERSION,
         weights: dict[str, dict[str, int]] | None = None,
         excluded: dict[str, Any] | None = None,
+        added: dict[str, Any] | None = None,
         names_records: bool = False,
     ) -> "Plan":
-        """`weights` has new ones by the path of a mix. `state/steering.py` describes `excluded`."""
+        """`weights` has new ones by the path of a mix.
+
+        `state/steering.py` describes `excluded`, and `former_sources.py` describes `added`.
+        """
         if sequence < self.sequence:
             former = Plan.of(in_version_1(self.steps[-1]), self.options, sequence)
             return former._vary(floor, carried, draws, names_records=names_records)
         description = self._with_weights(weights or {})
         code = [step.code for step in self.steps]
         own = {number: carried[path] for number, path in self.paths.items() if path in carried}
+        grown = self.grown_sources(added or {})
+        for source, entry in grown.items():
+            leave_out_added(entry, source, self.steps_after(source), description, code)
+            own[source.number] = entry
         if excluded:
             after = step_before_drop(self.steps[-1]).number + 1
             description = _with_drop(description, after)
@@ -236,8 +246,13 @@ class Plan:
         if excluded:
             plan._finish_dropping_stage(excluded["floor"])
         if stage_class is TaggedStage:
-            plan._follow_records(excluded["calls"] if excluded else [], names_records)
+            plan._follow_records(excluded["calls"] if excluded else [], names_records, self)
         return plan
+
+    def grown_sources(self, added: dict[str, Any]) -> dict[Step, dict[str, Any]]:
+        """The entries of a variant's "added", by the sources of this plan that they hold for."""
+        entries = ((step, added.get(self.paths[step.number])) for step in self.steps)
+        return {step: entry for step, entry in entries if entry and entry["today"] == getattr(step, "listing", None)}
 
     def _finish_dropping_stage(self, floor: int) -> None:
         """Its time, and that of the stage after it, goes to the accounts of the job's plan (`run/stopwatch.py`)."""
@@ -257,11 +272,15 @@ class Plan:
                 description[step.number] = entry | {"arguments": arguments}
         return description
 
-    def _follow_records(self, calls: list[dict[str, Any]], names_records: bool) -> None:
-        numbers = {self.source_key(source): source.number for source in sources_of(self.steps[-1])}
+    def _follow_records(self, calls: list[dict[str, Any]], names_records: bool, whole: "Plan") -> None:
+        """The calls name records as `whole` does, which is the plan that this one is a variant of."""
+        numbers = {whole.source_key(source): source.number for source in sources_of(whole.steps[-1])}
         exclusions = []
         for call in calls:
-            edges = {numbers[key]: np.array(runs, np.int64) for key, runs in call["records"].items() if key in numbers}
+            edges = {}
+            for key in call["records"].keys() & numbers.keys():
+                gaps = added_records(self.steps[numbers[key]])
+                edges[numbers[key]] = np.array(gaps.former_edges(call["records"][key]), np.int64)
             exclusions.append(Exclusion(edges, call["touched"], call["since"]))
         for stage in self.stages:
             if isinstance(stage, TaggedStage):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.steps.batching import Batch
 from dataservice.dataset.steps.boundary import Boundary
+from dataservice.dataset.steps.former_files import InOnePart
 from dataservice.dataset.steps.index import DeclareLength
 from dataservice.dataset.steps.indexed_sources import Source
 from dataservice.dataset.steps.mapping import IgnoreErrors, Map
@@ -64,7 +65,7 @@ def signature_of(plan: Plan, short: bool = False) -> Signature:
             del arguments["names"], arguments["weights"]
         elif isinstance(step, Boundary):
             arguments["cut"] = plan.stages[step.stage].split_length
-        if not isinstance(step, DeclareLength):
+        if not isinstance(step, (DeclareLength, InOnePart)):
             steps[plan.paths[step.number]] = _entry(type(step).__name__, arguments)
     if short and all(len(step.inputs) < 2 and not isinstance(step, Mix) for step in plan.steps):
         kept: list[str] = []

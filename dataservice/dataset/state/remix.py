@@ -23,11 +23,14 @@ class Remix:
         extra: dict[str, Any],
         dormant: dict[str, Any],
         checks: dict[str, int],
+        with_all_files: Signature,
     ) -> None:
         self._plan = plan
         self._theirs = theirs
         self._carried = carried
         self._ours = signature_of(plan)
+        self._with_all_files = with_all_files
+        """It differs from `plan`'s if this epoch leaves out files that were added to a source."""
         self._spans = extra.get("mixes", {})
         self._draws = extra.get("draws", {})
         self.dormant = copy.deepcopy(dormant)
@@ -133,7 +136,8 @@ class Remix:
         kept = self.dormant.pop(branch, None)
         if kept is None:
             return [0, None]
-        if kept["steps"] != _within(self._ours.steps, branch) or kept["mixes"] != _within(self._ours.mixes, branch):
+        own_steps = [_within(signature.steps, branch) for signature in (self._ours, self._with_all_files)]
+        if kept["steps"] not in own_steps or kept["mixes"] != _within(self._ours.mixes, branch):
             raise FailedPrecondition(
                 f"the member {branch[branch.index(branch[-1]) :]} is not the dataset that left the mix under that "
                 "name earlier in this epoch. Give it a new name, and it starts from its beginning"

@@ -11,6 +11,7 @@ from typing import Any
 from dataservice.dataset.plan import last_round
 from dataservice.dataset.plan.plan import NO_CHANGES, SEQUENCE_VERSION, Plan
 from dataservice.dataset.plan.signature import Signature, difference, final_batch, signature_of
+from dataservice.dataset.state import added_files
 from dataservice.dataset.state.cursor import starts_of
 from dataservice.dataset.state.migration import is_of_misread_files, is_of_refused_form
 from dataservice.dataset.state.remix import Remix
@@ -144,14 +145,29 @@ def place_of(state: Any, plan: Plan, is_among_ranks: bool = False) -> Place:
     theirs = Signature(*json.loads(state["pipeline"]))
     place = Place(state["epoch"], state["position"], bool(state["after_end"]), **json.loads(state["cursor"]))
     own = plan.in_sequence(state["version"])
-    if (differs := difference(theirs, own, strict=False)) is not None:
+    former = own  # with the files that the state's pipeline had
+    advice = ""
+    added: dict[str, Any] = {}
+    for growth in added_files.growths(theirs, own):
+        if (entry := added_files.entry_for(growth, theirs, own)) is None:
+            advice = added_files.advice(growth)
+        elif place.position and own is not plan:
+            raise added_files.refusal(growth, "an epoch of an earlier release cannot go on without them")
+        else:
+            place = _with_growth(place, growth, entry, own)
+            added[own.paths[growth.source.number]] = entry
+            advice = advice or f"Files were also added to {growth.source.name}(). {added_files.WHAT_TO_DO}"
+    if added:
+        former = own.variant(compact(json.loads(NO_CHANGES) | {"added": added}))
+    if (differs := difference(theirs, former, strict=False)) is not None:
         if state["version"] == 1 and is_of_refused_form(theirs, own):
             return _next_epoch(place, "its shuffle() gave an order that is now refused")
         if state["version"] == 1 and is_of_misread_files(theirs, own):
             return _next_epoch(place, "that release read its files otherwise")
+        advice = advice or added_files.advice_for_snapshots(differs) or "To start an epoch afresh, use set_epoch"
         raise FailedPrecondition(
             f"the state was saved by another pipeline: {differs}. Only the size of the final batch, and the weights "
-            "and members of a mix of named datasets, may change. To start an epoch afresh, use set_epoch"
+            f"and members of a mix of named datasets, may change. {advice}"
         )
     place = _with_valid_steering(place, theirs, own)
     if not place.position:
@@ -160,13 +176,23 @@ def place_of(state: Any, plan: Plan, is_among_ranks: bool = False) -> Place:
         return _next_epoch(place, "its order needs a step on GPUs, which now runs only to fill its snapshot")
     if is_among_ranks and plan.indexed and not own.indexed:  # their job is arranged for an indexed pipeline
         return _next_epoch(place, "its shuffle() mixed only the shards, and now mixes all records")
-    if difference(theirs, own, strict=True) is not None:
+    if difference(theirs, former, strict=True) is not None:
         place = changed(place, theirs, own)
     if own is not plan:
         changes = json.loads(place.changes or own.changes) | {"sequence": own.sequence}
         place = replace(place, changes=compact(changes))
     starts_of(plan.variant(place.changes), plan.variant(place.changes).address(place.drawn_as), place.cursor)
     return place
+
+
+def _with_growth(place: Place, growth: added_files.Growth, entry: dict[str, Any], plan: Plan) -> Place:
+    """The exclusions keep their records. An epoch that has begun goes on without the added files."""
+    if "excluded" in place.steering:
+        excluded = added_files.renumbered(place.steering["excluded"], growth, entry, plan)
+        place = replace(place, steering=place.steering | {"excluded": excluded})
+    if not place.position:
+        return place
+    return replace(place, changes=compact(added_files.with_growth(place.changes, growth, entry, plan)))
 
 
 def _with_valid_steering(place: Place, theirs: Signature, plan: Plan) -> Place:
@@ -205,8 +231,13 @@ def changed(place: Place, theirs: Signature, plan: Plan) -> Place:
     changes = json.loads(place.changes or NO_CHANGES)
     for path, weights in changes.get("weights", {}).items():
         theirs.mixes[path] = {name: weight for name, weight in weights.items() if weight}
-    steered = {"weights": place.steering.get("weights"), "excluded": changes.get("excluded")}
+    steered = {
+        "weights": place.steering.get("weights"),
+        "excluded": changes.get("excluded"),
+        "added": changes.get("added"),
+    }
     steered = {topic: value for topic, value in steered.items() if value}
+    with_all_files = signature_of(plan)
     if steered:
         plan = plan.variant(compact(json.loads(NO_CHANGES) | steered))
     carried = changes["carried"]
@@ -215,7 +246,7 @@ def changed(place: Place, theirs: Signature, plan: Plan) -> Place:
     if batch is not None and theirs.batch and batch.size != theirs.batch:
         extra["members"] = extra.get("members", place.position * theirs.batch)
         carried[plan.paths[batch.number]] = [place.position, extra["members"]]
-    remix = Remix(plan, theirs, carried, extra, place.dormant, place.checks)
+    remix = Remix(plan, theirs, carried, extra, place.dormant, place.checks, with_all_files)
     cursor = remix.apply(extra.get("exact", copy.deepcopy(place.cursor)))
     floor = 0 if plan.last.tail else place.position
     if not plan.last.tail:

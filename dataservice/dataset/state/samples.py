@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from dataservice.dataset.plan.former_sources import added_records
 from dataservice.dataset.plan.lineage import sources_of
 from dataservice.dataset.plan.plan import Plan
 from dataservice.dataset.plan.tagged_stage import SourceRecord
@@ -59,7 +60,16 @@ def named(plan: Plan, records: Iterable[SourceRecord]) -> list[Sample]:
     """Each record once, in the order in which they first come."""
     unique = list(dict.fromkeys(records))
     names = {number: source_name(plan, plan.steps[number]) for number in {number for number, _ in unique}}
-    return [_sample(plan.steps[number], names[number], record) for number, record in unique]
+    gaps = {number: added_records(plan.steps[number]) for number in names}
+    samples = []
+    for number, record in unique:
+        sample = _sample(plan.steps[number], names[number], record)
+        today = int(gaps[number].today(record))
+        if sample.shard is None:
+            samples.append(replace(sample, index=today))
+        else:
+            samples.append(replace(sample, shard=today // RECORDS_PER_SHARD))
+    return samples
 
 
 def _sample(source: Step, name: str, record: int) -> Sample:
@@ -149,9 +159,12 @@ def _record_of(source: Step, sample: Sample) -> int:
     if not exists:
         raise InvalidArgument(f"{sample} is not a record of {source.label}")
     record = (sample.shard or 0) * RECORDS_PER_SHARD + int(sample.index)
-    file = _sample(source, sample.source, record).file
+    here = _sample(source, sample.source, record)
+    file = here.file
     if sample.file is not None and os.path.basename(sample.file) != os.path.basename(file or ""):
         raise InvalidArgument(f"{sample} comes from another list of files: here, that record is in {file}")
+    if None not in (sample.offset, here.offset) and sample.offset != here.offset:
+        raise InvalidArgument(f"{sample} comes from another list of files: here, its offset is {here.offset}")
     return record
 
 

@@ -19,10 +19,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from dataservice.dataset.plan.former_sources import added_records
 from dataservice.dataset.plan.plan import NO_CHANGES, Plan
 from dataservice.dataset.plan.signature import final_batch, signature_of
 from dataservice.dataset.plan.tagged_stage import stream_key
 from dataservice.dataset.primitives.addresses import ENDLESS
+from dataservice.dataset.state.added_files import joined_edges, runs_of
 from dataservice.dataset.state.resume import STEERING_VERSION, Place, changed, compact
 from dataservice.dataset.state.samples import RECORDS_PER_SHARD
 from dataservice.dataset.state.split_log import SplitLog
@@ -39,11 +41,14 @@ MAX_EXCLUDED_RUNS = 10_000
 Edges = dict[str, list[int]]
 
 
-def changes_from_start(steering: Mapping[str, Any]) -> str:
-    """For an epoch that is steered so from its first position on."""
-    if not steering:
+def changes_from_start(steering: Mapping[str, Any], files_as_in: str = "") -> str:
+    """For an epoch that is steered so from its first position on. It has the files of the changes `files_as_in`."""
+    added = json.loads(files_as_in or NO_CHANGES).get("added")
+    if not steering and not added:
         return ""
     changes = json.loads(NO_CHANGES) | {"weights": steering.get("weights", {})}
+    if added:
+        changes["added"] = added
     if records := steering.get("excluded"):
         changes["excluded"] = {"floor": 0, "calls": [{"records": records, "touched": {}, "since": [0, 0]}]}
     return compact(changes)
@@ -93,20 +98,6 @@ def with_weights(plan: Plan, place: Place, mix: Mix, weights: list[int]) -> Plac
 # Exclusions
 
 
-def _edges(runs: Iterable[range]) -> list[int]:
-    edges: list[int] = []
-    for run in sorted(runs, key=lambda run: run.start):
-        if edges and run.start <= edges[-1]:
-            edges[-1] = max(edges[-1], run.stop)
-        else:
-            edges += [run.start, run.stop]
-    return edges
-
-
-def _runs(edges: list[int]) -> Iterable[range]:
-    return map(range, edges[::2], edges[1::2])
-
-
 def _check_droppable(plan: Plan, source: Step, edges: list[int]) -> None:
     last = step_before_drop(plan.steps[-1])
     later = plan.steps_after(source)
@@ -138,12 +129,13 @@ def with_lasting_exclusion(plan: Plan, place: Place, records: Mapping[Step, list
     added = {}
     for source, runs in records.items():
         key = plan.source_key(source)
-        edges = _edges(itertools.chain(runs, _runs(excluded.get(key, []))))
-        _check_droppable(plan, source, edges)
+        edges = joined_edges(itertools.chain(runs, runs_of(excluded.get(key, []))))
+        left_out = added_records(plan.variant(place.changes).steps[source.number]).edges
+        _check_droppable(plan, source, joined_edges(runs_of(edges + left_out)))
         _check_not_paused(plan, place, source)
         if edges != excluded.get(key):
             excluded[key] = edges
-            added[key] = _edges(runs)
+            added[key] = joined_edges(runs)
     if sum(map(len, excluded.values())) > 2 * MAX_EXCLUDED_RUNS:
         raise ResourceExhausted(
             f"at most {MAX_EXCLUDED_RUNS:,} separate records or files can be excluded. Use filter() for more"

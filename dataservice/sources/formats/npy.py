@@ -29,6 +29,7 @@ from dataservice.errors import DataLoss, DataServiceError, InvalidArgument
 from dataservice.sources import compression, index_cache, record_format, storage
 from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.files import Files, distinct_names, listing
+from dataservice.sources.former_listing import ListedAs
 from dataservice.sources.paths import list_files
 from dataservice.sources.positions import CountedFiles, are_consecutive, elements_per_read
 from dataservice.sources.seekable import Seekable
@@ -78,6 +79,7 @@ def source(paths: Paths, columns: Iterable[str] | None, storage_options: Storage
     layouts = in_threads(lambda number: _layout(files, number, names), range(len(files)))
     counts = [next(iter(arrays.values())).shape[0] for arrays in layouts]
     digest = listing(list(files), names)
+    files.listed_as = ListedAs(names)
     is_plain = all(array.offset is not None for arrays in layouts for array in arrays.values())
     if direct and is_plain:
         in_threads(lambda number: _require_sound(files, number, layouts[number]), range(len(files)))

@@ -3,7 +3,7 @@
 Building a dataset reads only headers. The place of a fixed-length sequence is arithmetic.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,10 @@ from dataservice.sources.decoded import Decoded
 from dataservice.sources.files import Files, listing
 from dataservice.sources.formats import token_files
 from dataservice.sources.formats.token_files import TokenFile
+from dataservice.sources.former_listing import ListedAs
 from dataservice.sources.parts import ShardedParts
 from dataservice.sources.positions import are_consecutive, elements_per_read
+from dataservice.sources.source_file import File
 
 SHARD_BYTES = 16 << 20
 
@@ -46,7 +48,24 @@ def source(
     files, parts = token_files.find(paths, given_dtype, storage_options)
     reader = IndexedSequences(files, parts) if length is None else FixedSequences(files, parts, length, overlap)
     digest = listing(list(files), length, overlap, [part.dtype.str for part in parts])
+    files.listed_as = _TokensListedAs(parts, length, overlap)
     return steps.indexed(_NAME, reader, len(parts), digest)
+
+
+class _TokensListedAs(ListedAs):
+    """The .idx files are listed after all files of tokens."""
+
+    def __init__(self, parts: list[TokenFile], *options: Any) -> None:
+        super().__init__(*options)
+        self._parts = parts
+
+    def count(self, files: Sequence[File]) -> int:
+        return len(self._parts)
+
+    def listings(self, files: Sequence[File], kept: list[int]) -> Iterator[str]:
+        parts = [self._parts[number] for number in kept]
+        indexes = [part.index_file for part in parts if part.index_file is not None]
+        yield listing([files[number] for number in kept + indexes], *self.options, [part.dtype.str for part in parts])
 
 
 class _Sequences(ShardedParts):

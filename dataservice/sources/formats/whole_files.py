@@ -16,6 +16,7 @@ from dataservice.sources import paths, record_format, storage
 from dataservice.sources.cache.byte_ranges import ByteRanges
 from dataservice.sources.cache.planner import Planned
 from dataservice.sources.files import Files, listing
+from dataservice.sources.former_listing import ListedAs
 from dataservice.sources.source_file import File
 
 _NAME = "from_files"
@@ -29,7 +30,9 @@ def source(given: Paths, storage_options: StorageOptions) -> Step:
         listed += found
     if not listed:
         raise NotFound(f"the directory {without_signature(str(match))} holds no files, other than hidden ones")
-    return steps.indexed(_NAME, WholeFiles(Files(listed, storage_options)), len(listed), listing(listed))
+    files = Files(listed, storage_options)
+    files.listed_as = ListedAs()
+    return steps.indexed(_NAME, WholeFiles(files), len(listed), listing(listed))
 
 
 def _is_left_out(name: str) -> bool:

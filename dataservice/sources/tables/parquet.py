@@ -2,23 +2,28 @@
 
 import functools
 import os
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from dataservice import arguments
+from dataservice.dataset.primitives.addresses import Positions
 from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.steps import files as steps
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.dataset.steps.index import divide_up
 from dataservice.dataset.steps.step import Step
 from dataservice.errors import DataLoss
+from dataservice.redaction import without_signature
 from dataservice.sources import extras, storage
 from dataservice.sources.cache import host_cache
 from dataservice.sources.cache.fetch_threads import Task
 from dataservice.sources.files import Files, distinct_names, listing
+from dataservice.sources.former_listing import ListedAs
 from dataservice.sources.paths import list_files
+from dataservice.sources.source_file import File
 from dataservice.sources.tables import arrow, arrow_types
 from dataservice.sources.tables.arrow_types import pa
 from dataservice.sources.tables.parquet_catalog import Catalog
@@ -58,7 +63,36 @@ def source(
         reader.misread_listing = None if has_new_options else digest
         details = [catalog.layout.schema.names, catalog.decoder.description(0), catalog.layout.fills.description]
         digest = listing(files, names, batch_size, details)
+    catalog.files.listed_as = _ParquetListedAs(catalog, batch_size, os.fsdecode(first_path), names, fill_null)
     return steps.streamed(_NAME, reader, len(files), digest, reader.size, batch_size or 1)
+
+
+class _ParquetListedAs(ListedAs):
+    """All files together decide the columns and their forms, so an added file may change the rows of the others."""
+
+    def __init__(
+        self, catalog: Catalog, batch_size: int | None, given_path: str, columns: list[str] | None, fill_null: Any
+    ) -> None:
+        super().__init__(columns, batch_size)
+        self._row_filter = catalog.decoder.row_filter
+        self._descriptions = [sys.intern(catalog.decoder.description(number)) for number in range(len(catalog.files))]
+        self._layout = catalog.layout
+        self._given_path = without_signature(given_path)
+        self._columns = columns
+        self._fill_null = fill_null
+
+    def listings(self, files: Sequence[File], kept: list[int]) -> Iterator[str]:
+        former = [files[number] for number in kept]
+        details = [self._layout.schema.names, self._descriptions[kept[0]], self._layout.fills.description]
+        if self._row_filter is None and self._fill_null is None:
+            yield listing(former, *self.options)
+        yield listing(former, *self.options, details)
+
+    def reads_alike(self, files: Files, kept: list[int]) -> bool:
+        former = [files[number] for number in kept]
+        options = files.storage_options
+        catalog = Catalog(former, self._given_path, self._columns, self._row_filter, self._fill_null, options)
+        return catalog.layout.gives_same_as(self._layout)
 
 
 class RowGroups:
@@ -91,6 +125,10 @@ class RowGroups:
 
     def path_of(self, shard: int) -> str:
         return self._files[self._groups[shard, 0]].name
+
+    @property
+    def file_of_parts(self) -> Positions:
+        return self._groups[:, 0]
 
     def records_before(self, shard: int) -> int | None:
         """In the shard's file. None if only reading would show how many rows pass the filter."""

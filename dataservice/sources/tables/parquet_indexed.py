@@ -47,6 +47,11 @@ class IndexedRows(ShardedTable):
             "from_parquet", layout, decoder.files.files, np.stack([files, counts, sizes], axis=1)[has_rows]
         )
 
+    @property
+    def file_of_parts(self) -> Positions:
+        files: Positions = self._groups[:, 0]
+        return files
+
     def key_of(self, shard: int) -> str:
         number, group = self._groups[shard].tolist()
         return f"{group} {self._decoder.description(number)}"
@@ -97,6 +102,10 @@ class IndexedBatches(Planned):
         if stop > sum(map(len, decoded.pieces)):
             return Failure(DataLoss(decoded.damage), "")
         return self._rows.layout.columns(self._rows.in_layout(decoded.pieces[0].slice(start, stop - start)))
+
+    @property
+    def file_of_parts(self) -> Positions:
+        return self._rows.file_of_parts
 
     def path_of(self, position: int) -> str:
         return self._rows.path_of(self._rows.edges[self.edges.searchsorted(position, "right") - 1])

@@ -148,6 +148,10 @@ class Layout:
         self.ragged = {path for path in around_uneven if is_list(kinds[path])}
         """The lists that cannot be stacked, and so come as values and offsets."""
 
+    def gives_same_as(self, other: "Layout") -> bool:
+        """For two layouts with the same `fill_null`."""
+        return bool(self.schema == other.schema) and self.masked == other.masked and self.ragged == other.ragged
+
     def arrays(self, batch: Any) -> dict[str, Any]:
         """The columns, with their nulls filled."""
         columns = zip(self.schema.names, batch.columns, strict=True)
