@@ -396,7 +396,7 @@ class Job:
 
     def _hand_back_all(self, member: Member) -> None:
         for claims in list(self.undelivered):
-            member.hand_back(claims.release())
+            member.hand_back(claims.release(self._cancellation) if self._is_cancelled else claims.release())
         if member.handed_back and not self.client.id and not self._is_cancelled:
             with contextlib.suppress(DataServiceError):  # the dispatcher has restarted, and may be back by now
                 self._create(_CLOSE_SECONDS)
@@ -408,12 +408,16 @@ class Job:
                 self._channel.address,
             )
 
+    @property
+    def _cancellation(self) -> str:
+        return f"the job was cancelled on the dispatcher at {self._channel.address}"
+
     def _hear(self, answer: pb.GetTasksResponse) -> None:
         if answer.cancelled:
             self._closing = True
             self.client.id = 0
             self._is_cancelled = True
-            raise Cancelled(f"the job was cancelled on the dispatcher at {self._channel.address}")
+            raise Cancelled(self._cancellation)
         self.links.timeout = answer.timeout_seconds
         self.client.may_merge = answer.may_merge
         self.links.note_incarnation(answer.incarnation)

@@ -388,7 +388,7 @@ NAMES = ("b.txt", "a/c.txt", "a/d e.txt", "a-b.txt", ".d.txt", "_e/f.txt", "g.md
 
 @pytest.mark.parametrize("pattern", ["", "/", "/*.txt", "/*", "/{a,b.txt}", "/a/**", "/*/c.txt"])
 def test_a_remote_folder_is_listed_as_a_local_one(store, write, tmp_path, pattern):
-    in_memory = f"memory://{os.getpid()}"
+    in_memory = f"memory://listed-{os.getpid()}"
     for name in NAMES:
         write(name, f"set/{name}")
         store.put(f"set/{name}", name.encode())

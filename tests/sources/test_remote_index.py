@@ -122,7 +122,8 @@ def test_shards_are_fetched_about_once_an_epoch_with_a_small_cache(store, monkey
         assert keys(dataset.with_options(epoch=epoch)) == keys(
             source(store.folder).shuffle(shards=1).with_options(epoch=epoch)
         )
-        assert 0.6 * store.size < store.take_bytes_sent() < 1.1 * store.size
+        least = 0.6 if suffix == "tar" else 0  # a process may also hold unpacked shards in its memory
+        assert least * store.size <= store.take_bytes_sent() < 1.1 * store.size
 
 
 def test_a_whole_shuffle_of_more_than_the_cache_holds_fetches_only_its_records(store, monkeypatch):

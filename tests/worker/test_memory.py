@@ -66,7 +66,8 @@ def test_the_pool_grows_while_batches_are_kept_and_shrinks_afterwards(service):
         kept = list(loader)
         assert shared_bytes(service.worker.pid) >= 200 * MEGABYTE
         del kept[1:]
-        wait_until(lambda: shared_bytes(service.worker.pid) < 20 * MEGABYTE)  # with the next epoch's start
+        # The kept batch's frame and the next epoch's start remain, in up to 8 frames of 8 MB.
+        wait_until(lambda: shared_bytes(service.worker.pid) <= 64 * MEGABYTE)
     assert (kept[0]["x"] == [[0], [1]]).all()
 
 

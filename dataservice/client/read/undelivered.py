@@ -38,6 +38,7 @@ class UndeliveredClaims:
         self._request: pb.Unread | None = None
         self._split_counts: dict[int, int] = {}
         self.is_released = False
+        self._reason = ""
         self._released_at = 0
         """How many elements had been delivered then."""
         self._lock = threading.Lock()
@@ -46,14 +47,14 @@ class UndeliveredClaims:
         """A request is under way. The dispatcher may grant it although its answer never comes."""
         with self._lock:
             if self.is_released:
-                raise Cancelled("the loader was closed")
+                raise Cancelled(self._reason)
             self._request = pb.Unread(epoch=epoch_key, of_request=sequence, cursor=cursor)
 
     def check_delivery(self) -> None:
         """Once `is_released`, for an element that the loop has just counted. Raises if it was handed back."""
         with self._lock:
             if self._delivered() > self._released_at:
-                raise Cancelled("the loader was closed")
+                raise Cancelled(self._reason)
 
     def answered(self, claim: pb.Unread | None) -> None:
         with self._lock:
@@ -76,11 +77,12 @@ class UndeliveredClaims:
         while self._given and self._given[0].start <= delivered and self._claims[0] is not self._given[0].claim:
             self._claims.popleft()
 
-    def release(self) -> list[pb.Unread]:
-        """All that the loop has not received. Later calls give nothing."""
+    def release(self, reason: str = "the loader was closed") -> list[pb.Unread]:
+        """All that the loop has not received. Later calls give nothing. A loop that reads on is told the `reason`."""
         with self._lock:
             if self.is_released:
                 return []
+            self._reason = reason
             self.is_released = True
             self._released_at = self._delivered()
             self._forget_delivered(self._released_at)
