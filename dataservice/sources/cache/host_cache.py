@@ -45,7 +45,7 @@ _USAGE_LOCK = 0
 _NUMBER = struct.Struct("<q")
 _MAGIC = struct.pack("<8sI", b"DSCACHE\0", VERSION)
 _OWN_FOLDER = re.compile(r"[0-9a-f]{2}")
-_OWN_FILE = re.compile(r"[0-9a-f]{32}(\.draft)?")
+_OWN_FILE = re.compile(r"[0-9a-f]{32}(-(?P<reserved>[0-9]+)\.draft)?")
 _ABANDONED_SECONDS = 600
 _FAILING_SECONDS = 60.0
 
@@ -175,13 +175,12 @@ class HostCache:
     def store(self, entry: Entry, contents: bytes | memoryview) -> bool:
         """Returns whether the entry is now in the cache."""
         try:
-            if not self._reserve(_on_disk(pages.contents_offset(len(contents)) + len(contents))):
-                return False
             path = os.fsdecode(entry.path)
-            if not os.path.isdir(os.path.dirname(path)):
-                _make_private(self.folder)  # the user may have deleted it
-                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            with atomic_file.writing(path, mode=0o600) as file:
+            size = _on_disk(pages.contents_offset(len(contents)) + len(contents))
+            draft = self._reserve(os.path.dirname(path), size)
+            if draft is None:
+                return False
+            with atomic_file.writing(path, mode=0o600, draft=draft) as file:
                 file.write(entry.prefix + _NUMBER.pack(len(contents)) + pages.checksums(contents))
                 file.write(contents)
         except FileNotFoundError:  # the user is deleting the folder
@@ -192,21 +191,27 @@ class HostCache:
             return False
         return self.renew(entry)
 
-    def _reserve(self, size: int) -> bool:
+    def _reserve(self, folder: str, size: int) -> str | None:
+        """Counts these bytes, and makes an empty draft whose name tells them to any later count. None without room."""
         limit = self.limit
         if size > limit:
             self._raise_if_full()
-            return False
+            return None
+        if not os.path.isdir(folder):
+            _make_private(self.folder)  # the user may have deleted it
+            os.makedirs(folder, 0o700, exist_ok=True)
         with self.locks.holding(_USAGE_LOCK, PATIENCE_SECONDS) as is_held:
             if not is_held:
-                return False
+                return None
             used = self.used_bytes
             if not used or used + size > limit:  # a count of 0 may be that of a lost file
                 used = self._trim(min(int(_KEPT_BY_TRIM * limit), limit - size))
             if used + size > limit:
-                return False
+                return None
+            draft = os.path.join(folder, f"{os.urandom(16).hex()}-{size}{atomic_file.DRAFT_SUFFIX}")
+            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600))
             self._set_usage(used + size)
-        return True
+        return draft
 
     def _raise_if_full(self) -> None:
         if self._usage is not None:
@@ -236,11 +241,16 @@ class HostCache:
         """The entries and drafts. Any other file in the folder is left alone."""
         folders = os.listdir(self.folder) if self._usage is not None and os.path.isdir(self.folder) else []
         for folder in filter(_OWN_FOLDER.fullmatch, folders):
-            for name in filter(_OWN_FILE.fullmatch, os.listdir(os.path.join(self.folder, folder))):
-                path = os.path.join(self.folder, folder, name)
-                with contextlib.suppress(FileNotFoundError):
+            for name in filter(None, map(_OWN_FILE.fullmatch, os.listdir(os.path.join(self.folder, folder)))):
+                path = os.path.join(self.folder, folder, name[0])
+                reserved = int(name["reserved"] or 0)
+                try:
                     status = os.lstat(path)
-                    yield Stored(status.st_mtime_ns, _on_disk(status.st_size), path)
+                except FileNotFoundError:
+                    if reserved:  # the draft has just become an entry, which this listing lacks
+                        yield Stored(time.time_ns(), reserved, path)
+                else:
+                    yield Stored(status.st_mtime_ns, reserved or _on_disk(status.st_size), path)
 
     def clear(self) -> None:
         """Running programs go on, and fetch again what they need."""
