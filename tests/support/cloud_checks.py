@@ -64,8 +64,10 @@ def test_a_read_is_one_request_and_never_gives_another_version(store, data):
     assert file.file.version
     file.fetch(0, 5)
     store.take_requests()
-    assert file.fetch(10, 20) == (10, DATA[10:20])
-    assert len(store.take_requests()) == 1
+    for _ in range(10):
+        assert file.fetch(10, 20) == (10, DATA[10:20])
+    # gcsfs asks two questions at once about a file, and the one that it no longer waits for may arrive late.
+    assert 10 <= len(store.take_requests()) <= 12
     if data is None:
         del store.objects["set/a"]
     else:
