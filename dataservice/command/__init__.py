@@ -25,6 +25,7 @@ _COMMANDS = {
     "snapshot": ("command.snapshot:main", "fill a dataset's snapshots on workers"),
     "index": ("command.index:main", "index files on workers, for all machines"),
     "cache": ("command.cache:main", "show or empty this machine's cache of data"),
+    "doctor": ("command.doctor:main", "print what a bug report needs, and what makes this machine slow"),
 }
 _TRACEBACK_VARIABLE = "DATASERVICE_TRACEBACK"
 _SIGNALLED = 128

@@ -50,7 +50,7 @@ def decodes_regions() -> bool:
 
 
 @functools.cache
-def _uses_own_huffman() -> bool:
+def uses_own_huffman() -> bool:
     """Our Huffman decoder takes the place of a function that the library does not promise to keep."""
     from PIL import _imaging
 
@@ -94,7 +94,7 @@ class JpegFile:
             return self._stored_region_by_pillow(box, reduction, keeps_channels)
         is_cmyk = self.components == 4
         channels = self.components if keeps_channels or is_cmyk else 3
-        pixels = jpeg.decode_region(self.data, *box, channels, reduction, _uses_own_huffman())
+        pixels = jpeg.decode_region(self.data, *box, channels, reduction, uses_own_huffman())
         if not is_cmyk:
             return pixels
         from PIL import Image

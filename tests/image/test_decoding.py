@@ -23,7 +23,7 @@ def decoder(request, monkeypatch):
     if request.param == "Pillow alone":
         monkeypatch.setattr(jpeg_file, "decodes_regions", lambda: False)
     elif request.param != "own Huffman decoder":
-        monkeypatch.setattr(jpeg_file, "_uses_own_huffman", lambda: False)
+        monkeypatch.setattr(jpeg_file, "uses_own_huffman", lambda: False)
 
 
 def assert_regions_are_pillows(data, rng, count=6):
@@ -42,7 +42,7 @@ def scan_start(data):
 
 def test_the_installed_pillow_gives_the_fast_path():
     assert jpeg_file.decodes_regions()
-    assert jpeg_file._uses_own_huffman()
+    assert jpeg_file.uses_own_huffman()
 
 
 @pytest.mark.parametrize("progressive", [False, True])

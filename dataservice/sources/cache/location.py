@@ -18,13 +18,13 @@ def root() -> str:
 
 def data_folder() -> str:
     """On a cluster, the home folder is often on a file server. The default is then a local folder."""
-    if os.environ.get("DATASERVICE_CACHE") or not _is_on_network(root()):
+    if os.environ.get("DATASERVICE_CACHE") or not is_on_network(root()):
         return os.path.join(root(), "data")
     return os.path.join(tempfile.gettempdir(), f"dataservice-cache-{os.getuid()}")
 
 
 @functools.cache
-def _is_on_network(path: str) -> bool:
+def is_on_network(path: str) -> bool:
     real = os.path.realpath(path) + "/"
     with open("/proc/self/mounts", errors="surrogateescape") as mounts:
         kinds = {fields[1].rstrip("/") + "/": fields[2] for fields in map(str.split, mounts)}
