@@ -55,7 +55,7 @@ def test_a_peer_that_is_slow_to_start_runs_again_only_if_it_is_close_or_was_name
 
 
 def test_the_page_gets_the_latest_figures_of_each_workload_and_the_losses(compare, tmp_path):
-    page = Path(shutil.copy(ROOT / "docs" / "comparison.md", tmp_path))
+    page = Path(shutil.copy(ROOT / "docs" / "measurements" / "comparison.md", tmp_path))
     records = {
         "old": record_of("rows", limit=7, grain=7777, dataservice=7),
         "tiny": record_of("tiny", spdl=500, dataservice=400),

@@ -1,9 +1,10 @@
-"""Runs dataservice beside other loaders, and prints the results as Markdown. docs/comparison.md has the method.
+"""Runs dataservice beside other loaders, and prints the results as Markdown.
+
+docs/measurements/comparison.md has the method, and the command that fills its tables.
 
 pip install -e '.[bench]' && apt-get install dataset-fashion-mnist fortunes iproute2 python3-doc
 python -m benchmarks.compare --json results.json
 python -m benchmarks.compare --workloads bulk,jpeg --loaders limit,dataloader,dataservice --rounds 5
-python -m benchmarks.compare --from-json results.json --chart docs/images/comparison.svg --page docs/comparison.md
 
 Each run is a fresh process. The exit status is 1 if one failed.
 """
