@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dataservice import arguments
 from dataservice.client.connector import Connector
@@ -33,6 +33,7 @@ from dataservice.dataset.snapshot.by_shard import SnapshotShards
 from dataservice.dataset.state import steering
 from dataservice.dataset.state.resume import Place, place_of, state_of
 from dataservice.dataset.state.samples import Sample, named, records_of
+from dataservice.element_types import T
 from dataservice.errors import Cancelled, FailedPrecondition, InvalidArgument
 from dataservice.integrations import lightning_hook
 from dataservice.integrations.world import current_world
@@ -44,6 +45,7 @@ PEEK_ROUNDS = 10
 _MAX_CLAIMED_EPOCH = 1 << 40
 
 Value = TypeVar("Value")
+Same = TypeVar("Same", bound="Loader")
 
 _iterators: "weakref.WeakSet[Generator[Any, None, None]]" = weakref.WeakSet()
 
@@ -61,8 +63,43 @@ def _close(prefetcher: Prefetcher, connector: Connector) -> None:
     connector.close()
 
 
-class Loader(lightning_hook.ResumedByLightning):
-    """Made by `Dataset.distribute` and `from_dataset_id`. Each iterator runs the next epoch."""
+class Loader(lightning_hook.ResumedByLightning, Generic[T]):
+    """Gives a training loop the elements of a dataset, of type `T`, one epoch after another.
+
+    `Dataset.distribute` and `from_dataset_id` make loaders.
+
+    | Expression | Result |
+    |---|---|
+    | `for batch in loader` | Runs the next epoch. Each loop has a new shuffle and new random draws. |
+    | `len(loader)` | The number of steps that this rank takes in a whole epoch. |
+    | `with loader` | Closes the loader at the end of the block. |
+    | `print(loader)` | Shows the length, the steps and the fields of the first batch. It computes nothing. |
+
+    An epoch begins at the iterator's first `next()`. Leaving a loop early drops the rest of that epoch, and the next
+    loop gets a whole new epoch. To go on in mid-epoch, use `state_dict` and `load_state_dict`. Near the end of an
+    epoch, the workers already start on the next epoch.
+
+    `len()` raises `TypeError` if the dataset has no length, under `"parallel_epochs"`, and with a `job_name` alone. A
+    loader has no indices, but `replay` computes the batch of any step. A loader cannot be pickled, or used in a forked
+    child.
+
+    A batch belongs to the caller. It is writable, and stays valid for as long as it is referenced, also after
+    `close()`.
+
+    An exception in your code reaches the loop at its element's place, after the batches before it, and ends the epoch.
+    The exception keeps its type and attributes. Its message or a note names the step and the sample, and its
+    `__cause__` holds the worker's traceback. The loader recovers from lost workers and connections by itself. The
+    service's own errors are in `dataservice.errors`.
+
+    Examples:
+        >>> with Dataset.range(6).shuffle().batch(3).distribute(executors=1) as loader:
+        ...     print(len(loader), "steps")
+        ...     for epoch in range(2):
+        ...         print([batch.tolist() for batch in loader])
+        2 steps
+        [[1, 5, 3], [0, 2, 4]]
+        [[3, 5, 0], [4, 1, 2]]
+    """
 
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
@@ -133,7 +170,20 @@ class Loader(lightning_hook.ResumedByLightning):
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next iterator will run. After a resume, it may wait for the first batch to know."""
+        """The epoch that the next iterator will run.
+
+        After `load_state_dict`, reading this property may wait for one batch, to learn whether the saved epoch had
+        ended.
+
+        Examples:
+            >>> loader = Dataset.range(4).distribute(executors=0)
+            >>> loader.epoch
+            0
+            >>> list(loader)
+            [0, 1, 2, 3]
+            >>> loader.epoch
+            1
+        """
         if self._restored is not None and self._restored.position and not self._epoch_was_set:
             self._pass_finished_epoch(self._restored)
         if self._epoch is not None:
@@ -160,13 +210,58 @@ class Loader(lightning_hook.ResumedByLightning):
             self._run = None
 
     def set_epoch(self, n: int) -> None:
-        """Makes the next iterator run epoch `n`. A position that was restored in that epoch stays."""
+        """Makes the next iterator run epoch `n`.
+
+        A loader counts its epochs by itself, so a plain training loop need not call this method. Among ranks, call it
+        on every rank after only some of them have peeked at a batch.
+
+        A position that was restored within epoch `n` is kept. If the restored state was saved after the last batch of
+        epoch `n`, the next iterator is empty, so that nothing is repeated.
+
+        Examples:
+            >>> numbers = Dataset.range(100).shuffle()
+            >>> loader = numbers.distribute(executors=0)
+            >>> loader.set_epoch(5)
+            >>> list(loader) == list(numbers.with_options(epoch=5))
+            True
+
+        Args:
+            n: The epoch, counted from 0.
+        """
         highest = _MAX_CLAIMED_EPOCH if self._options.claiming else arguments.MAX_COUNT
         self._epoch = arguments.integer("the epoch", n, 0, highest)
         self._epoch_was_set = True
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
-        """The position after the latest batch that the loop has received, or `unconsumed` batches before that."""
+        """Returns the position after the latest batch that the loop has received, for a checkpoint.
+
+        Prefetched batches do not count. The call never waits for a batch, and another thread or a signal handler may
+        make it. With several iterators open, the position is that of the iterator which the loop used last. A peek such
+        as `next(iter(loader))` within a loop does not change the position.
+
+        Examples:
+            >>> batches = Dataset.range(6).batch(2)
+            >>> loader = batches.distribute(executors=0)
+            >>> next(iter(loader))
+            array([0, 1])
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["position"]
+            (0, 1)
+
+        Args:
+            unconsumed: The number of batches to step back over, for a loop that holds batches which it has not trained
+                on. It is at most 1,024. It reaches back to the start of the previous epoch, but not past a resume or a
+                call of `skip`, `exclude` or `set_weights`.
+
+        Returns:
+            A small, flat dict of numbers and strings, which JSON and `torch.save` can store. It is the same on every
+                rank after the same step. docs/formats/stored.md describes its keys.
+
+        Raises:
+            FailedPrecondition: The batches come in no fixed order, as with `ordered=False`, `"parallel_epochs"` or a
+                `job_name` alone.
+            InvalidArgument: `unconsumed` reaches back too far.
+        """
         self._check_ordered()
         steps = arguments.integer("unconsumed", unconsumed, 0, MAX_UNCONSUMED)
         run = self._run
@@ -188,7 +283,34 @@ class Loader(lightning_hook.ResumedByLightning):
         return state_of(self._plan_in_state(), place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iterator go on from a position that `state_dict` gave, in any process and on any rank."""
+        """Makes the next iterator go on from a saved position, with the same batches as the saved run.
+
+        The state may come from another process or cluster, with other numbers of workers and ranks. A state from
+        mid-epoch runs the rest of that epoch, and `len()` still counts a whole epoch. A state from after an epoch's
+        last batch runs the next epoch. The state's exclusions and weights replace this loader's.
+
+        The pipeline must have the same steps, seed and sources. The size of the final batch and the weights or members
+        of a named `mix` may differ, and a source may have gained files. docs/details/resume.md has the rules.
+
+        Examples:
+            >>> batches = Dataset.range(6).batch(2)
+            >>> loader = batches.distribute(executors=0)
+            >>> next(iter(loader))
+            array([0, 1])
+            >>> resumed = batches.distribute(executors=0)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [array([2, 3]), array([4, 5])]
+
+        Args:
+            state: What `state_dict` has returned, on any rank.
+
+        Raises:
+            FailedPrecondition: The state comes from another pipeline or a later release, or the batches come in no
+                fixed order. The message names the difference. The first `next()` raises this error if a partly used
+                split no longer keeps the same samples.
+            InvalidArgument: The state was edited or damaged.
+        """
         self._check_ordered()
         place = place_of(state, self._plan_in_state(), self._connector.settings.in_rounds)
         self._restore(place)
@@ -196,66 +318,138 @@ class Loader(lightning_hook.ResumedByLightning):
         self._legs.forget_unless_leading_to(place)
 
     def get_state(self) -> dict[str, Any]:
-        """`state_dict()`, under the name that JAX's loaders give it."""
+        """Returns `state_dict()`, under the name that JAX's loaders use.
+
+        Examples:
+            >>> loader = Dataset.range(6).distribute(executors=0)
+            >>> loader.get_state() == loader.state_dict()
+            True
+
+        Returns:
+            The position after the latest batch that the loop has received.
+
+        Raises:
+            FailedPrecondition: The batches come in no fixed order.
+        """
         return self.state_dict()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Calls `load_state_dict(state)`, under the name that JAX's loaders use.
+
+        Examples:
+            >>> loader = Dataset.range(3).distribute(executors=0)
+            >>> next(iter(loader))
+            0
+            >>> resumed = Dataset.range(3).distribute(executors=0)
+            >>> resumed.set_state(loader.get_state())
+            >>> list(resumed)
+            [1, 2]
+
+        Args:
+            state: What `get_state` or `state_dict` has returned.
+
+        Raises:
+            FailedPrecondition: The state does not fit this loader, as for `load_state_dict`.
+            InvalidArgument: The state was edited or damaged.
+        """
         self.load_state_dict(state)
 
     # Lineage and steering
 
     @property
     def next_step(self) -> int:
-        """The step that the loop gets next. Steps count from 0 in each epoch, also across a resume or a `skip`."""
+        """The number of the step that the loop gets next.
+
+        A step is one `next()` of this rank. Steps count from 0 in each epoch, and keep their numbers across a resume or
+        a `skip`. After a resume on another number of ranks, steps count as if the whole epoch had had that number.
+
+        Examples:
+            >>> loader = Dataset.from_sequence("abcd").distribute(executors=0)
+            >>> loader.skip(2)
+            >>> list(enumerate(loader, loader.next_step))
+            [(2, 'c'), (3, 'd')]
+
+        Raises:
+            FailedPrecondition: The batches come in no fixed order.
+        """
         self._check_ordered()
         return self._place_to_steer()[0].position // self._options.share.consumers
 
     def samples(self, step: int, *, epoch: int | None = None) -> list[Sample]:
-        """The source records in this rank's batch of a past or coming step. The running loop is not affected.
+        """Names the source records in this rank's batch of a past or coming step.
 
-        Example:
+        The call runs in this process, and does not affect the running loop. An indexed pipeline runs no user code for
+        it. Any other pipeline computes some splits again, as docs/details/steering.md lists.
+
+        Examples:
             >>> loader = Dataset.range(10).filter(lambda x: x % 2).batch(2).distribute(executors=0)
             >>> [sample.index for sample in loader.samples(1)]
             [5, 7]
 
         Args:
             step: One `next()` of this rank, counted from 0 in its epoch.
-            epoch: By default, the epoch that the loop is in or has just left.
+            epoch: The step's epoch. The default is the epoch that the loop is in, or has just left.
 
         Returns:
-            Each record once, in the batch's order, with its `source`, `index`, `file` and `offset`.
+            A `Sample` for each record, in the batch's order and without repeats. A sample has the record's `source`,
+                `index`, `shard`, `file` and `offset`.
+
+        Raises:
+            InvalidArgument: The epoch has no such step, or the run was steered after that step and before a resume.
+            FailedPrecondition: The batches come in no fixed order, or the loader is a `DataLoader` or comes from
+                `from_dataset_id`.
         """
         plan, replayed = self._replay(step, epoch, with_element=False)
         return named(plan, replayed.records)
 
-    def replay(self, step: int, *, epoch: int | None = None) -> Any:
-        """This rank's batch of a past or coming step, bit for bit. It is computed in this process.
+    def replay(self, step: int, *, epoch: int | None = None) -> T:
+        """Computes this rank's batch of a past or coming step again, bit for bit.
 
-        Example:
+        The call runs in this process, and does not affect the running loop. An indexed pipeline computes one split for
+        it. Any other pipeline may compute more, as docs/details/steering.md lists.
+
+        Examples:
             >>> Dataset.range(10).batch(2).distribute(executors=0).replay(3)
             array([6, 7])
 
         Args:
             step: One `next()` of this rank, counted from 0 in its epoch.
-            epoch: By default, the epoch that the loop is in or has just left.
+            epoch: The step's epoch. The default is the epoch that the loop is in, or has just left.
+
+        Returns:
+            The batch, in the loader's `framework` and on its `device`.
+
+        Raises:
+            InvalidArgument: The epoch has no such step, or the run was steered after that step and before a resume.
+            FailedPrecondition: The batches come in no fixed order, or the loader is a `DataLoader` or comes from
+                `from_dataset_id`.
         """
         element = self._replay(step, epoch, with_element=True)[1].element
         converter = self._connector.settings.converter
         if self._run is None:
             converter.begin()
-        return converter.maker()([element], 0)
+        batch: T = converter.maker()([element], 0)
+        return batch
 
     def skip(self, steps: int) -> None:
-        """Leaves out the next steps of this epoch. Call it on every rank, at the same step.
+        """Leaves out the next steps of this epoch.
 
-        Example:
+        Call this method on every rank, at the same step. It also works within a running loop, and saved states include
+        the skip. After a `break` and a `skip`, the next iterator goes on in the same epoch. An indexed pipeline jumps
+        at once. The workers compute any other pipeline up to the new position before the call returns.
+
+        Examples:
             >>> loader = Dataset.range(10).batch(2).distribute(executors=0)
             >>> loader.skip(3)
             >>> next(iter(loader))
             array([6, 7])
 
         Args:
-            steps: How many. If the epoch has fewer left, it raises InvalidArgument and skips nothing.
+            steps: How many steps to leave out.
+
+        Raises:
+            InvalidArgument: The epoch has fewer steps left. Nothing is skipped then.
+            FailedPrecondition: The batches come in no fixed order, or the loader is a `DataLoader`.
         """
         steps = arguments.integer("steps", steps)
         self._check_steerable("skip")
@@ -273,19 +467,34 @@ class Loader(lightning_hook.ResumedByLightning):
         else:
             in_loop.successor = place
 
-    def exclude(self, samples_or_files: "Sample | str | os.PathLike[str] | Iterable[Any]") -> None:
-        """Leaves records out of all batches from the next one on, in this epoch and later ones.
+    def exclude(
+        self, samples_or_files: Sample | str | os.PathLike[str] | Iterable[Sample | str | os.PathLike[str]]
+    ) -> None:
+        """Leaves records or files out of all batches from the next batch on, in this epoch and in later epochs.
 
-        Call it on every rank, at the same step and with the same records. Saved states keep the exclusion.
+        Call this method on every rank, at the same step and with the same records. The ranks do not tell each other, so
+        gather the samples first. Saved states keep the exclusion. A call that raises changes nothing.
 
-        Example:
+        No other record is lost or repeated, and batches stay full. A pair of `zip` or a `window` is left out if any of
+        its records is. Random draws may differ from those of a run without the exclusion. `len()` still counts the
+        excluded records, and an excluded file must stay where it is. docs/details/steering.md has the details.
+
+        Examples:
             >>> loader = Dataset.range(6).batch(2).distribute(executors=0)
             >>> loader.exclude(loader.samples(0)[1])
             >>> [batch.tolist() for batch in loader]
             [[0, 2], [3, 4], [5]]
 
         Args:
-            samples_or_files: What `samples` has returned, or paths of whole files. One, or a list of either kind.
+            samples_or_files: A `Sample` that `samples` has returned, the path of a whole file, or a list of both kinds.
+                A loader can exclude at most 10,000 separate records or files. Use `filter` for more.
+
+        Raises:
+            NotFound: The pipeline reads no such file, or has no such source.
+            InvalidArgument: A sample is no record of its source, or comes from a run with another list of files.
+            FailedPrecondition: The record cannot leave the pipeline at this point, as when a step other than a map
+                follows its `batch`. Or the batches come in no fixed order, or the loader is a `DataLoader` or comes
+                from `from_dataset_id`.
         """
         self._check_steerable("exclude", needs_code=True)
         plan = self._plan()
@@ -303,19 +512,29 @@ class Loader(lightning_hook.ResumedByLightning):
         self._steer(place, run)
 
     def set_weights(self, weights: weighting.Weights) -> None:
-        """Gives a `mix` of a dict new weights, for the rest of this epoch and for later ones.
+        """Gives a `Dataset.mix` of a dict new weights, for the rest of this epoch and for later epochs.
 
-        Call it on every rank, at the same step and with the same weights. Saved states keep them.
+        Call this method on every rank, at the same step and with the same weights. Saved states keep the weights,
+        unless the resumed program builds the mix with other weights than before. A call that raises changes nothing.
 
-        Example:
+        The weights hold from the next batch on. But if a later `shuffle`, `filter`, `pack` or exclusion has used part
+        of a stretch of the mix, the new weights follow that stretch, and no weight can become 0 there.
+
+        Examples:
             >>> mixed = Dataset.mix({"low": Dataset.range(9), "high": Dataset.range(100, 109)})
             >>> loader = mixed.batch(4).distribute(executors=0)
             >>> loader.set_weights({"low": 3, "high": 1})
-            >>> next(iter(loader))
-            array([  0,   1,   2, 100])
+            >>> next(iter(loader)).tolist()
+            [0, 1, 2, 100]
 
         Args:
-            weights: One for each member, by name or in order. A member with the weight 0 pauses.
+            weights: One number for each member of the mix, by name or in order. A member with the weight 0 pauses, and
+                later goes on where it was.
+
+        Raises:
+            InvalidArgument: The weights do not name all members of exactly one mix, or are all 0.
+            FailedPrecondition: The pipeline has no mix of a dict, the mix has a `schedule`, the batches come in no
+                fixed order, or the loader is a `DataLoader`.
         """
         self._check_steerable("set_weights")
         plan = self._plan()
@@ -385,6 +604,7 @@ class Loader(lightning_hook.ResumedByLightning):
         return replay_step(plan, leg, step, reached, with_element)
 
     def __len__(self) -> int:
+        """The number of steps that this rank takes in a whole epoch. Raises TypeError if that is not known."""
         lightning_hook.install()
         if self._options.claiming:
             raise TypeError("with a job_name alone, a client's share of an epoch depends on how fast the others read")
@@ -398,7 +618,8 @@ class Loader(lightning_hook.ResumedByLightning):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T]:
+        """An iterator that runs the next epoch, from its first `next()` on."""
         self._check_usable()
         return self._start_epoch()
 
@@ -408,7 +629,42 @@ class Loader(lightning_hook.ResumedByLightning):
         return iterator
 
     def stats(self) -> dict[str, Any]:
-        """Where the time has gone since the loader began, with a "verdict". docs/tuning.md lists the keys."""
+        """Reports where the time has gone, and what limits the loop's speed.
+
+        The figures cover the loader's whole life, and are still available after `close()`. The workers' figures are up
+        to 1 s old, or 1 s for each 100 workers, so read for some seconds first. In a shared job, they cover the work
+        for all its loaders since this loader joined. After the dispatcher was away or the program was suspended,
+        `verdict`, `bottleneck`, `step_seconds`, `workers_needed` and `executors_needed` cover only the time since then.
+
+        | Key | Meaning |
+        |---|---|
+        | `verdict` | A few sentences on what limits the speed, and what to do. |
+        | `bottleneck` | The name of that limit, or None if too little has been measured. |
+        | `seconds` | The time within epochs, without the wait for the very first element. |
+        | `startup_seconds` | The wait for the very first element. |
+        | `wait_share` | The share of `seconds` in which the loop waited for an element. |
+        | `elements` | How many elements the loop has received. After `batch`, these are batches. |
+        | `bytes` | The size of the data received from workers. |
+        | `network_bytes` | The part of `bytes` that came over TCP or gRPC. |
+        | `step_seconds` | The executors' time by step, the costliest step first. |
+        | `workers`, `executors` | How many the job has at present. |
+        | `workers_needed`, `executors_needed` | How many would keep up with the loop, with 10% to spare. |
+        | `skipped` | How many elements `ignore_errors` has skipped in this epoch. |
+
+        `bottleneck` is `"trainer"`, `"workers"`, `"network"`, `"prefetch"`, `"dispatcher"`, or a step such as
+        `"map(decode)"`. docs/details/statistics.md explains each. In `step_seconds`, `"handing over"` is the time to
+        fetch inputs and write results, and steps that run in the training process are missing. The needed numbers are
+        None if they are not known, or if the loop does nothing but read.
+
+        Examples:
+            >>> with Dataset.range(100).batch(10).distribute(executors=0) as loader:
+            ...     batches = list(loader)
+            >>> loader.stats()["elements"]
+            10
+
+        Returns:
+            A dict with the keys above.
+        """
         job = self._job
         meter = self._meter
         if job is not None and not self._closed and (idle := meter.between_epochs_for) is not None:
@@ -421,13 +677,24 @@ class Loader(lightning_hook.ResumedByLightning):
         return stats.as_dict() | {"skipped": self._run.skips.total if self._run else 0}
 
     def close(self) -> None:
-        """Ends the job. Batches stay valid. An iterator, in any thread, raises Cancelled."""
+        """Ends the loader's job, and frees what the workers hold for it.
+
+        The end of a `with` block closes the loader too, and so does dropping the last reference to it. Batches stay
+        valid. An open iterator raises `Cancelled`, also if it waits in another thread. A second call does nothing.
+
+        Examples:
+            >>> loader = Dataset.range(4).distribute(executors=0)
+            >>> loader.close()
+            >>> list(loader)
+            Traceback (most recent call last):
+            dataservice.errors.Cancelled: the loader was closed
+        """
         self._closed = True
         if self._filler is not None:
             self._filler.close()
         self._finalizer()
 
-    def __enter__(self) -> "Loader":
+    def __enter__(self: Same) -> Same:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -18,7 +18,28 @@ _ATTEMPT_SECONDS = 5.0
 
 
 def register_dataset(service: Service, dataset: Dataset, *, timeout: float | None = None) -> str:
-    """Stores the dataset for as long as the dispatcher or its work directory lasts, and returns its id."""
+    """Stores a dataset on a service, so that any program can read it with `from_dataset_id`.
+
+    The dataset stays for as long as the dispatcher runs, or for as long as the dispatcher's work directory lasts.
+
+    Examples:
+        >>> with ds.LocalCluster(workers=1) as cluster:
+        ...     dataset_id = ds.register_dataset(cluster, Dataset.range(3).map(str))
+        ...     print(list(ds.from_dataset_id(cluster.address, dataset_id)))
+        ['0', '1', '2']
+
+    Args:
+        service: A dispatcher's `"host:port"`, a `LocalCluster` or a `ClusterResolver`.
+        dataset: The pipeline to store, with its code and its data in memory.
+        timeout: The seconds to wait for the dispatcher. By default the call keeps trying, and logs that it waits.
+
+    Returns:
+        The dataset's id.
+
+    Raises:
+        DeadlineExceeded: The dispatcher could not be reached within `timeout`.
+        Unauthenticated: The dispatcher refused this program's token or certificate.
+    """
     limit = arguments.seconds("timeout", timeout)
     began = time.monotonic()
     channel = Channel("Dispatcher", address_of_service(service, limit).address)

@@ -1,40 +1,54 @@
 """The methods of Dataset that read video."""
 
-from dataservice.dataset.source_methods import Source, SourceMethods
+from typing import Generic, cast
+
+from dataservice.dataset.base import DatasetBase, DatasetOfDicts
 from dataservice.dataset.steps.files import Paths, StorageOptions
 
 
-class MediaSources(SourceMethods):
-    """Each method imports its reader when it is called. See docs/video.md."""
+class MediaSources(DatasetBase, Generic[DatasetOfDicts]):
+    """Each method imports its reader when it is called. docs/formats/video.md describes the formats."""
 
     @classmethod
     def from_video_clips(
-        cls: type[Source],
+        cls,
         paths: Paths,
         frames: int,
         *,
         stride: int = 1,
         step: int | None = None,
         storage_options: StorageOptions = None,
-    ) -> Source:
-        """The clips of videos. Each is a dict of its "frames", its video's "path" and its first frame, "start".
+    ) -> DatasetOfDicts:
+        """Cuts videos into clips, and reads each clip as one element.
 
-        "frames" is a uint8 array of (frames, height, width, 3). The first use of a video reads it once to index it.
-        A rest that is shorter than a clip is left out. Needs av.
+        The dataset is indexed. The first use of a video reads it once, to index its frames. A rest that is shorter than
+        a clip is left out. So a video that is shorter than a clip gives no element, and a warning counts such videos.
+        This source needs PyAV, from the extra `video`.
 
-        Example:
-            crop = image.Compose([image.RandomResizedCrop(224), image.RandomHorizontalFlip()])
-            clips = Dataset.from_video_clips("train/*/*.mp4", 16, stride=4).shuffle()
-            batches = clips.random_map(lambda clip, rng: crop.apply_to_clip(clip["frames"], rng)).batch(8)
+        Examples:
+            >>> clips = Dataset.from_video_clips("twenty_frames.mp4", 4, stride=2)
+            >>> [(clip["start"], clip["frames"].shape) for clip in clips]
+            [(0, (4, 48, 64, 3)), (8, (4, 48, 64, 3))]
 
         Args:
-            paths: A file, a directory, a glob, a brace pattern, a URL or a list of those.
+            paths: A file, a directory, a glob, a brace pattern, a URL, or a list of those. The class `Dataset`
+                describes each form.
             frames: The number of frames in a clip.
-            stride: A clip takes every `stride`th frame of the video.
-            step: The number of the video's frames from one clip's start to the next. By default `frames * stride`,
-                so that clips do not overlap.
-            storage_options: Passed to the fsspec driver of a URL.
+            stride: The distance between the frames of a clip. With 2, a clip takes every second frame of the video.
+            step: The number of the video's frames from one clip's start to the next. The default is `frames * stride`,
+                which gives clips that do not overlap.
+            storage_options: Options for the fsspec driver of a URL, such as credentials. They travel to the workers,
+                and are never stored or shown. For a plain `http` or `https` URL they may hold `headers`.
+
+        Returns:
+            A dataset of dicts. `"frames"` holds RGB pixels, as a uint8 array of shape (frames, height, width, 3).
+                `"path"` is the video's path or URL. `"start"` is the index of the clip's first frame in the video.
+
+        Raises:
+            NotFound: A path or a glob matches no file.
+            DataLoss: During iteration, a clip's frames are damaged. A video that cannot be indexed is one element,
+                which raises its error in its turn. `ignore_errors` skips both.
         """
         from dataservice.video import clips
 
-        return cls._from_source(clips.source(paths, frames, stride, step, storage_options))
+        return cast(DatasetOfDicts, cls._from_source(clips.source(paths, frames, stride, step, storage_options)))
