@@ -19,7 +19,7 @@ from dataservice.errors import FailedPrecondition
 
 _OF_THE_WORKER = re.compile(
     "PATH|HOME|TMPDIR|TERM|PYTHONPATH|LD_LIBRARY_PATH|XDG_(CACHE|STATE)_HOME"
-    "|DATASERVICE_(CACHE|INSECURE|TOKEN_FILE|TLS_.*)|" + "|".join(linux.BINDING_VARIABLES)
+    "|DATASERVICE_(CACHE|CACHE_BYTES|INDEX|INSECURE|TOKEN_FILE|TLS_.*)|" + "|".join(linux.BINDING_VARIABLES)
 )
 """The variables that describe where a process runs. The worker's values are used, whatever the program had."""
 

@@ -327,6 +327,19 @@ def test_the_program_that_registered_a_dataset_returns_its_secrets(web, tmp_path
         assert read(cluster, dataset_id) == ["line 0train"]
 
 
+def test_a_later_program_may_have_other_settings_for_the_cache_and_the_index(tmp_path, monkeypatch):
+    names = ("DATASERVICE_CACHE_BYTES", "DATASERVICE_INDEX")
+    monkeypatch.setenv(names[0], "1GB")
+    monkeypatch.setenv(names[1], str(tmp_path / "indexes"))
+    with ds.LocalCluster(0, work_dir=tmp_path / "work") as cluster:
+        dataset_id = ds.register_dataset(cluster, ds.Dataset.from_sequence(names).map(lambda name: os.getenv(name)))
+    act_as_another_program(monkeypatch)
+    monkeypatch.setenv(names[0], "2GB")
+    monkeypatch.delenv(names[1])
+    with ds.LocalCluster(1, 1, tmp_path / "work") as cluster:
+        assert read(cluster, dataset_id) == ["2GB", None]
+
+
 def test_a_later_program_reads_a_dataset_unless_that_asks_for_a_variable_that_differs(tmp_path, monkeypatch):
     def with_fallback(name):
         with contextlib.suppress(Exception):
