@@ -10,6 +10,13 @@ from support.processes import run_python, write_script
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+FOLLOWED_BY_TEST_GUIDES = [
+    DOCS / "tutorial.md",
+    *(
+        DOCS / "guides" / f"{name}.md"
+        for name in ("bottleneck", "language-model", "loss-spike", "s3", "shared-service")
+    ),
+]
 
 
 def name_of(page):
@@ -34,7 +41,9 @@ def anchors_of(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=name_of)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_of(page) and page not in FOLLOWED_BY_TEST_GUIDES], ids=name_of
+)
 def test_a_pages_examples_run_without_a_warning(page, tmp_path):
     code = python_of(page)
     for package in set(imported_by(code)) - sys.stdlib_module_names:
