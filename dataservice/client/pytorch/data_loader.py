@@ -4,7 +4,8 @@ import inspect
 import multiprocessing
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 try:
     import torch
@@ -24,9 +25,17 @@ from dataservice.dataset.dataset import Dataset, plan_of
 from dataservice.errors import InvalidArgument
 from dataservice.integrations import lightning_hook, versions
 from dataservice.integrations.world import current_world
+from dataservice.loader_options import Compression, Framework, ModeName, Remainder, TargetWorkers, Transport
+from dataservice.rpc.modes import ProcessingMode
 
 _FIXED = frozenset({"batch_sampler", "batch_size", "dataset", "drop_last", "persistent_workers", "sampler"})
 _OPTIONS = frozenset(inspect.signature(Dataset.distribute).parameters)
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class MapStyleDataset(Protocol[T_co]):
+    def __getitem__(self, index: Any, /) -> T_co: ...
 
 
 class WorkerCount(int):
@@ -40,12 +49,14 @@ class WorkerCount(int):
     """False if the program has left `num_workers` out."""
     dataset: Any
     own_arguments: dict[str, Any]
-    loader: "weakref.ref[DataLoader]"
+    loader: "weakref.ref[DataLoader[Any]]"
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
 
-    def build_prepared(self, wrapper: Any, dataset: Any, batch_sampler: Any, given: dict[str, Any]) -> "DataLoader":
+    def build_prepared(
+        self, wrapper: Any, dataset: Any, batch_sampler: Any, given: dict[str, Any]
+    ) -> "DataLoader[Any]":
         """The loader within a wrapper of Accelerate, which has chosen its dataset and its samplers."""
         original = self.loader()
         defaults = original._defaults if original is not None else None
@@ -62,34 +73,127 @@ class WorkerCount(int):
         return loader
 
 
-class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc]
-    """PyTorch's `DataLoader`, with batches from this service's executors, and a position that can be saved.
+class DataLoader(TorchLoader, torch.utils.data.DataLoader, Generic[T_co]):  # type: ignore[misc]
+    """A replacement for PyTorch's `DataLoader` that can resume in mid-epoch and survives the death of a worker.
 
-    Example:
-        loader = ds.DataLoader(dataset, batch_size=256, shuffle=True, num_workers=8)
-        for epoch in range(loader.epoch, 90):
-            for images, labels in loader:
-                ...
+    It is a subclass of `torch.utils.data.DataLoader`, and takes the same arguments in the same order. As in PyTorch,
+    `DataLoader[T]` is a loader whose dataset has samples of type `T`. It is also a `Loader`, so it counts epochs and
+    has `state_dict`, `stats` and `close`. The batches are computed in processes that are called executors.
+
+    These things differ from PyTorch:
+
+    - `num_workers` defaults to this rank's share of the cores, and not to 0.
+    - `shuffle=True` without a `generator` gives another order, and the dataset's random draws are other numbers.
+      The draws are the same for any `num_workers`.
+    - An iterable dataset that never calls `get_worker_info()` is read once, and not once for each worker.
+    - A sampler is read when its epoch starts, unless it has a method that updates it.
+    - An executor that dies is replaced, and the epoch goes on with the same batches.
+    - Tensors arrive contiguous, so convert them to `channels_last` in the loop.
+
+    Accelerate, Lightning and the Hugging Face Trainer divide this loader among ranks as they divide PyTorch's. In a
+    loop of your own, keep your `DistributedSampler`, or pass `num_consumers="auto"`.
+
+    An exception in the dataset reaches the loop with its own type, and names the sample. The next `next()` gives the
+    batch after it. An iterable dataset cannot go on after an exception, and raises `FailedPrecondition`. So do
+    `samples`, `replay`, `skip`, `exclude` and `set_weights`, which only the loader of `Dataset.distribute` supports.
+    docs/details/dataloader.md has more on workers, samplers, iterable datasets and seeds.
+
+    Examples:
+        >>> import torch
+        >>> dataset = torch.utils.data.TensorDataset(torch.zeros(10, 3), torch.arange(10))
+        >>> loader = ds.DataLoader(dataset, batch_size=4, shuffle=True, num_workers=2, seed=0)
+        >>> for epoch in range(loader.epoch, 2):
+        ...     print([labels.tolist() for features, labels in loader])
+        [[1, 5, 3, 0], [7, 6, 8, 2], [9, 4]]
+        [[3, 7, 0, 4], [1, 2, 6, 8], [9, 5]]
+        >>> loader.close()
+
+        This is the share of the second of two ranks. Under a launcher, pass `num_consumers="auto"` instead.
+
+        >>> list(ds.DataLoader(range(8), batch_size=2, num_workers=0, num_consumers=2, consumer_index=1))
+        [tensor([2, 3]), tensor([6, 7])]
 
     Args:
-        dataset: An object with `__getitem__`, an iterable, or a `ds.Dataset`.
-        batch_size, shuffle, sampler, batch_sampler, collate_fn, pin_memory, drop_last, timeout, worker_init_fn,
-            multiprocessing_context, generator, persistent_workers, in_order: As in PyTorch.
-        num_workers: The executors of this rank. By default, its share of the machine's cores. With 0, the batches are
-            made in this process.
-        prefetch_factor, pin_memory_device: Accepted and ignored. See `prefetch_bytes`.
-        seed: Of the shuffle and of the dataset's random draws. By default it is drawn from torch's generator.
-        shards: How many workers an iterable is told that there are. By default `num_workers`, if the iterable calls
-            `get_worker_info()`, and otherwise 1.
-        service: As for `Dataset.distribute`. The dataset then travels by pickle.
-        **options: Those of `Dataset.distribute`, such as `num_consumers` and `device`.
+        dataset: An object with `__getitem__` (and perhaps `__getitems__`), an iterable, or a `ds.Dataset`.
+        batch_size: The number of samples in a batch. With None, samples come one by one, without a batch axis.
+        shuffle: Whether each epoch has a new order, which follows from `seed`. With a `generator` and without
+            `num_consumers`, the order is the one that PyTorch gives.
+        sampler: Yields the indices of the samples, in place of `shuffle`. It stays in this process. A sampler with
+            `set_epoch` and an `epoch` attribute is given the loader's epoch.
+        batch_sampler: Yields a list of indices for each batch, in place of `batch_size`, `shuffle`, `sampler` and
+            `drop_last`.
+        num_workers: The number of executors of this rank. By default it is the rank's share of the machine's cores.
+            With 0, the batches are made in this process. With a `service`, it only sets the default of `shards`.
+        collate_fn: Turns a list of samples into a batch. The default is PyTorch's `default_collate`.
+        pin_memory: Whether a thread copies each batch to pinned memory, if there is a CUDA device. `device` also
+            copies the batch to the GPU.
+        drop_last: Whether to leave out a last batch that has fewer than `batch_size` samples.
+        timeout: The most seconds that one `next()` may wait before it raises `DeadlineExceeded`. 0 means no limit.
+        worker_init_fn: Runs once in each executor, and gets the executor's number. Seeds that it sets have no
+            effect, since `random`, NumPy and torch are seeded before each batch.
+        multiprocessing_context: A start method or its context. With "fork", executors are forks of the program as it
+            is at `iter(loader)`. With the other methods, the dataset is pickled. The default is the program's start
+            method, except that a program that has started JAX is not forked.
+        generator: The generator that `shuffle` and the default `seed` draw from, in place of torch's global one.
+        prefetch_factor: Accepted and ignored. Use `prefetch_bytes`.
+        persistent_workers: Whether the executors and their copy of the dataset serve all epochs. Otherwise each
+            iterator takes a new copy, and so sees what the program has changed in the dataset.
+        pin_memory_device: Accepted and ignored.
+        in_order: With False, batches come as they finish, and the loader has no `state_dict`. The order is still
+            kept with a sampler, and under Lightning.
+        seed: The seed of the shuffle and of the dataset's random draws. By default it comes from a loaded state, or
+            else is drawn from `generator` or torch's global generator, so `torch.manual_seed` makes a run repeat.
+            The default is 0 for ranks without a process group, with `job_name` alone, and with `consumer_index`.
+        shards: For an iterable dataset, the number of copies that are read at once, up to 1,024. Each copy is told
+            by `get_worker_info()` that it is one of that many workers. The default is `num_workers` if you give
+            that and the dataset calls `get_worker_info()`. Otherwise the default is 1, so no sample comes twice.
+        service: Where the executors run: a dispatcher's "host:port", a `LocalCluster` or a `ClusterResolver`. The
+            dataset is then pickled. By default, executors start on this machine.
+        processing_mode: With "distributed_epoch", the workers share one copy of each epoch. With "parallel_epochs",
+            each worker of the service adds a copy with a seed of its own, and batches come in no fixed order.
+        job_name: The name by which several processes share one job. Ranks need it when `service` is an address.
+            Without `num_consumers`, each process takes batches from the epoch as fast as it can.
+        num_consumers: The number of ranks that take turns at the batches of one order. "auto" finds that number
+            and this rank from the launcher. It is ignored if the sampler divides the data, as `DistributedSampler`
+            does, and after Hugging Face's `split_dataset_by_node`.
+        consumer_index: This rank, from 0, when `num_consumers` is a number.
+        remainder: What happens when an epoch's last batches are fewer than the ranks. "drop" leaves them out, "pad"
+            adds the epoch's first batches, and "uneven" gives them to the first ranks. "auto" drops them with
+            `shuffle`, `drop_last` or one of PyTorch's random samplers, and otherwise divides their samples among
+            the ranks. An iterable dataset cannot be divided that way, and needs `drop_last` or another choice.
+        ordered: The name that `Dataset.distribute` has for `in_order`. If it is given, it overrides `in_order`.
+        compression: "lz4" compresses each tensor that shrinks, and None compresses nothing. "auto" compresses
+            between machines where that saves time. Shared memory is never compressed.
+        transport: How batches reach this process: "shm" (shared memory), "tcp" or "grpc". "auto" takes the first
+            of these that works, for each worker.
+        target_workers: With "local", only the service's workers on this machine are used. The loader waits if there
+            are none.
+        prefetch_bytes: A budget for the batches that are computed ahead of the loop. With 1, nothing is computed
+            before the loop asks for it. By default, each executor works a few batches ahead.
+        executors: The name that `Dataset.distribute` has for the number of executors. If it is given, it overrides
+            `num_workers` for that purpose.
+        framework: Converts the arrays and tensors in a batch to those of NumPy, PyTorch or JAX. By default they stay
+            as `collate_fn` made them.
+        device: A device to which a thread copies batches ahead of the loop, such as "cuda", a `torch.device`, a
+            `jax.Device` or a `jax.sharding.Sharding`.
+
+    Raises:
+        InvalidArgument: A value is out of range, or two arguments exclude each other, as `sampler` and `shuffle` do.
+        TypeError: The dataset has neither `__getitem__` nor `__iter__`, or is an iterator that can be read only once.
+        FailedPrecondition: The imported PyTorch, Lightning, Accelerate or Transformers is too old.
+
+    Attributes:
+        dataset: The dataset. Like `batch_size`, `drop_last`, `sampler`, `batch_sampler` and `persistent_workers`, it
+            cannot be assigned once the loader is made.
+        sampler: Your sampler, or a default one whose `set_epoch` sets the loader's epoch.
+        num_workers: The number of executors, also if the argument was left out.
     """
 
     __initialized = False  # PyTorch's class has the same private name, and subclasses of it set that
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapStyleDataset[T_co] | Iterable[T_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
@@ -100,7 +204,7 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
         drop_last: bool = False,
         timeout: float | None = 0,
         worker_init_fn: Callable[[int], object] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: Literal["fork", "spawn", "forkserver"] | BaseContext | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
@@ -110,14 +214,23 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
         seed: int | None = None,
         shards: int | None = None,
         service: Service | None = None,
-        **options: Any,
+        processing_mode: ModeName | ProcessingMode = "distributed_epoch",
+        job_name: str | None = None,
+        num_consumers: int | Literal["auto"] | None = None,
+        consumer_index: int | None = None,
+        remainder: Remainder = "auto",
+        ordered: bool | None = None,
+        compression: Compression | None = "auto",
+        transport: Transport = "auto",
+        target_workers: TargetWorkers = "any",
+        prefetch_bytes: int | None = None,
+        executors: int | None = None,
+        framework: Framework | None = None,
+        device: Any = None,
     ) -> None:
-        self._arguments = {name: value for name, value in locals().items() if name in _ARGUMENTS} | options
+        self._arguments = {name: value for name, value in locals().items() if name in _PARAMETERS}
         versions.check_imported("accelerate", "torch", "transformers.trainer")
-        if unknown := options.keys() - _OPTIONS:
-            raise TypeError(f"DataLoader has no argument {min(unknown)!r}")
-        own: dict[str, Any] = {"seed": seed, "shards": shards, "service": service}
-        own = {name: value for name, value in own.items() if value is not None} | options
+        own = _own_arguments_among(self._arguments)
         if isinstance(num_workers, WorkerCount) and num_workers.dataset is dataset:
             own = num_workers.own_arguments | own
         self._own_arguments = own
@@ -259,6 +372,7 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
 
     @property
     def multiprocessing_context(self) -> Any:
+        """The context whose start method decides how executors start, or None for the program's default."""
         return self._context
 
     @multiprocessing_context.setter
@@ -266,7 +380,7 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
         if isinstance(context, str):
             arguments.one_of("multiprocessing_context", context, tuple(multiprocessing.get_all_start_methods()))
             context = multiprocessing.get_context(context)
-        if not (context is None or isinstance(context, multiprocessing.context.BaseContext)):
+        if not (context is None or isinstance(context, BaseContext)):
             raise TypeError(f"multiprocessing_context must be a start method or a context, not {context!r:.100}")
         self._context = context
 
@@ -274,9 +388,6 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
         if name in _FIXED and self.__initialized:
             raise InvalidArgument(f"{name} cannot be changed once the DataLoader is made. Make another")
         return self._worker_count(value) if name == "num_workers" else value
-
-    def __class_getitem__(cls, _: object) -> "type[DataLoader]":
-        return cls
 
     def __len__(self) -> int:
         self._has_told_length = True
@@ -298,7 +409,7 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
     def _is_accelerate_prepared(self, _: bool) -> None:
         pass
 
-    def _loader_for(self, state: Mapping[str, Any]) -> "DataLoader":
+    def _loader_for(self, state: Mapping[str, Any]) -> "DataLoader[Any]":
         """A state that was saved without Accelerate's wrapper has the loader's own order, and goes on in that."""
         if self._undivided is None or "origin" in memo_of(state):
             return self
@@ -311,13 +422,60 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
         return self._prepared() if self._prepared is not None and self._run is None else None
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
-        """The position after the latest batch that the loop has received, or `unconsumed` batches before that."""
+        """Returns the position after the latest batch that the loop has received.
+
+        Examples:
+            >>> import torch
+            >>> loader = ds.DataLoader(torch.arange(6), batch_size=2, num_workers=0)
+            >>> batches = iter(loader)
+            >>> next(batches)
+            tensor([0, 1])
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["position"]
+            (0, 1)
+
+        Args:
+            unconsumed: The number of batches that the loop has received but not yet trained on, up to 1,024. The
+                position is that many batches earlier.
+
+        Returns:
+            A flat dict of numbers and text, which `torch.save` and JSON can store. It has the keys of a `Loader`'s
+            state, and the key "sampler".
+
+        Raises:
+            FailedPrecondition: Batches come in no fixed order, as with `in_order=False`.
+            InvalidArgument: `unconsumed` is more than the loader can step back.
+        """
         stand_in = self._stand_in()
         state: dict[str, Any] = super().state_dict(unconsumed) if stand_in is None else stand_in.state_dict(unconsumed)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iterator go on from a position that `state_dict` gave, in any process and on any rank."""
+        """Makes the next iterator go on from a saved position, in any process and on any rank.
+
+        A dataset with indices starts at the saved batch, and reads no earlier sample. An iterable dataset is read
+        again up to the position. The state of rank 0 restores every rank.
+
+        Examples:
+            >>> import torch
+            >>> loader = ds.DataLoader(torch.arange(6), batch_size=2, num_workers=0)
+            >>> for batch in loader:
+            ...     torch.save(loader.state_dict(), "loader.pt")
+            ...     break
+            >>> resumed = ds.DataLoader(torch.arange(6), batch_size=2, num_workers=0)
+            >>> resumed.load_state_dict(torch.load("loader.pt"))
+            >>> list(resumed)
+            [tensor([2, 3]), tensor([4, 5])]
+
+        Args:
+            state: What `state_dict` of a `DataLoader` has returned.
+
+        Raises:
+            InvalidArgument: The state is damaged, or does not come from a `DataLoader`.
+            FailedPrecondition: The state does not fit this loader, or batches come in no fixed order. Also if the
+                ranks' samplers have generators that one rank's state cannot restore. Each rank must then load its
+                own state.
+        """
         stand_in = self._stand_in()
         if stand_in is None:
             super().load_state_dict(state)
@@ -325,8 +483,16 @@ class DataLoader(TorchLoader, torch.utils.data.DataLoader):  # type: ignore[misc
             stand_in.load_state_dict(state)
 
 
-_ARGUMENTS = frozenset(DataLoader.__init__.__annotations__) - {"options"}
+_PARAMETERS = dict(list(inspect.signature(DataLoader.__init__).parameters.items())[1:])
+_NOT_IN_PYTORCH = ({"seed", "shards"} | _OPTIONS) - {"timeout"}
 
 
-def _rebuilt(given: dict[str, Any]) -> DataLoader:
+def _own_arguments_among(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that PyTorch's loader does not have, and that differ from their defaults."""
+    return {
+        name: value for name, value in given.items() if name in _NOT_IN_PYTORCH and value != _PARAMETERS[name].default
+    }
+
+
+def _rebuilt(given: dict[str, Any]) -> DataLoader[Any]:
     return DataLoader(**given)

@@ -54,7 +54,7 @@ class DatasetCopy(NamedTuple):
     """Another copy is needed when this changes."""
 
 
-class TorchLoader(Loader):
+class TorchLoader(Loader[Any]):
     """`DataLoader` sets the public attributes, and a program or a trainer may change them between epochs."""
 
     dataset: Any
@@ -329,6 +329,25 @@ class TorchLoader(Loader):
         return Batches(_Reading(self, taken, fresh_seed))
 
     def set_epoch(self, n: int) -> None:
+        """Makes the next iterator run epoch `n`, and passes `n` on to a sampler that has `set_epoch`.
+
+        Each iterator uses up an epoch by itself, so a loop need not call this. A position that `load_state_dict`
+        has restored in epoch `n` stays.
+
+        Examples:
+            >>> import torch
+            >>> loader = ds.DataLoader(torch.arange(8), batch_size=4, shuffle=True, num_workers=0)
+            >>> peeked = next(iter(loader))
+            >>> loader.set_epoch(0)  # the peek has used up epoch 0
+            >>> torch.equal(next(iter(loader)), peeked)
+            True
+
+        Args:
+            n: The epoch, from 0.
+
+        Raises:
+            InvalidArgument: `n` is negative.
+        """
         super().set_epoch(n)
         self._peeks = 0
         if self._sampling is not None:
