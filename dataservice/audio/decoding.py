@@ -24,30 +24,47 @@ _FILTER_REACH = 256
 
 @dataclass(frozen=True)
 class AudioInfo:
-    """What `audio.info` returns."""
+    """The sample rate, channels and length of a recording, as `audio.info` returns them.
+
+    Examples:
+        >>> audio.info("talk.flac")
+        AudioInfo(rate=44100, channels=2, samples=132300)
+
+    Attributes:
+        rate: The number of samples in a second.
+        channels: The number of channels.
+        samples: The number of samples in each channel.
+    """
 
     rate: int
-    """Samples a second."""
     channels: int
     samples: int
-    """In each channel."""
 
     @property
     def seconds(self) -> float:
+        """The length in seconds."""
         return self.samples / self.rate
 
 
 def info(data: MediaInput) -> AudioInfo:
-    """The sample rate, channels and exact length of an audio file, or of a video's sound.
+    """Finds the sample rate, channels and exact length of an audio file, or of a video's sound.
 
-    Example:
-        short = files.filter(lambda file: audio.info(file["data"]).seconds <= 30)
+    This costs as much as decoding a short span at the end of the file.
+
+    Examples:
+        >>> about = audio.info("talk.flac")
+        >>> about.rate, about.channels, about.seconds
+        (44100, 2, 3.0)
 
     Args:
         data: Encoded bytes or a path.
 
+    Returns:
+        The `rate`, `channels`, `samples` and `seconds` of what `audio.decode` would return.
+
     Raises:
-        DataLoss: The file is truncated, damaged or in an unknown format.
+        DataLoss: The file is truncated or damaged, has an unknown format, or has a rate outside 1 kHz to 768 kHz.
+        InvalidArgument: The file has no sound, or is a playlist, a URL or a pipe.
     """
     with _opened(data) as (track, _):
         return AudioInfo(track.rate, track.channels, track.length())
@@ -58,22 +75,30 @@ def decode(
 ) -> Samples:
     """Decodes an audio file, or a video's sound, to float32 samples whose full scale is -1 to 1.
 
-    Example:
-        samples = audio.decode("talk.mp3", rate=16_000, start=60.0, seconds=30.0)
+    A span has the same samples as that slice of the whole file, to within rounding, also when it is resampled. AAC and
+    AC-3 are an exception, since their decoders add noise that depends on where decoding began.
+
+    Examples:
+        >>> audio.decode("talk.flac", rate=16_000).shape
+        (48000,)
+        >>> audio.decode("talk.flac", mono=False, start=1.0, seconds=0.5).shape
+        (2, 22050)
 
     Args:
-        data: Encoded bytes or a path.
-        rate: The sample rate of the result. By default the file's, which `audio.info` tells.
+        data: Encoded bytes or a path. Read remote files with `Dataset.from_files`.
+        rate: The sample rate of the result, from 1,000 to 768,000. By default it is the file's. Resampling uses
+            soxr's quality "HQ".
         mono: Whether to average the channels.
-        start: Where to begin, in seconds. It is rounded to a sample of the result.
-        seconds: How much to decode. The result is shorter if the file ends sooner. By default all the rest.
+        start: Where to begin, in seconds after the first sample. It is rounded to a sample of the result.
+        seconds: How much to decode. The result is shorter if the file ends sooner. By default, all the rest.
 
     Returns:
         An array of (samples,), or of (channels, samples) with `mono=False`.
 
     Raises:
-        DataLoss: The file is truncated, damaged or in an unknown format.
-        InvalidArgument: `start` is at or after the end of the file.
+        DataLoss: The file is truncated or damaged, has an unknown format, or has a rate outside 1 kHz to 768 kHz.
+        InvalidArgument: `start` is at or after the end. Or the file has no sound, or is a playlist, a URL or a pipe.
+        ResourceExhausted: The call would decode more than 2**29 samples, over all channels.
     """
     rate = arguments.optional_integer("rate", rate, MIN_RATE, MAX_RATE)
     start = _checked_seconds("start", start)

@@ -45,16 +45,24 @@ def log_mel(
     window: int = 400,
     hop: int = 160,
 ) -> Samples:
-    """The input of a Whisper model: what Hugging Face's `WhisperFeatureExtractor` gives as "input_features".
+    """Computes the log-mel spectrogram that a Whisper model takes as its input.
 
-    Example:
-        features = audio.log_mel(audio.decode("hello.flac", rate=16_000))  # (80, 3000)
+    The result matches the "input_features" of Hugging Face's `WhisperFeatureExtractor` to within 1e-4. That extractor
+    cuts a longer recording at 30 seconds, so its transcript has words that the model never hears. This function raises
+    instead. Filter such recordings out, or cut them with `audio.decode(data, seconds=30)`.
+
+    Examples:
+        >>> samples = audio.decode("talk.flac", rate=16_000)  # 3 seconds
+        >>> audio.log_mel(samples).shape
+        (80, 3000)
+        >>> audio.log_mel(samples, mels=128, seconds=None).shape
+        (128, 300)
 
     Args:
         samples: One channel of floats, at `rate`.
         mels: The number of bands. Whisper large-v3 has 128.
         seconds: The length to pad to with silence. With None there is no padding, and any length is allowed.
-        rate: The sample rate of `samples`. The bands reach up to half of it.
+        rate: The sample rate of `samples`, which are not resampled. The bands reach up to half of it.
         window: The number of samples in a frame.
         hop: The number of samples from one frame to the next.
 
@@ -62,7 +70,8 @@ def log_mel(
         A float32 array of (mels, frames), with one frame for each `hop` samples.
 
     Raises:
-        InvalidArgument: The samples last longer than `seconds`, or are not finite.
+        InvalidArgument: The samples last longer than `seconds`, are not finite, or have several channels.
+        TypeError: The samples are not floats.
     """
     mels = arguments.integer("mels", mels, 1, 1024)
     rate = arguments.integer("rate", rate, MIN_RATE, MAX_RATE)

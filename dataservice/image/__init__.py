@@ -1,4 +1,12 @@
-"""Decodes and transforms images, with torchvision's names and Pillow's pixels. See docs/images.md."""
+"""Decodes and transforms images, with torchvision's names, arguments and distributions, and with Pillow's pixels.
+
+Call a transform as `transform(data_or_array, rng=None)`. It takes a file's bytes or path, a Pillow image, or an array
+of (height, width, channels). It returns a new NumPy array, which is uint8 of (height, width, 3) unless the transform
+says otherwise. Random choices come from `rng`, or else follow Python's `random`.
+
+The transforms need no torch, release the GIL, and work in any loader. Install the extra `images`, which is Pillow.
+docs/formats/images.md says exactly which pixels they give.
+"""
 
 from dataservice.image.affine import RandomAffine, RandomRotation
 from dataservice.image.auto_augment import RandAugment, TrivialAugmentWide

@@ -16,8 +16,13 @@ from dataservice.image.warping import Fill, Point
 class RandomRotation(Transform):
     """Turns an image counter-clockwise by a uniform random angle.
 
-    Example:
-        >>> turn = image.RandomRotation(15)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.RandomRotation(15)("cat.jpg").shape
+        (375, 500, 3)
+        >>> image.RandomRotation((90, 90))(np.uint8([[1, 2], [3, 4]])).squeeze().tolist()
+        [[2, 4], [1, 3]]
 
     Args:
         degrees: The range (min, max) of the angle. A number `d` means (-d, d).
@@ -42,7 +47,6 @@ class RandomRotation(Transform):
         self.fill = warping.checked_fill(fill)
 
     def draw(self, rng: np.random.Generator, height: int, width: int) -> float:
-        """Returns the angle in degrees."""
         return rng.uniform(*self.degrees)
 
     def apply(self, image: NDArray[Any], drawn: float) -> Pixels:
@@ -60,8 +64,12 @@ class AffineDraw(NamedTuple):
 class RandomAffine(Transform):
     """Turns, shifts, scales and shears an image by uniform random amounts, and keeps its size.
 
-    Example:
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
         >>> distort = image.RandomAffine(10, translate=(0.1, 0.1), scale=(0.9, 1.1))
+        >>> distort("cat.jpg").shape
+        (375, 500, 3)
 
     Args:
         degrees: The range (min, max) of the clockwise angle. A number `d` means (-d, d).

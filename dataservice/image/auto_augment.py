@@ -119,8 +119,12 @@ def _between(first: float, last: float, steps: int, all_steps: int) -> float:
 class RandAugment(_DrawnOperations):
     """Applies some operations at one fixed strength. Each is drawn uniformly from 14, with a random direction.
 
-    Example:
-        >>> augment = image.RandAugment(num_ops=2, magnitude=9)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> transform = image.Compose([image.RandomResizedCrop(224), image.RandAugment(num_ops=2, magnitude=9)])
+        >>> transform("cat.jpg").shape
+        (224, 224, 3)
 
     Args:
         num_ops: How many operations are applied.
@@ -153,8 +157,11 @@ class RandAugment(_DrawnOperations):
 class TrivialAugmentWide(_DrawnOperations):
     """Applies one of 14 operations. The operation, its strength and its direction are drawn uniformly.
 
-    Example:
-        >>> augment = image.TrivialAugmentWide(interpolation=image.InterpolationMode.BILINEAR)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.TrivialAugmentWide(interpolation="bilinear")("cat.jpg").shape
+        (375, 500, 3)
 
     Args:
         num_magnitude_bins: How many strengths there are.

@@ -48,6 +48,9 @@ class BatchMixer:
             inputs: The images and the labels, or one tuple or dict that holds them. They are NumPy arrays or torch
                 tensors. Every array with 4 or more axes counts as images, and all else is passed on unchanged.
             rng: The source of random choices. It may also follow the inputs, as it does under `random_map`.
+
+        Raises:
+            InvalidArgument: The batch has no images or no labels, or a label does not fit `num_classes`.
         """
         batch, rng = batch_and_generator(inputs, rng)
         labels = self._labels_of(batch)
@@ -111,8 +114,15 @@ class BatchMixer:
 class MixUp(BatchMixer):
     """Blends each image of a batch, and its label, with the one before it. uint8 images are rounded and stay uint8.
 
-    Example:
-        >>> batches = samples.batch(256).random_map(image.MixUp(alpha=0.2, num_classes=1000))
+    Shuffle before batching. The batch may hold NumPy arrays or torch tensors, with the channels first or last. The
+    labels become probabilities of (batch, classes).
+
+    Examples:
+        >>> samples = Dataset.from_arrays((np.zeros((8, 32, 32, 3), np.uint8), np.arange(8)))
+        >>> batches = samples.shuffle().batch(4).random_map(image.MixUp(alpha=0.2, num_classes=10))
+        >>> images, probabilities = next(iter(batches))
+        >>> images.shape, probabilities.shape
+        ((4, 32, 32, 3), (4, 10))
 
     Args:
         alpha: An image's own share is drawn from Beta(alpha, alpha), once for the batch.
@@ -133,8 +143,14 @@ class MixUp(BatchMixer):
 class CutMix(BatchMixer):
     """Pastes into each image of a batch a rectangle of the one before it, and mixes their labels by area.
 
-    Example:
-        >>> batches = samples.batch(256).random_map(image.CutMix(num_classes=1000))
+    Shuffle before batching. The batch may hold NumPy arrays or torch tensors, with the channels first or last. The
+    labels become probabilities of (batch, classes).
+
+    Examples:
+        >>> mix = image.CutMix(num_classes=10)
+        >>> images, probabilities = mix(np.zeros((4, 32, 32, 3), np.uint8), np.arange(4))  # as in a collate_fn
+        >>> images.shape, probabilities.shape
+        ((4, 32, 32, 3), (4, 10))
 
     Args:
         alpha: The share of an image that is kept is drawn from Beta(alpha, alpha), once for the batch. The rectangle

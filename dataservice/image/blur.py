@@ -21,8 +21,9 @@ _NEGLIGIBLE_WEIGHT = 2.0**-26
 class GaussianBlur(Transform):
     """Blurs a uint8 or float32 image by a random amount. The image is mirrored at its edges.
 
-    Example:
-        >>> blur = image.GaussianBlur(23, sigma=(0.1, 2.0))
+    Examples:
+        >>> image.GaussianBlur((3, 1), sigma=1.0)(np.uint8([[0, 0, 100, 0, 0]])).ravel().tolist()
+        [0, 27, 45, 27, 0]
 
     Args:
         kernel_size: An odd number of pixels, or (width, height). Half of it must be less than the image's side.
@@ -37,7 +38,6 @@ class GaussianBlur(Transform):
         self.sigma = ranges.positive_range("sigma", _pair("sigma", sigma))
 
     def draw(self, rng: np.random.Generator, height: int, width: int) -> float:
-        """Returns sigma."""
         return rng.uniform(*self.sigma)
 
     def apply(self, image: NDArray[Any], drawn: float) -> NDArray[Any]:

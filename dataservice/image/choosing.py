@@ -29,7 +29,7 @@ class _ListChooser(Chooser):
             given: list[Any] = [*inputs] if rng is None else [*inputs, rng]
             return Compose([self])(*given)
         batch, rng = batch_and_generator(inputs, rng)
-        for transform in cast(list[Callable[..., Any]], self.choose(rng)):
+        for transform in cast(list[Callable[..., Any]], self._choose(rng)):
             batch = transform(batch, rng) if _mixes_batches(transform) else transform(batch)
         return batch
 
@@ -47,8 +47,11 @@ def _mixes_batches(transform: object) -> bool:
 class RandomApply(_ListChooser):
     """Runs either all of some transforms, or none.
 
-    Example:
-        >>> jitter = image.RandomApply([image.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8)
+    Examples:
+        >>> sometimes = image.RandomApply([image.RandomInvert(p=1)], p=0.5)
+        >>> rng = np.random.default_rng(0)
+        >>> [sometimes(np.uint8([[0]]), rng).item() for _ in range(4)]
+        [0, 255, 255, 0]
 
     Args:
         transforms: Transforms, or functions of one image.
@@ -59,15 +62,17 @@ class RandomApply(_ListChooser):
         super().__init__(transforms)
         self.p = ranges.probability(p)
 
-    def choose(self, rng: np.random.Generator) -> list[Step]:
+    def _choose(self, rng: np.random.Generator) -> list[Step]:
         return self.transforms if rng.random() < self.p else []
 
 
 class RandomChoice(_ListChooser):
     """Runs one of some transforms.
 
-    Example:
-        >>> mix = image.RandomChoice([image.MixUp(num_classes=10), image.CutMix(num_classes=10)])
+    Examples:
+        >>> either = image.RandomChoice([image.CenterCrop(32), image.CenterCrop(64)], p=[3, 1])
+        >>> either("cat.jpg", np.random.default_rng(0)).shape
+        (32, 32, 3)
 
     Args:
         transforms: Transforms, or functions of one image. Or MixUp and CutMix, for a batch.
@@ -81,19 +86,21 @@ class RandomChoice(_ListChooser):
             raise InvalidArgument(f"p needs a weight for each of the {len(self.transforms)} transforms, and not all 0")
         self.p = [weight / sum(weights) for weight in weights]
 
-    def choose(self, rng: np.random.Generator) -> list[Step]:
+    def _choose(self, rng: np.random.Generator) -> list[Step]:
         return [self.transforms[rng.choice(len(self.p), p=self.p)]]
 
 
 class RandomOrder(_ListChooser):
     """Runs all of some transforms, in a random order.
 
-    Example:
+    Examples:
         >>> both = image.RandomOrder([image.RandomRotation(10), image.GaussianBlur(5)])
+        >>> both("cat.jpg").shape
+        (375, 500, 3)
 
     Args:
         transforms: Transforms, or functions of one image.
     """
 
-    def choose(self, rng: np.random.Generator) -> list[Step]:
+    def _choose(self, rng: np.random.Generator) -> list[Step]:
         return [self.transforms[index] for index in rng.permutation(len(self.transforms))]

@@ -25,8 +25,13 @@ _JITTERS: dict[str, Callable[[Pixels, float], Pixels]] = {
 class ColorJitter(Transform):
     """Changes brightness, contrast, saturation and hue by uniform random amounts, in a random order.
 
-    Example:
-        >>> jitter = image.ColorJitter(0.4, 0.4, 0.4, 0.1)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.ColorJitter(0.4, 0.4, 0.4, 0.1)("cat.jpg").shape
+        (375, 500, 3)
+        >>> image.ColorJitter(brightness=(2, 2))(np.uint8([[[10, 20, 200]]])).tolist()
+        [[[20, 40, 255]]]
 
     Args:
         brightness: The range (min, max) of the factor. A number `b` means (max(0, 1 - b), 1 + b).
@@ -44,7 +49,7 @@ class ColorJitter(Transform):
         self.hue = _jitter_range("hue", hue, 0, -0.5, 0.5)
 
     def draw(self, rng: np.random.Generator, height: int, width: int) -> list[tuple[str, float]]:
-        """Returns the name and the amount of each change, in order."""
+        # The name and the amount of each change, in order.
         changes = [(name, rng.uniform(*limits)) for name in _JITTERS if (limits := getattr(self, name)) is not None]
         rng.shuffle(changes)
         return changes
@@ -67,8 +72,11 @@ def _jitter_range(name: str, value: _Jitter, neutral: float, low: float, high: f
 class Grayscale(Transform):
     """Replaces each pixel by its luma, as Pillow's mode "L" does.
 
-    Example:
-        >>> gray = image.Grayscale(num_output_channels=3)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.Grayscale()(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76]]]
 
     Args:
         num_output_channels: 1, or 3 for three equal channels.
@@ -102,8 +110,11 @@ class _RandomAdjustment(Transform):
 class RandomGrayscale(_RandomAdjustment):
     """Makes an image gray at random, and keeps its number of channels.
 
-    Example:
-        >>> gray = image.RandomGrayscale(p=0.2)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.RandomGrayscale(p=1)(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76, 76, 76]]]
 
     Args:
         p: The probability of the change.
@@ -119,8 +130,11 @@ class RandomGrayscale(_RandomAdjustment):
 class RandomSolarize(_RandomAdjustment):
     """Inverts, at random, all values from a threshold up.
 
-    Example:
-        >>> solarize = image.RandomSolarize(128, p=0.2)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.RandomSolarize(128, p=1)(np.uint8([[100, 200]])).ravel().tolist()
+        [100, 55]
 
     Args:
         threshold: The lowest value that is inverted, on the scale from 0 to 255.
@@ -138,8 +152,11 @@ class RandomSolarize(_RandomAdjustment):
 class RandomPosterize(_RandomAdjustment):
     """Keeps, at random, only the highest bits of each value.
 
-    Example:
-        >>> posterize = image.RandomPosterize(bits=4)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.RandomPosterize(bits=2, p=1)(np.uint8([[63, 100, 255]])).ravel().tolist()
+        [0, 64, 192]
 
     Args:
         bits: How many bits to keep, from 0 to 8.
@@ -157,8 +174,12 @@ class RandomPosterize(_RandomAdjustment):
 class RandomAdjustSharpness(_RandomAdjustment):
     """Sharpens or softens an image at random.
 
-    Example:
-        >>> sharpen = image.RandomAdjustSharpness(2)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> spot = np.uint8([[0, 0, 0], [0, 130, 0], [0, 0, 0]])
+        >>> image.RandomAdjustSharpness(2, p=1)(spot)[1].ravel().tolist()
+        [0, 210, 0]
 
     Args:
         sharpness_factor: 0 gives a smoothed image, 1 the original, and 2 a sharper one.
@@ -176,8 +197,11 @@ class RandomAdjustSharpness(_RandomAdjustment):
 class RandomInvert(_RandomAdjustment):
     """Replaces an image by its negative at random.
 
-    Example:
-        >>> invert = image.RandomInvert(p=0.1)
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.RandomInvert(p=1)(np.uint8([[0, 55]])).ravel().tolist()
+        [255, 200]
 
     Args:
         p: The probability of the change.
@@ -190,8 +214,11 @@ class RandomInvert(_RandomAdjustment):
 class RandomAutocontrast(_RandomAdjustment):
     """Stretches each channel, at random, so that its values reach from 0 to 255.
 
-    Example:
-        >>> stretch = image.RandomAutocontrast()
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> image.RandomAutocontrast(p=1)(np.uint8([[100, 110, 151]])).ravel().tolist()
+        [0, 50, 255]
 
     Args:
         p: The probability of the change.
@@ -204,8 +231,12 @@ class RandomAutocontrast(_RandomAdjustment):
 class RandomEqualize(_RandomAdjustment):
     """Equalizes the histogram of each channel at random.
 
-    Example:
-        >>> equalize = image.RandomEqualize()
+    The image must be uint8 with 1 or 3 channels, so put this step before `ToTensor` and `Normalize`.
+
+    Examples:
+        >>> dark = image.decode("cat.jpg") // 4
+        >>> int(dark.max()), int(image.RandomEqualize(p=1)(dark).max())
+        (63, 255)
 
     Args:
         p: The probability of the change.

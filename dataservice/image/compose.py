@@ -21,7 +21,7 @@ Step = Transform | Callable[[Any], Any]
 class Chooser:
     """A step that decides at random which of its transforms run. `Compose` runs the chosen ones in its place."""
 
-    def choose(self, rng: np.random.Generator) -> list[Step]:
+    def _choose(self, rng: np.random.Generator) -> list[Step]:
         raise NotImplementedError
 
 
@@ -30,10 +30,16 @@ class Compose:
 
     The result is the same as if the whole image had been decoded, and each step had run alone.
 
-    Example:
+    A transform that only torchvision has may stand among the steps. It gets a Pillow image, or a tensor once the
+    channels are first, and draws from torch's generator. Put `ToPILImage()` before a function for Pillow images.
+
+    Examples:
         >>> transform = image.Compose([image.RandomResizedCrop(224), image.RandomHorizontalFlip()])
-        >>> photos = ds.Dataset.from_image_folder("train", decode=False).shuffle()
-        >>> data = photos.random_map(lambda sample, rng: (transform(sample[0], rng), sample[1])).batch(256)
+        >>> photos = Dataset.from_image_folder("pets", decode=False).shuffle()
+        >>> data = photos.random_map(lambda sample, rng: (transform(sample[0], rng), sample[1])).batch(4)
+        >>> pixels, labels = next(iter(data))
+        >>> pixels.shape, pixels.dtype
+        ((4, 224, 224, 3), dtype('uint8'))
 
     Args:
         transforms: Transforms, other `Compose` objects, and any functions of one image. A function gets an array of
@@ -60,17 +66,32 @@ class Compose:
 
         Returns:
             A new array of uint8 (height, width, 3) for an encoded image, unless a step gives something else.
+
+        Raises:
+            DataLoss: The file is truncated or damaged, has an unknown format, or has too many pixels.
+            InvalidArgument: A step does not take an image of this shape or dtype.
         """
         other_steps.refuse_torchvision_as_caller()
         (result,) = self._run([data_or_array], generator(rng))
         return result
 
     def apply_to_clip(self, frames: Iterable[ImageInput], rng: np.random.Generator | None = None) -> NDArray[Any]:
-        """Transforms the frames of a clip with the same random choices for all, and returns them stacked.
+        """Transforms the frames of a clip, with the same random choices for all frames.
+
+        Examples:
+            >>> transform = image.Compose([image.RandomCrop(64), image.RandomHorizontalFlip()])
+            >>> transform.apply_to_clip(np.zeros((8, 90, 120, 3), np.uint8)).shape
+            (8, 64, 64, 3)
 
         Args:
             frames: Images of one size, or an array of (frames, height, width, channels).
-            rng: As for a single image.
+            rng: The source of random choices. Without it they follow Python's `random`.
+
+        Returns:
+            The transformed frames, stacked along a first axis.
+
+        Raises:
+            InvalidArgument: There is no frame, or the frames differ in size.
         """
         frames = list(frames)
         if not frames:
@@ -105,7 +126,7 @@ def _chosen_steps(steps: list[Step], rng: np.random.Generator) -> Iterator[Step]
         if type(step) is Compose:
             yield from _chosen_steps(step.transforms, rng)
         elif isinstance(step, Chooser):
-            yield from _chosen_steps(step.choose(rng), rng)
+            yield from _chosen_steps(step._choose(rng), rng)
         else:
             yield step
 

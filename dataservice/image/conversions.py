@@ -21,24 +21,27 @@ _MOST_CHANNELS = 4
 class ToImage(ChannelsFirst):
     """torchvision's name for `ChannelsFirst`. Any transform may still follow it.
 
-    Example:
-        >>> transform = image.Compose([image.ToImage(), image.ToDtype(np.float32, scale=True)])
+    Examples:
+        >>> image.ToImage()("cat.jpg").shape
+        (3, 375, 500)
     """
 
 
 class PILToTensor(ChannelsFirst):
     """torchvision's older name for `ChannelsFirst`.
 
-    Example:
-        >>> transform = image.Compose([image.PILToTensor(), image.ConvertImageDtype(np.float32)])
+    Examples:
+        >>> image.PILToTensor()("cat.jpg").shape
+        (3, 375, 500)
     """
 
 
 class Identity(PlannedTransform):
     """Changes nothing.
 
-    Example:
-        >>> sometimes = image.RandomChoice([image.Identity(), image.GaussianBlur(5)])
+    Examples:
+        >>> image.Identity()(np.uint8([[[1, 2, 3]]])).tolist()
+        [[[1, 2, 3]]]
     """
 
     def _plan(self, image: PendingImage, drawn: None) -> PendingImage:
@@ -48,16 +51,18 @@ class Identity(PlannedTransform):
 class ToPureTensor(Identity):
     """Changes nothing, since results are always plain arrays.
 
-    Example:
-        >>> transform = image.Compose([image.ToImage(), image.ToPureTensor()])
+    Examples:
+        >>> type(image.Compose([image.ToImage(), image.ToPureTensor()])("cat.jpg"))
+        <class 'numpy.ndarray'>
     """
 
 
 class ToDtype(PlannedTransform):
     """Converts between uint8 and floats.
 
-    Example:
-        >>> to_floats = image.ToDtype(np.float32, scale=True)
+    Examples:
+        >>> image.ToDtype(np.float32, scale=True)(np.uint8([[0, 255]])).ravel()
+        array([0., 1.], dtype=float32)
 
     Args:
         dtype: uint8, float16, float32 or float64, of NumPy or of torch.
@@ -90,8 +95,9 @@ class ToDtype(PlannedTransform):
 class ConvertImageDtype(ToDtype):
     """torchvision's older name for `ToDtype(dtype, scale=True)`.
 
-    Example:
-        >>> to_floats = image.ConvertImageDtype(np.float32)
+    Examples:
+        >>> image.ConvertImageDtype(np.float32)(np.uint8([[0, 255]])).ravel()
+        array([0., 1.], dtype=float32)
 
     Args:
         dtype: uint8, float16, float32 or float64, of NumPy or of torch.
@@ -104,8 +110,11 @@ class ConvertImageDtype(ToDtype):
 class ToPILImage:
     """Gives a Pillow image, for the function after it. Floats are taken to lie between 0 and 1.
 
-    Example:
+    Examples:
+        >>> from PIL import ImageOps
         >>> transform = image.Compose([image.CenterCrop(224), image.ToPILImage(), ImageOps.invert, image.ToTensor()])
+        >>> transform("cat.jpg").shape
+        (3, 224, 224)
     """
 
     def __call__(self, image: Any) -> Any:
@@ -123,8 +132,10 @@ class ToPILImage:
 class Lambda:
     """Calls a function. `Compose` takes the function itself just as well.
 
-    Example:
+    Examples:
         >>> centered = image.Compose([image.ToTensor(), image.Lambda(lambda pixels: pixels * 2 - 1)])
+        >>> centered(np.uint8([[0, 255]])).ravel().tolist()
+        [-1.0, 1.0]
 
     Args:
         lambd: A function of one image, which is a NumPy array unless the function before it returned something else.

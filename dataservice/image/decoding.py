@@ -1,7 +1,7 @@
 """Decodes whole images, from bytes or a path."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
@@ -14,13 +14,15 @@ Encoded = bytes | bytearray | memoryview | str | os.PathLike[str]
 ENCODED_TYPES = (bytes, bytearray, memoryview, str, os.PathLike)
 
 
-def decode(data: Encoded, *, mode: str | None = "RGB") -> NDArray[Any]:
+def decode(data: Encoded, *, mode: Literal["RGB"] | None = "RGB") -> NDArray[Any]:
     """Decodes a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image, turned upright as its EXIF data says.
 
     To crop or resize an image, pass its bytes to the transform instead, which then decodes only what it needs.
 
-    Example:
+    Examples:
         >>> pixels = image.decode("cat.jpg")
+        >>> pixels.shape, pixels.dtype
+        ((375, 500, 3), dtype('uint8'))
 
     Args:
         data: The file's bytes, or its path.

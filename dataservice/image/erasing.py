@@ -5,7 +5,7 @@ import math
 import numbers
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +29,10 @@ class Erasure(NamedTuple):
 class RandomErasing(Transform):
     """Overwrites a random rectangle. It may stand before or after `Normalize`.
 
-    Example:
-        >>> erase = image.RandomErasing(p=0.25, value="random")
+    Examples:
+        >>> erased = image.RandomErasing(p=1, value=9)(np.zeros((32, 32, 3), np.uint8), np.random.default_rng(0))
+        >>> np.unique(erased).tolist()
+        [0, 9]
 
     Args:
         p: The probability of erasing. Nothing is erased if 10 drawn rectangles in a row do not fit.
@@ -46,7 +48,7 @@ class RandomErasing(Transform):
         p: float = 0.5,
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
-        value: float | Sequence[float] | str = 0,
+        value: float | Sequence[float] | Literal["random"] = 0,
         inplace: bool = False,
     ) -> None:
         self.p = ranges.probability(p)

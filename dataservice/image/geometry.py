@@ -11,7 +11,7 @@ from dataservice import arguments
 from dataservice.errors import InvalidArgument
 from dataservice.image import ranges
 from dataservice.image.interpolation import Interpolation, InterpolationMode, interpolation_mode
-from dataservice.image.padding import PADDING_MODES, Borders, padded
+from dataservice.image.padding import PADDING_MODES, Borders, PaddingMode, padded
 from dataservice.image.pending import PendingImage
 from dataservice.image.pillow_resize import NEAREST_MODES
 from dataservice.image.transform import PlannedTransform
@@ -33,8 +33,13 @@ class Box(NamedTuple):
 class Resize(PlannedTransform):
     """Resizes the image, with antialiasing.
 
-    Example:
-        >>> evaluate = image.Compose([image.Resize(256), image.CenterCrop(224)])
+    Each channel is resized alone, so alpha is not premultiplied.
+
+    Examples:
+        >>> image.Resize(150)("cat.jpg").shape  # the photo is 375 high and 500 wide
+        (150, 200, 3)
+        >>> image.Resize((64, 64), interpolation="bicubic")("cat.jpg").shape
+        (64, 64, 3)
 
     Args:
         size: (height, width), or the length of the shorter side, which keeps the aspect ratio. With None, the longer
@@ -42,6 +47,9 @@ class Resize(PlannedTransform):
         interpolation: Bilinear and bicubic are the fast ones. Use "nearest" for masks.
         max_size: With one number as `size`, the most that the longer side may have. The shorter side then gets less.
         antialias: Must be true, since Pillow always antialiases.
+
+    Raises:
+        InvalidArgument: A side is more than 65,535, or a call would give more than 268 million pixels.
     """
 
     def __init__(
@@ -83,8 +91,9 @@ class Resize(PlannedTransform):
 class CenterCrop(PlannedTransform):
     """Cuts out the middle of the image. A smaller image is padded with zeros.
 
-    Example:
-        >>> crop = image.CenterCrop(224)
+    Examples:
+        >>> image.CenterCrop(224)("cat.jpg").shape
+        (224, 224, 3)
 
     Args:
         size: (height, width), or the side of a square.
@@ -108,8 +117,11 @@ class CenterCrop(PlannedTransform):
 class RandomCrop(PlannedTransform):
     """Cuts out a rectangle of a fixed size, at a random place.
 
-    Example:
-        >>> crop = image.RandomCrop(32, padding=4)
+    To crop a mask as its image was cropped, give both calls generators with the same seed.
+
+    Examples:
+        >>> image.RandomCrop(32, padding=4)(np.zeros((32, 32, 3), np.uint8)).shape
+        (32, 32, 3)
 
     Args:
         size: (height, width), or the side of a square.
@@ -117,6 +129,9 @@ class RandomCrop(PlannedTransform):
         pad_if_needed: Whether to pad an image that is too small. Otherwise such an image raises.
         fill: The value of constant padding, or one for each channel.
         padding_mode: "constant", "edge", "reflect" or "symmetric", as in `numpy.pad`.
+
+    Raises:
+        InvalidArgument: A call gets an image that is smaller than `size`, and `pad_if_needed` is false.
     """
 
     def __init__(
@@ -125,7 +140,7 @@ class RandomCrop(PlannedTransform):
         padding: Size | None = None,
         pad_if_needed: bool = False,
         fill: float | Sequence[float] = 0,
-        padding_mode: str = "constant",
+        padding_mode: PaddingMode = "constant",
     ) -> None:
         arguments.one_of("padding_mode", padding_mode, PADDING_MODES)
         self.size = _height_and_width(size)
@@ -135,7 +150,7 @@ class RandomCrop(PlannedTransform):
         self.padding_mode = padding_mode
 
     def draw(self, rng: np.random.Generator, height: int, width: int) -> Box:
-        """The box is in the padded image."""
+        # The box is in the padded image.
         left, top, right, bottom = self._borders_for(height, width)
         spare_rows = height + top + bottom - self.size[0]
         spare_columns = width + left + right - self.size[1]
@@ -161,8 +176,9 @@ class RandomCrop(PlannedTransform):
 class Pad(PlannedTransform):
     """Adds borders.
 
-    Example:
-        >>> pad = image.Pad(4, padding_mode="reflect")
+    Examples:
+        >>> image.Pad((2, 0), padding_mode="reflect")(np.uint8([[1, 2, 3]])).ravel().tolist()
+        [3, 2, 1, 2, 3, 2, 1]
 
     Args:
         padding: Pixels to add: on all sides, or (left and right, top and bottom), or (left, top, right, bottom).
@@ -170,7 +186,9 @@ class Pad(PlannedTransform):
         padding_mode: "constant", "edge", "reflect" or "symmetric", as in `numpy.pad`.
     """
 
-    def __init__(self, padding: Size, fill: float | Sequence[float] = 0, padding_mode: str = "constant") -> None:
+    def __init__(
+        self, padding: Size, fill: float | Sequence[float] = 0, padding_mode: PaddingMode = "constant"
+    ) -> None:
         arguments.one_of("padding_mode", padding_mode, PADDING_MODES)
         self.padding = _borders(padding)
         self.fill = tuple(ranges.number_within("fill", value) for value in _as_tuple(fill))
@@ -183,8 +201,10 @@ class Pad(PlannedTransform):
 class RandomResizedCrop(PlannedTransform):
     """Cuts out a rectangle of a random area and shape, and resizes it. This is the crop of ImageNet's recipe.
 
-    Example:
+    Examples:
         >>> crop = image.RandomResizedCrop(224, scale=(0.25, 1.0))
+        >>> crop("cat.jpg", np.random.default_rng(0)).shape
+        (224, 224, 3)
 
     Args:
         size: The result's (height, width), or the side of a square.
@@ -238,8 +258,9 @@ class _RandomFlip(PlannedTransform):
 class RandomHorizontalFlip(_RandomFlip):
     """Swaps left and right.
 
-    Example:
-        >>> flip = image.RandomHorizontalFlip()
+    Examples:
+        >>> image.RandomHorizontalFlip(p=1)(np.uint8([[1, 2], [3, 4]])).squeeze().tolist()
+        [[2, 1], [4, 3]]
 
     Args:
         p: The probability of the flip.
@@ -252,8 +273,9 @@ class RandomHorizontalFlip(_RandomFlip):
 class RandomVerticalFlip(_RandomFlip):
     """Swaps top and bottom.
 
-    Example:
-        >>> flip = image.RandomVerticalFlip(p=0.25)
+    Examples:
+        >>> image.RandomVerticalFlip(p=1)(np.uint8([[1, 2], [3, 4]])).squeeze().tolist()
+        [[3, 4], [1, 2]]
 
     Args:
         p: The probability of the flip.

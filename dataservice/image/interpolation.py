@@ -1,16 +1,21 @@
 """The ways to sample an image between its pixels."""
 
 import enum
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from dataservice.errors import InvalidArgument
 
 
 class InterpolationMode(enum.Enum):
-    """torchvision's names for the filters. Each transform says which of them it takes.
+    """The filters that sample an image between its pixels, under torchvision's names.
 
-    Example:
-        >>> turn = image.RandomRotation(15, interpolation=image.InterpolationMode.BILINEAR)
+    An `interpolation` argument also takes a mode's value, such as "bilinear", torchvision's mode, or Pillow's constant.
+    Resizes take all modes. Rotations and shears take `NEAREST`, `BILINEAR` and `BICUBIC`.
+
+    Examples:
+        >>> enlarge = image.Resize((1, 4), interpolation=image.InterpolationMode.NEAREST)
+        >>> enlarge(np.uint8([[0, 100]])).ravel().tolist()
+        [0, 0, 100, 100]
     """
 
     NEAREST = "nearest"
@@ -22,7 +27,8 @@ class InterpolationMode(enum.Enum):
     LANCZOS = "lanczos"
 
 
-Interpolation: TypeAlias = InterpolationMode | enum.Enum | str | int
+_Name = Literal["nearest", "nearest-exact", "bilinear", "bicubic", "box", "hamming", "lanczos"]
+Interpolation: TypeAlias = InterpolationMode | enum.Enum | _Name | int
 """A mode, its name, torchvision's mode, or Pillow's constant."""
 
 _PILLOW_CONSTANTS: dict[Any, str] = dict(enumerate(["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]))

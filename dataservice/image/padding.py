@@ -1,13 +1,14 @@
 """Adds borders to an image."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from dataservice.errors import InvalidArgument
 from dataservice.image.pending import PendingImage
 
-PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+PADDING_MODES = get_args(PaddingMode)
 
 
 class Borders(NamedTuple):

@@ -13,26 +13,56 @@ from dataservice.image.pending import PendingImage
 
 
 class Transform:
-    """An operation on one image. A subclass defines `apply`, and also `draw` if it is random.
+    """The base class of operations on one image. A subclass defines `apply`, and also `draw` if it is random.
 
-    `apply` always gets an array of (height, width, channels). The array is uint8 unless `Normalize` or `ToTensor`
-    came before, which give float32. After `ChannelsFirst`, `Compose` still passes (height, width, channels), and
-    restores the layout afterwards. `apply` must not change the array that it gets, which may not be contiguous.
+    Call an instance with an image, and optionally with a NumPy generator. Because the random choices are made apart
+    from the work on pixels, `Compose.apply_to_clip` can give all frames of a clip the same choices.
 
-    Example:
-        >>> class RandomInvert(image.Transform):
+    Examples:
+        >>> class RandomChannelOrder(image.Transform):
         ...     def draw(self, rng, height, width):
-        ...         return rng.random() < 0.5
+        ...         return rng.permutation(3)
         ...     def apply(self, pixels, drawn):
-        ...         return 255 - pixels if drawn else pixels
+        ...         return pixels[:, :, drawn]
+        >>> RandomChannelOrder()(np.uint8([[[10, 20, 30]]]), np.random.default_rng(0)).tolist()
+        [[[30, 10, 20]]]
     """
 
     def draw(self, rng: np.random.Generator, height: int, width: int) -> Any:
-        """Makes all random choices for an image of this size, and returns them for `apply`."""
+        """Makes all random choices for one image.
+
+        Examples:
+            >>> image.RandomCrop(224).draw(np.random.default_rng(0), 375, 500)
+            Box(top=129, left=176, height=224, width=224)
+
+        Args:
+            rng: The only source of chance that the method may use.
+            height: The image's height in pixels.
+            width: The image's width in pixels.
+
+        Returns:
+            The choices, in any form that `apply` understands. None for a transform that is not random.
+        """
         return None
 
     def apply(self, image: NDArray[Any], drawn: Any) -> NDArray[Any]:
-        """Returns the transformed image. The result depends only on the arguments."""
+        """Transforms an image with the choices that `draw` has made. The result depends only on the arguments.
+
+        Examples:
+            >>> crop = image.RandomCrop(2)
+            >>> drawn = crop.draw(np.random.default_rng(0), 4, 4)
+            >>> photo, mask = np.zeros((4, 4, 3), np.uint8), np.ones((4, 4, 1), np.uint8)
+            >>> crop.apply(photo, drawn).shape, crop.apply(mask, drawn).shape  # the same crop for both
+            ((2, 2, 3), (2, 2, 1))
+
+        Args:
+            image: An array of (height, width, channels), also after `ChannelsFirst`. It is uint8, or float32 after
+                `Normalize` or `ToTensor`. It may not be contiguous, and the method must not change it.
+            drawn: What `draw` has returned.
+
+        Returns:
+            The transformed image, as an array of (height, width, channels).
+        """
         raise NotImplementedError(f"{type(self).__name__} must define apply(image, drawn)")
 
     def __call__(self, data_or_array: ImageInput, rng: np.random.Generator | None = None) -> Any:
@@ -42,6 +72,13 @@ class Transform:
             data_or_array: Encoded bytes, a path, a Pillow image, or an array of (height, width, channels).
             rng: The source of random choices, such as the generator that `random_map` passes. Without it they follow
                 Python's `random`, which dataservice and PyTorch both seed in their workers.
+
+        Returns:
+            A new array. For an encoded image it is uint8 of (height, width, 3), unless the transform says otherwise.
+
+        Raises:
+            DataLoss: The file is truncated or damaged, has an unknown format, or has too many pixels.
+            InvalidArgument: The transform does not take an image of this shape or dtype.
         """
         other_steps.refuse_torchvision_as_caller()
         rng = generator(rng)

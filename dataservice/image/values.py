@@ -15,13 +15,18 @@ from dataservice.image.transform import PlannedTransform
 class Normalize(PlannedTransform):
     """Gives `(value - mean) / std` for each channel, in float32. uint8 and uint16 are first scaled to 0 to 1.
 
-    Example:
-        >>> normalize = image.Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+    Examples:
+        >>> image.Normalize(mean=0.5, std=0.5)(np.uint8([[0, 255]])).ravel()
+        array([-1., 1.], dtype=float32)
 
     Args:
         mean: One number for each channel, or one for all.
         std: Likewise.
         inplace: Has no effect. The caller's array is never changed.
+
+    Raises:
+        InvalidArgument: `std` is zero, or the numbers do not match the image's channels. Also if a mean above 1 meets
+            uint8 or uint16 pixels.
     """
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False) -> None:
@@ -53,8 +58,12 @@ class Normalize(PlannedTransform):
 class ChannelsFirst(PlannedTransform):
     """Lays the result out as (channels, height, width), which PyTorch's models take. It keeps the dtype.
 
-    Example:
-        >>> transform = image.Compose([image.CenterCrop(224), image.ChannelsFirst()])
+    uint8 has a quarter of the bytes of float32. With a GPU it pays to end with this step, and to normalise on the GPU.
+
+    Examples:
+        >>> pixels = image.Compose([image.CenterCrop(224), image.ChannelsFirst()])("cat.jpg")
+        >>> pixels.shape, pixels.dtype
+        ((3, 224, 224), dtype('uint8'))
     """
 
     def _plan(self, image: PendingImage, drawn: None) -> PendingImage:
@@ -66,8 +75,10 @@ class ToTensor(PlannedTransform):
 
     The result is a NumPy array, which PyTorch's default collation and `distribute(framework="torch")` make a tensor.
 
-    Example:
-        >>> transform = image.Compose([image.CenterCrop(224), image.ToTensor(), image.Normalize([0.5], [0.5])])
+    Examples:
+        >>> pixels = image.Compose([image.CenterCrop(224), image.ToTensor()])("cat.jpg")
+        >>> pixels.shape, pixels.dtype
+        ((3, 224, 224), dtype('float32'))
     """
 
     def _plan(self, image: PendingImage, drawn: None) -> PendingImage:

@@ -22,14 +22,25 @@ from dataservice.video.index import NO_TIME, VideoIndex
 
 @dataclass(frozen=True)
 class VideoInfo:
-    """What `video.info` returns. The height and width are those of an upright frame."""
+    """The number, size and times of a video's frames, as `video.info` returns them.
+
+    Examples:
+        >>> video.info("walk.mp4")
+        VideoInfo(frames=100, height=64, width=96, seconds=4.0)
+
+    Attributes:
+        frames: The number of frames that a player shows.
+        height: The height of an upright frame, in pixels.
+        width: The width of an upright frame, in pixels.
+        seconds: The length in seconds.
+        times: When each frame is shown, in seconds after the first frame.
+    """
 
     frames: int
     height: int
     width: int
     seconds: float
     times: NDArray[np.float64] = field(repr=False, compare=False)
-    """When each frame is shown, in seconds after the first."""
 
     @property
     def rate(self) -> float:
@@ -38,17 +49,29 @@ class VideoInfo:
 
 
 def info(data: MediaInput) -> VideoInfo:
-    """The exact number of frames of a video, their size and their times.
+    """Finds the exact number of frames of a video, their size and their times.
 
-    Example:
-        about = video.info("walk.mp4")
-        each_second = about.times.searchsorted(np.arange(int(about.seconds)), "right") - 1
+    The first use of a video reads it once, to build an index of its frames. The index of a path is cached on this
+    machine until the file changes. The index of bytes is kept only until a call has other bytes.
+
+    Examples:
+        >>> about = video.info("walk.mp4")
+        >>> about.frames, about.rate
+        (100, 25.0)
+        >>> moments = np.arange(0, about.seconds, 0.5)
+        >>> (about.times.searchsorted(moments, "right") - 1).tolist()  # the frame on the screen at each moment
+        [0, 12, 25, 37, 50, 62, 75, 87]
 
     Args:
         data: Encoded bytes or a path.
 
+    Returns:
+        The video's `frames`, `height`, `width`, `seconds`, `rate` and `times`.
+
     Raises:
         DataLoss: The file is truncated, damaged or in an unknown format.
+        InvalidArgument: The file has no video.
+        ResourceExhausted: The video has more than 2**24 frames.
     """
     with _opened(data) as (_, index):
         header = index.header
@@ -68,11 +91,14 @@ def frames(
     transform: Callable[..., Any] | None = None,
     rng: np.random.Generator | None = None,
 ) -> NDArray[Any]:
-    """Decodes these frames of a video, and no more of the others than they depend on.
+    """Decodes chosen frames of a video, and only those other frames that they depend on.
 
-    Example:
-        crop = image.Compose([image.RandomResizedCrop(224), image.RandomHorizontalFlip()])
-        clip = video.frames("walk.mp4", range(100, 164, 4), transform=crop, rng=rng)  # (16, 224, 224, 3)
+    Examples:
+        >>> video.frames("walk.mp4", [0, 50, -1]).shape
+        (3, 64, 96, 3)
+        >>> crop = image.Compose([image.RandomResizedCrop(32), image.RandomHorizontalFlip()])
+        >>> video.frames("walk.mp4", range(20, 52, 4), transform=crop, rng=np.random.default_rng(0)).shape
+        (8, 32, 32, 3)
 
     Args:
         data: Encoded bytes or a path.
@@ -85,8 +111,9 @@ def frames(
         RGB frames as a uint8 array of (frames, height, width, 3), unless the transform gives something else.
 
     Raises:
-        DataLoss: The file is truncated, or the data of these frames is damaged.
-        InvalidArgument: The video has no such frame.
+        DataLoss: The file is truncated or in an unknown format, or the data of these frames is damaged.
+        InvalidArgument: The video has no such frame, `indices` is empty, or the file has no video.
+        ResourceExhausted: The video has more than 2**24 frames, or the result would take more than 8 GiB.
     """
     if not isinstance(indices, Iterable):
         raise TypeError(f"indices must be a list, range or array of integers. For one frame, write [{indices!r}]")
