@@ -1,19 +1,22 @@
 """Every public name explains itself, and its examples run.
 
-An example is a doctest. It runs in a new folder, and finds `ds`, `np`, `Dataset`, `audio`, `image` and `video` imported.
-That folder has the sample files of `support.example_files` which the example names. An example that imports a missing
-package is skipped.
+An example is a doctest. It runs in a new folder, and finds `ds`, `np`, `Dataset`, `audio`, `image` and `video`
+imported. That folder has the sample files of `support.example_files` which the example names. An example that imports a
+missing package is skipped. Its changes to the environment are undone, and those of `devices` run on a stand-in for four
+GPUs.
 """
 
 import doctest
 import importlib
 import inspect
 import io
+import os
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
-from support import example_files
+from support import example_files, nvml
 
 import dataservice as ds
 from dataservice import audio, image, video
@@ -22,6 +25,9 @@ PACKAGES = ["audio", "cluster", "coordination", "devices", "errors", "image", "v
 MODULES = ["dataservice", *(f"dataservice.{name}" for name in PACKAGES)]
 NEED_FRAMEWORKS = ["dataservice.integrations.huggingface", "dataservice.integrations.lightning"]
 MADE_BY_FUNCTIONS = {"Dataset", "Loader"}
+CALLED_BY_FRAMEWORKS = re.compile(r"integrations\..*\.(on_\w+|get_resumed_dataloader)")
+"""Hooks that no user calls, and whose arguments the framework documents. They need only a summary."""
+SUMMARY = "a summary of one line"
 GLOBALS = {"ds": ds, "np": np, "Dataset": ds.Dataset, "audio": audio, "image": image, "video": video}
 
 
@@ -88,13 +94,22 @@ def gaps_of(value):
         described += section(text, "Attributes")
     gaps = sorted(parameters_of(value) - set(re.findall(r"^ {4}\*{0,2}(\w+):", described, re.MULTILINE)))
     if not text.partition("\n")[0].endswith("."):
-        gaps.append("a summary of one line")
+        gaps.append(SUMMARY)
     if returns_something(value) and not section(text, "(?:Returns|Yields)"):
         gaps.append("Returns")
     needs_example = not isinstance(value, property) and not (inspect.isclass(value) and issubclass(value, Exception))
     if needs_example and ">>>" not in section(text, "Examples"):
         gaps.append("Examples")
     return gaps
+
+
+def gaps_by_name():
+    for name, value in PUBLIC.items():
+        gaps = gaps_of(value)
+        if CALLED_BY_FRAMEWORKS.fullmatch(name):
+            gaps = [gap for gap in gaps if gap == SUMMARY]
+        if gaps:
+            yield name, gaps
 
 
 def test_a_bare_docstring_is_found_wanting():
@@ -111,11 +126,26 @@ def test_a_bare_docstring_is_found_wanting():
 @pytest.mark.again_with_frameworks
 def test_every_public_name_has_a_summary_an_example_its_arguments_and_its_result():
     assert {"Dataset.map", "Loader.state_dict", "image.Resize"} <= set(PUBLIC)
-    assert {name: gaps for name, value in PUBLIC.items() if (gaps := gaps_of(value))} == {}
+    assert dict(gaps_by_name()) == {}
+
+
+@pytest.fixture
+def environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture
+def four_gpus(tmp_path_factory):
+    with nvml.stand_in(tmp_path_factory) as host:
+        host.has(*[nvml.Card()] * 4)
+        yield
 
 
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")])
-def test_the_example_runs(name, tmp_path, monkeypatch):
+def test_the_example_runs(name, environment, tmp_path, monkeypatch, request):
+    if name.startswith("devices."):
+        request.getfixturevalue("four_gpus")
     text = inspect.getdoc(PUBLIC[name])
     for package in re.findall(r">>> (?:import|from) (\w+)", text):
         pytest.importorskip(package)

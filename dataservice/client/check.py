@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dataservice import arguments, linux, pickling
 from dataservice._native.memory import Buffer
@@ -40,19 +40,32 @@ _CAUSES = (
 )
 
 
-def check(dataset: "Dataset | DataLoader", *, timeout: float | None = 600) -> None:
-    """Computes a few splits twice, in two processes, and raises if the results differ.
+def check(dataset: "Dataset[Any] | DataLoader[Any]", *, timeout: float | None = 600) -> None:
+    """Tests that a pipeline gives the same elements each time that they are computed.
 
-    Example:
-        ds.check(ds.Dataset.range(1000).map(decode))
-        ds.check(ds.DataLoader(photos, 32, shuffle=True))
+    Resumes, snapshots and the recovery from a crash all rely on that. The check computes four splits in each of two
+    new processes, and compares the output of each step. In an indexed dataset they are the first two, the middle one
+    and the last. In any other dataset they are the first four. A fault that shows only in other splits goes unnoticed.
+
+    The second run has another process id and hash seed, starts in a later second, and computes its splits backwards.
+    That reveals a generator without a seed, the order of a set, use of the clock, state that is kept between splits,
+    and changes to a source's elements.
+
+    Examples:
+        >>> import os
+        >>> ds.check(Dataset.range(100).map(lambda number: {"id": number, "pid": os.getpid()}))
+        Traceback (most recent call last):
+        dataservice.errors.FailedPrecondition: map(...) is not deterministic: at sample ..., field ['pid'] differs...
 
     Args:
         dataset: A `Dataset` or a `DataLoader`. No snapshot is read or written, and no epoch is used up.
-        timeout: The most seconds that it may take.
+        timeout: The most seconds that the check may take, or None for no limit.
 
     Raises:
-        FailedPrecondition: The results differ. The message names the step, the sample and the field.
+        FailedPrecondition: The results differ. The message names the sample, the field, and the first step whose
+            output differs although its input is the same.
+        DeadlineExceeded: The check took longer than `timeout`.
+        UserCodeError: The pipeline ended the process that ran it. Any exception that it raises keeps its own type.
     """
     limit = arguments.seconds("timeout", timeout)
     is_loader = hasattr(dataset, "_plan_to_check")

@@ -1,4 +1,8 @@
-"""Starts and finds the processes of a cluster. The names in `__all__` are public."""
+"""Starts and finds the processes of a cluster. The names in `__all__` are public.
+
+A resolver asks a scheduler where the dispatcher is, and can be passed as the `service` of a loader. Only `RayCluster`
+starts processes. See docs/operations/schedulers.md.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -23,10 +23,32 @@ def default_selector(job: str) -> str:
 
 
 class KubernetesClusterResolver(ClusterResolver):
-    """The IP addresses of the Ready pods of one namespace, in the order of their names.
+    """A resolver that lists the IP addresses of the Ready pods in one Kubernetes namespace.
 
-    `jobs` maps names to label selectors, by default those of the manifests in deploy/. A pod's port is the one that
-    it names `grpc`, or else `port`. In a pod it uses the service account, and elsewhere the kubeconfig file.
+    It needs `pip install kubernetes`. In a pod it uses the service account, which must be allowed to list pods.
+    Elsewhere it uses `KUBECONFIG` or `~/.kube/config`. A loader waits for a dispatcher that is not there yet. For a
+    worker or a command, write `--dispatcher kubernetes` or `--dispatcher kubernetes://SELECTOR`.
+
+    Pods are sorted by name, with "w-9" before "w-10", and those that are being deleted are left out. A pod that is
+    replaced gets another IP address. A run that must outlive the dispatcher's pod should use the Service's address.
+
+    `cluster_spec` reads 500 pods a request, and waits 10 seconds for each. It raises `Unavailable` if the API server
+    cannot be reached, `FailedPrecondition` if the package, the credentials or the permission is missing, and
+    `InvalidArgument` if the server refuses a selector.
+
+    Examples:
+        >>> from dataservice.cluster import KubernetesClusterResolver
+        >>> resolver = KubernetesClusterResolver({"dispatcher": "app=my-dispatcher"}, namespace="training")
+        >>> loader = Dataset.range(100).distribute(resolver)  # doctest: +SKIP
+
+    Args:
+        jobs: A label selector for each job's name. The default matches the "dispatcher" and "worker" of the manifests
+            in `deploy/kubernetes`.
+        namespace: The namespace of the pods. By default it is this pod's, or that of the kubeconfig's current context.
+        port: The port of a pod that has no container port named "grpc".
+
+    Raises:
+        InvalidArgument: A selector is empty, or `namespace` is not a valid name.
     """
 
     _changes = True

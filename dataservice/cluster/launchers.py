@@ -19,7 +19,18 @@ def variable(name: str, remedy: str) -> str:
 
 
 class TFConfigClusterResolver(ClusterResolver):
-    """The "cluster" of the JSON in TF_CONFIG."""
+    """A resolver that reads the jobs from the key "cluster" of the JSON in the variable `TF_CONFIG`.
+
+    For a worker or a command, write `--dispatcher tf-config`. `cluster_spec` raises `FailedPrecondition` if the
+    variable is not set, and `InvalidArgument` if it has another form.
+
+    Examples:
+        >>> import os
+        >>> from dataservice.cluster import TFConfigClusterResolver
+        >>> os.environ["TF_CONFIG"] = '{"cluster": {"dispatcher": ["head:5050"]}}'  # as the launcher does
+        >>> TFConfigClusterResolver().cluster_spec()
+        ClusterSpec({'dispatcher': ['head:5050']})
+    """
 
     def cluster_spec(self) -> ClusterSpec:
         example = '{"cluster": {"dispatcher": ["head:5050"]}}'
@@ -48,7 +59,21 @@ def _with_indices(job: str, tasks: Any) -> Any:
 
 
 class TorchrunClusterResolver(ClusterResolver):
-    """A dispatcher at `port` on the host of rank 0, which torchrun gives as MASTER_ADDR."""
+    """A resolver for a dispatcher on the host of rank 0, which torchrun gives in the variable `MASTER_ADDR`.
+
+    For a worker or a command, write `--dispatcher torchrun` or `--dispatcher torchrun://PORT`. `cluster_spec` raises
+    `FailedPrecondition` if the variable is not set.
+
+    Examples:
+        >>> import os
+        >>> from dataservice.cluster import TorchrunClusterResolver
+        >>> os.environ["MASTER_ADDR"] = "node0"  # as torchrun does
+        >>> TorchrunClusterResolver().cluster_spec()
+        ClusterSpec({'dispatcher': ['node0:5050']})
+
+    Args:
+        port: The dispatcher's port.
+    """
 
     def __init__(self, *, port: int = DISPATCHER_PORT) -> None:
         self._port = arguments.integer("port", port, 1, 65535)

@@ -134,12 +134,27 @@ def _stop(servers: list[_Server], owner: int) -> None:
 
 
 class LocalCluster:
-    """Real server processes on loopback. Pass it, or its `address`, to `distribute`.
+    """Starts a dispatcher and workers on this machine, as real server processes that listen on loopback.
 
-    It has a token of its own, which only this user's processes can work out.
+    Pass the cluster, or its `address`, as the `service` of a loader. The servers end at `close()`, at the end of a
+    `with` block, or with the program. The cluster has a token of its own, which only this user's processes can work
+    out. A program that only trains needs no `LocalCluster`, since `distribute()` starts workers by itself.
 
-    `executors` is for each worker. By default the first workers divide this process's cores among them.
-    With `work_dir`, the dispatcher keeps its journal there, and a later cluster finds the registered datasets again.
+    Examples:
+        >>> with ds.LocalCluster(workers=1, executors=2) as cluster:
+        ...     list(Dataset.range(5).map(str).distribute(cluster))
+        ['0', '1', '2', '3', '4']
+
+    Args:
+        workers: The number of workers to start, from 0 to 4,096.
+        executors: The number of processes that run user code in each worker. By default, the first workers divide
+            the executors that `distribute()` would start among them.
+        work_dir: A folder for the dispatcher's journal. A later cluster with the same folder finds the registered
+            datasets again.
+
+    Raises:
+        FailedPrecondition: A server refused to start. The message gives its reason.
+        Unavailable: A server ended while it was starting, or did not start within 120 seconds.
     """
 
     def __init__(
@@ -180,10 +195,32 @@ class LocalCluster:
         return self._address
 
     def add_worker(self) -> str:
-        """Starts one more worker, and returns its address once it has joined."""
+        """Starts one more worker, and waits until it has joined. It takes its share of the jobs that are running.
+
+        Examples:
+            >>> with ds.LocalCluster(workers=0) as cluster:
+            ...     cluster.add_worker()
+            '127.0.0.1:...'
+
+        Returns:
+            The worker's "host:port".
+
+        Raises:
+            FailedPrecondition: The cluster has been closed.
+            Unavailable: The worker did not start.
+        """
         return self._await(self._start([self._worker()]))[0]
 
     def close(self) -> None:
+        """Ends the dispatcher and all workers. A second call does nothing.
+
+        Examples:
+            >>> cluster = ds.LocalCluster(workers=0)
+            >>> cluster.close()
+            >>> cluster.add_worker()
+            Traceback (most recent call last):
+            dataservice.errors.FailedPrecondition: this LocalCluster has been closed
+        """
         with self._lock:
             for address in [address for address, owner in restarts.owners.items() if owner is self]:
                 del restarts.owners[address]

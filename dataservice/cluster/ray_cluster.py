@@ -29,12 +29,38 @@ _open: "set[RayCluster]" = set()
 
 
 class RayCluster(RayClusterResolver):
-    """A dispatcher on this program's Ray node, and workers on any. They end at `close()`, or with the program.
+    """Starts a dispatcher and workers as Ray actors, and adds workers while trainers wait for data.
 
-    It keeps `workers` workers, and grows up to `max_workers` while trainers wait, judging every `window` seconds.
-    Each reserves a CPU for each of its `executors`: by default 4, or what the smallest node has.
-    `worker_options` are further options of Ray for their actors, such as `resources` or `runtime_env`.
-    A worker grants `map(gpus=...)` only the GPUs that it has reserved with `num_gpus` there.
+    It needs `pip install ray`, and dataservice on every node. It uses the program's connection to Ray, or calls
+    `ray.init()`. The constructor returns once the dispatcher runs, on this program's node. Workers join as Ray finds
+    room for them. The actors end at `close()`, at the end of a `with` block, or with the program.
+
+    Other processes, such as the ranks of Ray Train, read from `RayClusterResolver(name)`. Once the cluster is closed
+    or its dispatcher's actor has died, `cluster_spec` raises `FailedPrecondition`.
+
+    Examples:
+        >>> from dataservice.cluster import RayCluster
+        >>> data = Dataset.range(4).map(str)
+        >>> with RayCluster(workers=2, max_workers=16) as cluster:  # doctest: +SKIP
+        ...     list(data.distribute(cluster))
+        ['0', '1', '2', '3']
+
+    Args:
+        workers: The fewest workers. They are spread over the nodes.
+        max_workers: The most workers, up to 4,096. The default is `workers`, so the cluster does not grow.
+        executors: The number of executors of each worker, which reserves as many CPUs of Ray. The default is 4, or the
+            CPUs of the smallest node if that has fewer.
+        name: Tells the clusters on one Ray apart.
+        window: The seconds that the autoscaler judges at a time, from 3 to 3,600.
+        work_dir: A folder for the dispatcher's journal, on the dispatcher's node.
+        worker_options: More options of Ray for the workers' actors, such as `resources` or `runtime_env`. A worker
+            grants `map(gpus=...)` only the GPUs that it reserves here with `num_gpus`.
+
+    Raises:
+        FailedPrecondition: Ray is not installed, or already has a cluster of this name.
+        InvalidArgument: A value is out of range, or `worker_options` has an option that Ray refuses or that the
+            cluster sets itself.
+        Unavailable: Ray could not start the dispatcher.
     """
 
     def __init__(
@@ -105,6 +131,13 @@ class RayCluster(RayClusterResolver):
         return spec
 
     def close(self) -> None:
+        """Ends the dispatcher, the workers and their actors. Ray keeps running. A second call does nothing.
+
+        Examples:
+            >>> from dataservice.cluster import RayCluster
+            >>> cluster = RayCluster(workers=2)  # doctest: +SKIP
+            >>> cluster.close()  # doctest: +SKIP
+        """
         if self not in _open:
             return
         _open.discard(self)

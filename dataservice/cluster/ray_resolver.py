@@ -47,7 +47,26 @@ def _connected(ray: Any) -> Iterator[None]:
 
 
 class RayClusterResolver(ClusterResolver):
-    """The dispatcher and workers of the `RayCluster` with this name. The spec is empty while there is none."""
+    """A resolver that finds the dispatcher and workers of a `RayCluster` from another process, and its token.
+
+    It needs `pip install ray`, and uses the program's connection to Ray. Without a connection, it joins the Ray cluster
+    of this machine or of `RAY_ADDRESS` for each question, and leaves again. For a worker or a command, write
+    `--dispatcher ray` or `--dispatcher ray://NAME`.
+
+    The spec is empty while there is no cluster of that name, and a loader then waits. `cluster_spec` raises
+    `Unavailable` if Ray cannot be reached, and `FailedPrecondition` if Ray is not installed.
+
+    Examples:
+        >>> from dataservice.cluster import RayClusterResolver
+        >>> resolver = RayClusterResolver("images")
+        >>> loader = Dataset.range(100).distribute(resolver)  # doctest: +SKIP
+
+    Args:
+        name: The `name` that the `RayCluster` was given.
+
+    Raises:
+        InvalidArgument: `name` is not 1 to 100 letters, digits, dots, dashes or underscores.
+    """
 
     _changes = _gives_protocol = True
 

@@ -12,7 +12,24 @@ DISPATCHER_PORT = 5050
 
 
 class ClusterResolver(abc.ABC):
-    """Says where a cluster's tasks are. As a `service`, it stands for task 0 of the job `dispatcher`."""
+    """The base class of objects that say where a cluster's tasks are. A subclass defines `cluster_spec`.
+
+    As the `service` of a loader, a resolver stands for task 0 of the job "dispatcher". The loader asks again every 5
+    seconds while it can get no elements.
+
+    The program uses TLS if the address begins with "grpc+tls://". A scheduler's addresses cannot say so. The program
+    therefore also uses TLS if `DATASERVICE_TLS_CA` is set, except with the simple resolver and the one for Ray.
+
+    Examples:
+        >>> from dataservice.cluster import ClusterResolver, ClusterSpec
+        >>> class HostsResolver(ClusterResolver):
+        ...     def __init__(self, hosts):
+        ...         self.hosts = hosts
+        ...     def cluster_spec(self):
+        ...         return ClusterSpec({"dispatcher": [f"{self.hosts[0]}:5050"]})
+        >>> HostsResolver(["head", "node1"]).cluster_spec()
+        ClusterSpec({'dispatcher': ['head:5050']})
+    """
 
     _changes = False
     """Whether a task that is missing now may be there later."""
@@ -21,7 +38,17 @@ class ClusterResolver(abc.ABC):
 
     @abc.abstractmethod
     def cluster_spec(self) -> ClusterSpec:
-        """The cluster as it is now. Nothing is cached."""
+        """Describes the cluster as it is now. Nothing is cached.
+
+        Examples:
+            >>> from dataservice.cluster import ClusterSpec, SimpleClusterResolver
+            >>> resolver = SimpleClusterResolver(ClusterSpec({"dispatcher": ["head:5050"]}))
+            >>> resolver.cluster_spec().task_address("dispatcher", 0)
+            'head:5050'
+
+        Returns:
+            The cluster's jobs, and the addresses of their tasks.
+        """
 
 
 def spec_of(resolver: ClusterResolver) -> ClusterSpec:
@@ -32,7 +59,19 @@ def spec_of(resolver: ClusterResolver) -> ClusterSpec:
 
 
 class SimpleClusterResolver(ClusterResolver):
-    """Always gives the same spec."""
+    """A resolver that always gives the same spec.
+
+    Examples:
+        >>> from dataservice.cluster import ClusterSpec, SimpleClusterResolver
+        >>> SimpleClusterResolver(ClusterSpec({"dispatcher": ["head:5050"]})).cluster_spec()
+        ClusterSpec({'dispatcher': ['head:5050']})
+
+    Args:
+        cluster_spec: The spec to give.
+
+    Raises:
+        TypeError: `cluster_spec` is not a `ClusterSpec`.
+    """
 
     _gives_protocol = True
 
@@ -46,10 +85,24 @@ class SimpleClusterResolver(ClusterResolver):
 
 
 class UnionClusterResolver(ClusterResolver):
-    """Merges what several resolvers give.
+    """A resolver that merges the specs of several others.
 
-    A job that is a list in all of them is concatenated in order. One that is a dict in any is merged by index: gaps
-    stay, and an index that two of them have is a KeyError.
+    A job that is a list in every spec's `as_dict()` is concatenated in order. A job that is a dict in any spec is
+    merged by index. Gaps then stay, and `cluster_spec` raises `KeyError` for an index that two specs have.
+
+    Examples:
+        >>> from dataservice.cluster import ClusterSpec, SimpleClusterResolver, UnionClusterResolver
+        >>> first = SimpleClusterResolver(ClusterSpec({"dispatcher": ["head:5050"], "worker": ["a:5051"]}))
+        >>> second = SimpleClusterResolver(ClusterSpec({"worker": ["b:5051"]}))
+        >>> UnionClusterResolver(first, second).cluster_spec()
+        ClusterSpec({'dispatcher': ['head:5050'], 'worker': ['a:5051', 'b:5051']})
+
+    Args:
+        *resolvers: The resolvers to ask, in order.
+
+    Raises:
+        InvalidArgument: No resolver is given.
+        TypeError: An argument is not a `ClusterResolver`.
     """
 
     def __init__(self, *resolvers: ClusterResolver) -> None:

@@ -21,10 +21,31 @@ Value = TypeVar("Value")
 
 
 class SlurmClusterResolver(ClusterResolver):
-    """A dispatcher on the allocation's first node.
+    """A resolver for a dispatcher on the first node of a Slurm allocation.
 
-    Its `port` is by default made from the job id, so that jobs can share a node. `jobs` deals the allocation's tasks
-    to names in order, as in `{"trainer": 2, "worker": 8}`. The tasks of one node get ports from `task_port` up.
+    In a heterogeneous job, the node and the job id are those of group 0. Node names must resolve to addresses. For a
+    worker or a command, write `--dispatcher slurm` or `--dispatcher slurm://PORT`.
+
+    `cluster_spec` raises `FailedPrecondition` outside an allocation. It raises `InvalidArgument` if `jobs` asks for
+    more tasks than there are, or if a host list has more than 65,536 hosts or a name of more than 253 characters.
+
+    Examples:
+        >>> import os
+        >>> from dataservice.cluster import SlurmClusterResolver
+        >>> os.environ.update(SLURM_JOB_ID="41234", SLURM_JOB_NODELIST="n[08-09]", SLURM_TASKS_PER_NODE="2,1")
+        >>> SlurmClusterResolver().cluster_spec()
+        ClusterSpec({'dispatcher': ['n08:21234']})
+        >>> SlurmClusterResolver({"trainer": 1, "worker": 2}).cluster_spec().as_dict()["worker"]
+        ['n08:8889', 'n09:8888']
+
+    Args:
+        jobs: A number of tasks for each name. The allocation's tasks are assigned to these names in order, node by
+            node and group by group. This is a layout for your own servers, which each task can work out alone.
+        port: The dispatcher's port. The default is 20000 plus the job id modulo 10000, so that jobs can share a node.
+        task_port: The port of each node's first task in `jobs`. The node's further tasks get the next ports.
+
+    Raises:
+        InvalidArgument: `jobs` has the name "dispatcher", which takes no task.
     """
 
     def __init__(

@@ -15,13 +15,44 @@ from dataservice.wire.text import valid_text
 
 
 class Agent:
-    """One incarnation of one task in a named group. Making it joins the group. Thread-safe.
+    """Joins one process of a training job to a named group, as one of the group's numbered tasks.
 
-    `address` is a dispatcher's, or that of `python -m dataservice.coordination`. `timeout` bounds the wait for the
-    service to come up, and is the default of every other wait. The group fails if this task is silent for
-    `heartbeat_timeout` seconds. A `with` block ends in `shutdown()`, or reports the exception that ended it.
+    The first task to arrive starts the group and sets its size. Groups share nothing, so give each job its own name.
+    A group ends with its last task, and its keys and barriers go with it.
 
-    Once the group has failed, calls raise its GroupError. Once the service is lost, they raise Unavailable.
+    A `with` block ends in `shutdown()`. If an exception ends the block, the agent reports it to the group and leaves.
+    An agent is thread-safe, and Ctrl-C interrupts its waits. Once the group has failed, every call raises its
+    `GroupError`. Once the service is lost, every call raises `Unavailable`.
+
+    Examples:
+        Here, threads stand in for the processes of a job.
+
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> from dataservice.coordination import Agent
+        >>> def train(rank):
+        ...     with Agent(cluster.address, "my-job", task=rank, num_tasks=2) as agent:
+        ...         if rank == 0:
+        ...             agent.insert_key_value("checkpoint", "step-100")
+        ...         return agent.get_key_value("checkpoint")
+        >>> with ds.LocalCluster(workers=0) as cluster, ThreadPoolExecutor() as pool:
+        ...     list(pool.map(train, range(2)))
+        ['step-100', 'step-100']
+
+    Args:
+        address: The "host:port" of a dispatcher, or of `python -m dataservice.coordination`.
+        group: The group's name, of at most 1 KiB.
+        task: This process's number in the group, from 0.
+        num_tasks: The size of the group, up to 4,096.
+        timeout: The most seconds to wait for the service to come up, and the default for every later wait. Any
+            timeout must be more than 0, and at most 30 days.
+        heartbeat_timeout: The seconds of silence from this task after which the group fails. The task sends three
+            heartbeats in that time, so raise it for thousands of tasks.
+
+    Raises:
+        Unavailable: The service did not come up within `timeout`.
+        FailedPrecondition: A running group of this name already has this task, or has another size.
+        GroupError: The group failed before this task came.
+        ResourceExhausted: The service already has 1,024 groups.
     """
 
     def __init__(
@@ -46,7 +77,24 @@ class Agent:
         self._membership = Membership(address, registration)
 
     def wait_for_all_tasks(self, devices: Iterable[str] = (), *, timeout: float | None = None) -> list[list[str]]:
-        """Waits until every task has called this, and returns the devices of each."""
+        """Waits until every task has called this, and exchanges the names of the tasks' devices.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster, Agent(cluster.address, "job", task=0, num_tasks=1) as agent:
+            ...     agent.wait_for_all_tasks(["gpu:0", "gpu:1"])
+            [['gpu:0', 'gpu:1']]
+
+        Args:
+            devices: The names of this task's devices, of at most 8 KiB in all.
+            timeout: The most seconds to wait. The default is the agent's.
+
+        Returns:
+            Each task's list of names, in the order of the tasks.
+
+        Raises:
+            DeadlineExceeded: Some tasks did not come in time. The message names them.
+        """
         if isinstance(devices, str):
             raise TypeError(f"devices must be a list of strings, such as [{devices!r}]")
         own = pb.GroupTaskDevices(names=[limits.name("a device's name", device) for device in devices])
@@ -54,18 +102,74 @@ class Agent:
         return [list(listed.names) for listed in self._membership.call("WaitForAllTasks", request).devices]
 
     def barrier(self, name: str, *, tasks: Iterable[int] | None = None, timeout: float | None = None) -> None:
-        """Waits for all tasks, or for `tasks`. It fails for all of them when the first one's timeout passes."""
+        """Waits until all tasks, or the chosen ones, have reached the barrier of this name.
+
+        A name can be used again. A task's n-th call meets the others' n-th call, also after a call that failed.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster, Agent(cluster.address, "job", task=0, num_tasks=1) as agent:
+            ...     agent.barrier("checkpoint saved", timeout=60)
+
+        Args:
+            name: The barrier's name, of at most 1 KiB.
+            tasks: The tasks that meet here, which include this one. By default it is the whole group.
+            timeout: The most seconds to wait. The default is the agent's.
+
+        Raises:
+            DeadlineExceeded: The timeout of one waiting task has passed. All the barrier's tasks get this error, which
+                names the missing ones. The group goes on.
+            Cancelled: A task has called `cancel_barrier`.
+            InvalidArgument: `tasks` lacks this task, or differs from what another task has passed.
+            ResourceExhausted: The group has 1,024 barriers that some task has yet to reach.
+        """
         limits.name("a barrier's name", name)
         request = pb.BarrierRequest(name=name, tasks=self._subset(tasks), timeout=self._seconds(timeout))
         self._membership.call("Barrier", request)
 
     def cancel_barrier(self, name: str, *, tasks: Iterable[int] | None = None) -> None:
-        """Takes the place of this task's arrival. The barrier raises Cancelled in the others, now or when they come."""
+        """Takes the place of this task's call of `barrier`. The other tasks get `Cancelled`, now or when they come.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster:
+            ...     first, second = (Agent(cluster.address, "job", task=rank, num_tasks=2) for rank in range(2))
+            ...     first.cancel_barrier("evaluate")
+            ...     second.barrier("evaluate")
+            Traceback (most recent call last):
+            dataservice.errors.Cancelled: ...
+
+        Args:
+            name: The barrier's name.
+            tasks: The tasks that the others pass to `barrier`.
+
+        Raises:
+            InvalidArgument: `tasks` lacks this task, or differs from what another task has passed.
+        """
         limits.name("a barrier's name", name)
         self._membership.call("CancelBarrier", pb.CancelBarrierRequest(name=name, tasks=self._subset(tasks)))
 
     def insert_key_value(self, key: str, value: str | bytes, *, overwrite: bool = False) -> None:
-        """A key is a path, in which repeated, leading and trailing slashes do not count."""
+        """Stores a value that every task of the group can read.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster, Agent(cluster.address, "job", task=0, num_tasks=1) as agent:
+            ...     agent.insert_key_value("best/step", "100")
+            ...     agent.insert_key_value("/best//step/", "200", overwrite=True)
+            ...     agent.get_key_value("best/step")
+            '200'
+
+        Args:
+            key: A path of at most 1 KiB. Repeated, leading and trailing slashes do not count.
+            value: A string or bytes, of at most 1 MiB.
+            overwrite: Whether to replace a value that the key already has.
+
+        Raises:
+            FailedPrecondition: The key exists, and `overwrite` is false.
+            ResourceExhausted: The value is too large, the group would pass 65,536 keys or 64 MiB, or all groups
+                together would pass 2 GiB.
+        """
         key = limits.key(key)
         if not isinstance(value, str | bytes):
             raise TypeError(f"the value of key {key!r} must be a string or bytes, not {type(value).__name__}")
@@ -75,17 +179,59 @@ class Agent:
         self._membership.call("InsertKeyValue", request)
 
     def get_key_value(self, key: str, *, timeout: float | None = None) -> Any:
-        """Waits until the key exists, and returns the string or the bytes that were inserted."""
+        """Waits until a key exists, and reads its value.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster, Agent(cluster.address, "job", task=0, num_tasks=1) as agent:
+            ...     agent.insert_key_value("run/id", b"a7")
+            ...     agent.get_key_value("run/id", timeout=60)
+            b'a7'
+
+        Args:
+            key: The key's path.
+            timeout: The most seconds to wait. The default is the agent's.
+
+        Returns:
+            The string or the bytes that were inserted.
+
+        Raises:
+            DeadlineExceeded: No task has inserted the key in time.
+        """
         request = pb.GetKeyValueRequest(key=limits.key(key), timeout=self._seconds(timeout))
         value = self._membership.call("GetKeyValue", request).value
         return value.text if value.HasField("text") else value.data
 
     def delete_key_value(self, key: str) -> None:
-        """Deletes the key and every key below it. A key that does not exist is no error."""
+        """Deletes a key and every key below it. A key that does not exist is no error.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster, Agent(cluster.address, "job", task=0, num_tasks=1) as agent:
+            ...     agent.insert_key_value("losses/0", "2.5")
+            ...     agent.delete_key_value("losses")
+            ...     agent.insert_key_value("losses/0", "2.4")  # needs no overwrite
+
+        Args:
+            key: The key's path.
+        """
         self._membership.call("DeleteKeyValue", pb.DeleteKeyValueRequest(key=limits.key(key)))
 
     def report_error(self, error: BaseException | str) -> None:
-        """Fails the group, unless it has failed already."""
+        """Fails the group, unless it has failed already. Every task then gets a `GroupError`.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster:
+            ...     first, second = (Agent(cluster.address, "job", task=rank, num_tasks=2) for rank in range(2))
+            ...     first.report_error("the loss is NaN")
+            ...     second.barrier("next step")
+            Traceback (most recent call last):
+            dataservice.coordination.failure.GroupError: ...the loss is NaN...
+
+        Args:
+            error: An exception or a message.
+        """
         if isinstance(error, BaseException):
             error = "".join(traceback.format_exception_only(error)).strip()
         request = pb.ReportErrorToServiceRequest(message=valid_text(arguments.text("error", error)))
@@ -93,21 +239,75 @@ class Agent:
             self._membership.call("ReportErrorToService", request)
 
     def check(self) -> None:
-        """Raises the group's first error, or the loss of the service. It makes no call, so it suits every step."""
+        """Raises if the group has failed or the service is lost. It sends nothing, so call it at every step.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster, Agent(cluster.address, "job", task=0, num_tasks=1) as agent:
+            ...     for batch in Dataset.range(8).batch(4):
+            ...         agent.check()
+
+        Raises:
+            GroupError: A task has died or has reported an error.
+            Unavailable: The service has stopped, or cannot be reached.
+        """
         self._membership.check()
 
     def on_error(self, callback: Callable[[DataServiceError], object]) -> None:
-        """Calls `callback` once with what `check` would raise: in the agent's thread, or here if it is known."""
+        """Registers a function to call once when the group fails or the service is lost.
+
+        Use it to end a process that is stuck in a collective operation, and so cannot call `check`.
+
+        Examples:
+            >>> import queue
+            >>> from dataservice.coordination import Agent
+            >>> errors = queue.Queue()
+            >>> with ds.LocalCluster(workers=0) as cluster:
+            ...     first, second = (Agent(cluster.address, "job", task=rank, num_tasks=2) for rank in range(2))
+            ...     first.on_error(errors.put)
+            ...     second.report_error("out of memory")
+            ...     errors.get(timeout=60).source
+            1
+
+        Args:
+            callback: Gets the error that `check` would raise. It runs in the agent's thread, or at once in this thread
+                if the error is already known.
+        """
         arguments.function("callback", callback)
         self._membership.on_error(callback)
 
     def shutdown(self, *, timeout: float | None = None) -> None:
-        """Waits until every task has called this, and leaves. The group fails if one has not come in time."""
+        """Waits until every task has called this, and leaves the group. A `with` block ends in this.
+
+        A task that exits without `shutdown` or `reset` fails the group.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster:
+            ...     agent = Agent(cluster.address, "job", task=0, num_tasks=1)
+            ...     agent.shutdown(timeout=60)
+
+        Args:
+            timeout: The most seconds to wait. The default is the agent's.
+
+        Raises:
+            GroupError: Some tasks did not come in time, which fails the group. Or the group had failed before.
+        """
         self._membership.leave("ShutdownTask", pb.ShutdownTaskRequest(timeout=self._seconds(timeout)))
         self.check()
 
     def reset(self) -> None:
-        """Leaves at once without failing the group, so that a new Agent can take this task's place."""
+        """Leaves the group at once without failing it, so that a new `Agent` can take this task's place.
+
+        Open barriers that include this task fail.
+
+        Examples:
+            >>> from dataservice.coordination import Agent
+            >>> with ds.LocalCluster(workers=0) as cluster:
+            ...     Agent(cluster.address, "job", task=0, num_tasks=1).reset()
+            ...     with Agent(cluster.address, "job", task=0, num_tasks=1) as successor:
+            ...         successor.barrier("started")
+        """
         self._membership.leave("ResetTask", pb.ResetTaskRequest())
 
     def __enter__(self) -> "Agent":

@@ -10,7 +10,15 @@ _MOST_RUNS = 50
 
 
 class GroupError(DataServiceError):
-    """The group's first error. `source` is the task that reported it, died, or missed the shutdown barrier."""
+    """The first error of a group. It ends every open wait in every task, and every later call raises it.
+
+    Args:
+        message: What happened.
+        source: The task at fault.
+
+    Attributes:
+        source: The task that reported the error or died. After a missed shutdown, the lowest task that did not come.
+    """
 
     def __init__(self, message: str, source: int) -> None:
         super().__init__(message)

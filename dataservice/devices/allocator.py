@@ -20,9 +20,28 @@ POLL_SECONDS = 0.05
 
 
 class GpuAllocator:
-    """Grants each GPU of this host to at most one owner, among all processes that share the ledger. Thread-safe.
+    """Grants each GPU of this host to at most one owner, among all processes that share a ledger.
 
-    `gpus` limits it to some indices or UUIDs. With a `name`, a later allocator can `recover` its grants if it dies.
+    The allocator is thread-safe. Its grants end at `close()`, at the end of a `with` block, or when the process dies.
+    A method that needs the ledger raises `Unavailable` if the ledger cannot be used, and then nothing has changed.
+
+    Examples:
+        >>> from dataservice.devices import GpuAllocator
+        >>> with GpuAllocator() as allocator:  # on a host with four GPUs
+        ...     grant = allocator.assign("embedder", 2)
+        ...     [gpu.name for gpu in grant.allowed], allocator.free_count()
+        (['GPU:0', 'GPU:1'], 2)
+
+    Args:
+        gpus: Limits the allocator to some of the GPUs that `CUDA_VISIBLE_DEVICES` allows, as in `[0, 2]` or
+            `"0,GPU-1c"`. An index is that of `nvidia-smi`, and a UUID may be shortened. By default there is no limit.
+        name: Lets a later allocator of the same name `recover` the grants if this one dies. It has 1 to 100 letters,
+            digits, dots, dashes or underscores.
+        ledger: The folder in which all allocators of the host store their grants. The default is the value of
+            `DATASERVICE_GPU_LEDGER`, or else `/tmp/dataservice-gpus`.
+
+    Raises:
+        InvalidArgument: An entry of `gpus` is unknown or hidden by `CUDA_VISIBLE_DEVICES`, or `name` is not valid.
     """
 
     def __init__(
@@ -37,7 +56,34 @@ class GpuAllocator:
     def assign(
         self, owner: str, count: int, *, timeout: float = MAX_WAIT_SECONDS, cancel: threading.Event | None = None
     ) -> Assignment:
-        """Waits only if the GPUs of owners that are shutting down would make up the number."""
+        """Grants GPUs to an owner. An owner that asks again gets the same grant.
+
+        The GPUs with the most free memory are granted first. Among GPUs within 256 MiB of each other, the group with
+        the closest links wins. The call waits only if the GPUs of stopping owners would make up the number.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator() as allocator:  # on a host with four GPUs
+            ...     grant = allocator.assign("embedder", 1)
+            >>> len(grant.allowed), len(grant.denied), grant.environment
+            (1, 3, {'CUDA_VISIBLE_DEVICES': 'GPU-...'})
+
+        Args:
+            owner: Any text of 1 to 256 characters.
+            count: The number of GPUs. 0 denies all. A MIG instance is granted only to a request for 1.
+            timeout: The most seconds to wait, up to 120.
+            cancel: An event that ends the wait when it is set.
+
+        Returns:
+            The grant. It has the `allowed` GPUs, the host's other GPUs as `denied`, and the `environment` for a new
+            process that should see only the allowed GPUs.
+
+        Raises:
+            ResourceExhausted: Too few GPUs are free, even with those of stopping owners.
+            DeadlineExceeded: The stopping owners did not release enough GPUs within `timeout`.
+            Cancelled: `cancel` was set, or the allocator is closed.
+            FailedPrecondition: The owner already holds another number of GPUs, or is stopping.
+        """
         request = Request(self, owner, count, timeout)
         cancel = cancel or threading.Event()
         while not cancel.is_set():
@@ -47,21 +93,65 @@ class GpuAllocator:
         raise request.cancelled()
 
     def mark_stopping(self, owner: str) -> None:
-        """Says that the owner will soon be released, so that its GPUs are worth waiting for."""
+        """Says that an owner is shutting down, so that `assign` waits for its GPUs instead of refusing.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator(gpus=[0]) as allocator:
+            ...     grant = allocator.assign("old", 1)
+            ...     allocator.mark_stopping("old")
+            ...     allocator.assign("new", 1, timeout=0.1)
+            Traceback (most recent call last):
+            dataservice.errors.DeadlineExceeded: not enough GPUs for 'new': 1 requested, 0 available, ...
+
+        Args:
+            owner: The owner. Nothing happens if it has no grant.
+        """
         with self._lock:
             if owner in self._record:
                 with self._locked():
                     self._commit(self._own().stopping(owner))
 
     def release(self, owner: str) -> None:
-        """Does nothing for an owner without a grant."""
+        """Frees the GPUs of one owner.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator(gpus=[0, 1]) as allocator:
+            ...     grant = allocator.assign("embedder", 2)
+            ...     allocator.release("embedder")
+            ...     allocator.free_count()
+            2
+
+        Args:
+            owner: The owner. Nothing happens if it has no grant.
+        """
         with self._lock:
             if owner in self._record:
                 with self._locked():
                     self._commit(self._own().releasing(owner))
 
     def recover(self, owners: Collection[str]) -> dict[str, Assignment]:
-        """Takes back all the grants of a dead allocator of this name, or none. Call it before the first `assign`."""
+        """Takes back all the grants of a dead allocator that had the same name and user.
+
+        Call it before the first `assign`, which replaces the dead allocator's record.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator(name="worker-0") as allocator:
+            ...     allocator.recover(["embedder"])  # no earlier allocator has left any grants
+            {}
+
+        Args:
+            owners: The owners that may still be running. They must include every owner in the record.
+
+        Returns:
+            The recovered grants, by owner.
+
+        Raises:
+            FailedPrecondition: The record has another owner, or a GPU that is no longer allowed or has been granted
+                since. No grant is then recovered.
+        """
         if isinstance(owners, str):
             raise TypeError("owners must be a collection of names, not one string")
         with self._lock, self._locked():
@@ -71,21 +161,67 @@ class GpuAllocator:
             return {owner: self._own().assignment(owner) for owner in left}
 
     def allowed(self) -> tuple[Gpu, ...]:
-        """The GPUs that this allocator may grant."""
+        """Lists the GPUs that this allocator may grant, whether they are free or not.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator(gpus=[0, 2]) as allocator:
+            ...     [gpu.name for gpu in allocator.allowed()]
+            ['GPU:0', 'GPU:2']
+
+        Returns:
+            The GPUs. Each has a `uuid`, a `name`, an `index` as in `nvidia-smi`, a `minor` as in `/dev/nvidiaN`, a
+            `model`, a `numa_node` and a `bus`. What the driver does not tell is None.
+        """
         return self._inventory.allowed
 
     def assigned(self, owner: str | None = None) -> tuple[Gpu, ...]:
-        """The GPUs of one owner, or else all allowed GPUs that are granted, by any allocator of the host."""
+        """Lists the GPUs that are granted.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator() as ours, GpuAllocator() as theirs:
+            ...     grants = ours.assign("embedder", 1), theirs.assign("decoder", 2)
+            ...     len(ours.assigned("embedder")), len(ours.assigned())
+            (1, 3)
+
+        Args:
+            owner: An owner of this allocator.
+
+        Returns:
+            The GPUs of `owner`. Without `owner`, all allowed GPUs that any allocator of the host has granted.
+        """
         if owner is not None:
             return self._own().assignment(owner).allowed
         with self._host() as host:
             return host.assigned()
 
     def free_count(self) -> int:
+        """Counts the GPUs that `assign` could grant now.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> with GpuAllocator() as allocator:  # on a host with four GPUs
+            ...     allocator.free_count()
+            4
+
+        Returns:
+            The number of allowed GPUs that no allocator of the host has granted.
+        """
         return len(self.allowed()) - len(self.assigned())
 
     def close(self) -> None:
-        """Releases every grant, and cancels the requests that wait."""
+        """Releases every grant of this allocator, and cancels the requests that are waiting.
+
+        Examples:
+            >>> from dataservice.devices import GpuAllocator
+            >>> allocator = GpuAllocator(gpus=[0])
+            >>> grant = allocator.assign("embedder", 1)
+            >>> allocator.close()
+            >>> with GpuAllocator(gpus=[0]) as other:
+            ...     other.free_count()
+            1
+        """
         with self._lock:
             self._closed = True
             self._record = {}

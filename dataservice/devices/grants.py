@@ -25,6 +25,13 @@ Record = Mapping[str, Grant]
 
 @dataclass(frozen=True)
 class Assignment:
+    """What `GpuAllocator.assign` returns.
+
+    Attributes:
+        allowed: The GPUs that were granted.
+        denied: Every other GPU of the host.
+    """
+
     allowed: tuple[Gpu, ...]
     denied: tuple[Gpu, ...]
     """Every other GPU of the host."""

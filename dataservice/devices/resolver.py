@@ -36,9 +36,23 @@ class Locality:
 
 
 class DeviceResolver:
-    """Thread-safe. `tasks` maps names to addresses, and is read anew whenever a task is not in the cache.
+    """Tells where a device of any task sits: on which host and NUMA node, and how it is linked to the task's GPUs.
 
-    `own_task` names this process, whose GPUs `gpus` limits as it does for a `GpuAllocator`.
+    The resolver is thread-safe. It asks a remote task once for all its devices, and caches the answer. A call that
+    fails is not cached.
+
+    Examples:
+        >>> from dataservice.devices import DeviceResolver
+        >>> resolver = DeviceResolver({"worker/1": "node1:5051"}, own_task="worker/0")
+        >>> resolver.locality("GPU:0", "worker/0").numa_node
+        0
+
+    Args:
+        tasks: The address of a worker for each task's name. It is read whenever a task is not in the cache, so you
+            may change it later.
+        own_task: The name of this process, whose devices are looked up locally.
+        gpus: Limits the local GPUs, as it does for a `GpuAllocator`.
+        timeout: The most seconds to wait for a remote task, or None for no limit.
     """
 
     def __init__(
@@ -59,7 +73,29 @@ class DeviceResolver:
         self._remote: dict[str, Future[list[Locality]]] = {}
 
     def locality(self, device: str, task: str = "") -> Locality:
-        """`device` is a name such as "GPU:0", or a UUID."""
+        """Looks up one device.
+
+        Examples:
+            >>> from dataservice.devices import DeviceResolver
+            >>> DeviceResolver().locality("GPU:0").links[0]
+            Link(device='GPU:1', kind='switch')
+
+        Args:
+            device: "CPU:0", a GPU such as "GPU:3", a MIG instance such as "GPU:3/1", or a UUID.
+            task: The name of the task that has the device. By default it is this process.
+
+        Returns:
+            An object with `device`, `uuid`, `host`, `numa_node`, `bus` and `links`. What the driver does not tell is
+            None. Each link has the `device` at its other end and a `kind`, and the closest links come first.
+
+            From close to far, the kinds are "nvlink", "board" (one board), "switch" (one PCIe switch), "switches",
+            "host-bridge", "numa-node" (several host bridges), "system" (between NUMA nodes) and "unknown".
+
+        Raises:
+            NotFound: The task or the device is unknown.
+            Unavailable: The task's worker cannot be reached.
+            DeadlineExceeded: The task's worker did not answer within the resolver's `timeout`.
+        """
         wanted = arguments.text("device", device).strip().lower()
         is_local = arguments.text("task", task) in ("", self._own_task)
         known = self._local if is_local else self._devices_of(task)
@@ -70,7 +106,23 @@ class DeviceResolver:
         raise NotFound(f"{whose} has no device {device!r}. It has {_some([one.device for one in known])}")
 
     def localities(self, devices: Iterable[tuple[str, str]]) -> list[Locality]:
-        """For (device, task) pairs, in their order. The first error ends it, and no later task is asked."""
+        """Looks up several devices. It stops at the first error, and then asks no later task.
+
+        Examples:
+            >>> from dataservice.devices import DeviceResolver
+            >>> resolver = DeviceResolver(own_task="worker/0")
+            >>> [found.device for found in resolver.localities([("CPU:0", ""), ("GPU:1", "worker/0")])]
+            ['CPU:0', 'GPU:1']
+
+        Args:
+            devices: Pairs of (device, task), as `locality` takes them.
+
+        Returns:
+            What `locality` returns for each pair, in order.
+
+        Raises:
+            NotFound: A task or a device is unknown.
+        """
         found = []
         for pair in devices:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -79,7 +131,18 @@ class DeviceResolver:
         return found
 
     def clear_task(self, task: str) -> None:
-        """Call it when the task has restarted. An answer that is still on its way is not kept either."""
+        """Forgets the cached devices of one task, and an answer that is still on its way. Call it after a restart.
+
+        Examples:
+            >>> from dataservice.devices import DeviceResolver
+            >>> tasks = {"worker/1": "node1:5051"}
+            >>> resolver = DeviceResolver(tasks)
+            >>> tasks["worker/1"] = "node2:5051"  # the task has restarted on another host
+            >>> resolver.clear_task("worker/1")
+
+        Args:
+            task: The task's name.
+        """
         with self._lock:
             self._remote.pop(task, None)
 

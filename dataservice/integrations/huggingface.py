@@ -33,7 +33,41 @@ class _OwnEpochs:
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Wherever it takes a dataset, it also takes a `Loader`, whose batches go to the model as they are."""
+    """Hugging Face's `Trainer`, which also takes a loader wherever it takes a dataset.
+
+    The training loader's state is stored in each checkpoint as `dataservice_state.json`, so that
+    `train(resume_from_checkpoint=True)` goes on in mid-epoch without reading the earlier batches. A checkpoint without
+    that file raises `FailedPrecondition`, unless `ignore_data_skip=True` is set.
+
+    - A loader's batches go to the model as they are, so `data_collator` and the `dataloader_*` arguments do nothing.
+      Set `per_device_train_batch_size` to the loader's batch size, for the logged rates.
+    - A loader without a length needs `max_steps`.
+    - On several ranks, evaluation needs equal shapes. Evaluate with a dataset, a `ds.DataLoader` without
+      `num_consumers`, or a loader with `num_consumers=1`.
+    - To extend another trainer, list this class first: `class Mine(Trainer, Seq2SeqTrainer)`.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import TrainingArguments
+        >>> from dataservice.integrations.huggingface import Trainer
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, features):
+        ...         return {"loss": super().forward(features).square().mean()}
+        >>> loader = ds.DataLoader([{"features": torch.ones(3)}] * 16, batch_size=8, num_workers=0)
+        >>> arguments = TrainingArguments("run", num_train_epochs=1, use_cpu=True, disable_tqdm=True, report_to=[])
+        >>> result = Trainer(Model(3, 1), arguments, train_dataset=loader).train()
+        {'train_runtime': ...}
+        >>> result.global_step
+        2
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        **kwargs: The keywords of `transformers.Trainer`. `train_dataset` and `eval_dataset` may be a `ds.DataLoader`
+            or the loader of `Dataset.distribute`.
+
+    Raises:
+        FailedPrecondition: The installed Transformers is too old.
+    """
 
     _checkpoint_with_generators: str | None = None
     """That of a resume, until the generators have been restored from it."""
@@ -58,6 +92,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return {}
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Called by Transformers on a resume. A loader has loaded its own position, so no batches are skipped."""
         if not isinstance(self.train_dataset, dataservice.Loader):
             return super().get_resumed_dataloader(dataloader, num_batches)
         # The Trainer would restore the generators after the first batch, and so undo the draws of a new epoch.

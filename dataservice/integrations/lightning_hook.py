@@ -65,6 +65,7 @@ class ResumeHooks:
         """Lightning drops the batch that it has read ahead when a fit ends."""
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Adds the loaders' states to a checkpoint, less any batch that Lightning has read ahead."""
         is_fitting = trainer.fit_loop._data_fetcher is not None
         progress = _progress(trainer) if is_fitting else self._at_end or self._loaded
         if progress is None or not progress["loaders"]:
@@ -77,12 +78,14 @@ class ResumeHooks:
                 loader_state[_KEY] = progress
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Keeps the loaders' states from a checkpoint until training starts."""
         self._loaded = checkpoint.get(_KEY)
         self._at_end = None
         if self._loaded is not None and self._loaded["version"] > _VERSION:
             raise FailedPrecondition("the checkpoint is from a later release. Upgrade dataservice")
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        """Restores the loaders' states, and takes Lightning back into an epoch that was stopped midway."""
         fit = trainer.fit_loop
         loaders = _loaders(trainer)
         saved = self._loaded
@@ -101,13 +104,16 @@ class ResumeHooks:
             iter(fit._data_fetcher)  # it may have read ahead from another position
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        """Gives the loaders Lightning's epoch."""
         for loader in _loaders(trainer):
             loader.set_epoch(_epoch(trainer))
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        """Notes the loaders' states, for a checkpoint that is saved after the fit."""
         self._at_end = _progress(trainer)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        """Notes the loaders' states, for a checkpoint that is saved after an exception."""
         if trainer.fit_loop._data_fetcher is not None and trainer.fit_loop.epoch_progress.current.started:
             with contextlib.suppress(DataServiceError):  # it must not hide the exception
                 self._at_end = _progress(trainer)

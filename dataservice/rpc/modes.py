@@ -13,13 +13,39 @@ COPY_BITS = 20
 
 
 class ProcessingMode(enum.Enum):
+    """How the workers of a job share an epoch. Any `processing_mode` argument also takes the name in lower case.
+
+    Examples:
+        >>> mode = ds.ProcessingMode.DISTRIBUTED_EPOCH
+        >>> list(Dataset.range(3).distribute(processing_mode=mode, executors=0))
+        [0, 1, 2]
+
+    Attributes:
+        DISTRIBUTED_EPOCH: The workers share one copy of each epoch. This is the default.
+        PARALLEL_EPOCHS: Each worker adds one copy of each epoch, with a seed of its own. Elements come in no fixed
+            order, so the loader has no `len()` and no state.
+    """
+
     DISTRIBUTED_EPOCH = 1
-    """The workers share one copy of each epoch."""
     PARALLEL_EPOCHS = 2
-    """Each worker adds one copy of each epoch, with a seed of its own."""
 
     @classmethod
     def parse(cls, mode: "str | int | ProcessingMode | None") -> "ProcessingMode":
+        """Finds a mode by its name or its number.
+
+        Examples:
+            >>> ds.ProcessingMode.parse("parallel_epochs")
+            <ProcessingMode.PARALLEL_EPOCHS: 2>
+
+        Args:
+            mode: "distributed_epoch", "parallel_epochs", a mode's value, or a mode.
+
+        Returns:
+            The mode.
+
+        Raises:
+            InvalidArgument: `mode` is None or unknown.
+        """
         for known in cls:
             if mode in (known, str(known)) or (type(mode) is int and mode == known.value):
                 return known

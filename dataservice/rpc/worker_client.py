@@ -6,11 +6,12 @@ import threading
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from dataservice import arguments
 from dataservice._protos.worker_pb2 import GetElementRequest, GetStatusRequest, WorkerStatus
 from dataservice.errors import Cancelled, DataServiceError, DeadlineExceeded, InvalidArgument, Unavailable
+from dataservice.loader_options import Compression, Transport
 from dataservice.rpc.channel import Channel
 from dataservice.rpc.connection import COMPRESSIONS, TRANSPORTS, Connection, Reply, connect
 from dataservice.rpc.dispatcher_client import checked_id
@@ -21,6 +22,15 @@ _STATUS_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class GetElementResult:
+    """What `WorkerClient.get_element` returns.
+
+    Attributes:
+        elements: The elements that were read.
+        end_of_sequence: Whether nothing was left to read. `elements` is then empty.
+        split: The number of the split that the elements come from, or None at the end.
+        source_indices: For each element, the index in the source from which it was made.
+    """
+
     elements: list[Any]
     end_of_sequence: bool
     split: int | None = None
@@ -143,10 +153,40 @@ class _Calls:
 
 
 class WorkerClient:
-    """Thread-safe. It connects once, on first use or at `initialize()`, and again only if that connection breaks."""
+    """A low-level client that makes a worker's calls one by one. A training program needs only a `Loader`.
+
+    The client is thread-safe. It connects on first use or at `initialize()`, and again only if that connection breaks.
+    Any call raises `Unavailable` if the worker cannot be reached, `Unauthenticated` if the token is refused, and
+    `Cancelled` after `close()`.
+
+    Examples:
+        >>> with ds.LocalCluster() as cluster, ds.DispatcherClient(cluster.address) as dispatcher:
+        ...     dataset_id = dispatcher.register_dataset(Dataset.range(5))
+        ...     (task,) = dispatcher.get_tasks(dispatcher.get_or_create_job(dataset_id, "distributed_epoch")).tasks
+        ...     with ds.WorkerClient(task.worker_address) as worker:
+        ...         while not (result := worker.get_element(task.task_id)).end_of_sequence:
+        ...             print(result.elements)
+        [0, 1, 2, 3, 4]
+
+    Args:
+        address: The worker's "host:port".
+        protocol: "grpc", or "grpc+tls" for TLS.
+        transport: How elements reach this process: "shm" (shared memory), "tcp" or "grpc". "auto" takes the first of
+            these that works.
+        compression: "lz4" compresses each tensor that shrinks, and None compresses nothing. "auto" compresses between
+            machines where that saves time.
+
+    Raises:
+        InvalidArgument: The address is not valid, or an option is unknown.
+    """
 
     def __init__(
-        self, address: str, protocol: str = "grpc", *, transport: str = "auto", compression: str | None = "auto"
+        self,
+        address: str,
+        protocol: Literal["grpc", "grpc+tls"] = "grpc",
+        *,
+        transport: Transport = "auto",
+        compression: Compression | None = "auto",
     ) -> None:
         arguments.one_of("transport", transport, TRANSPORTS)
         arguments.one_of("compression", compression, COMPRESSIONS)
@@ -155,6 +195,15 @@ class WorkerClient:
         weakref.finalize(self, self._calls.cancel).atexit = False
 
     def initialize(self) -> None:
+        """Connects to the worker, unless the client is connected already.
+
+        Examples:
+            >>> with ds.LocalCluster(workers=0) as cluster, ds.WorkerClient(cluster.add_worker()) as worker:
+            ...     worker.initialize()
+
+        Raises:
+            Unavailable: The worker cannot be reached.
+        """
         self._calls.call(None, None)
 
     def get_element(
@@ -169,10 +218,38 @@ class WorkerClient:
         round_index: int | None = None,
         timeout: float | None = None,
     ) -> GetElementResult:
-        """The elements of the task's next split, which no other call will get.
+        """Reads the elements of a task's next split, of a chosen split, or of one consumer's round.
 
-        With `split`, those from `start` to `stop` of that split. With `consumer_index` and `round_index`, the
-        one element that the consumer has in that round. These two kinds of read can be repeated.
+        Without `split` and `round_index`, each split goes to one call only. A read with either of them can be
+        repeated, on any worker of the job.
+
+        Examples:
+            >>> with ds.LocalCluster() as cluster, ds.DispatcherClient(cluster.address) as dispatcher:
+            ...     dataset_id = dispatcher.register_dataset(Dataset.range(40))
+            ...     (task,) = dispatcher.get_tasks(dispatcher.get_or_create_job(dataset_id, "distributed_epoch")).tasks
+            ...     with ds.WorkerClient(task.worker_address) as worker:
+            ...         worker.get_element(task.task_id, split=1, stop=2)
+            GetElementResult(elements=[32, 33], end_of_sequence=False, split=1, source_indices=(32, 33))
+
+        Args:
+            task_id: The id of a task that `DispatcherClient.get_tasks` has listed for this worker.
+            epoch: The epoch, from 0.
+            split: The number of the split to read. By default it is the task's next split.
+            start: With `split`, the first element to read within that split.
+            stop: With `split`, the element before which to stop. By default it is the split's end.
+            consumer_index: With `round_index`, the consumer whose element to read.
+            round_index: Reads the one element `round_index * num_consumers + consumer_index`. The pipeline's last
+                stage must keep its count of elements, which `filter` does not.
+            timeout: The most seconds to wait, or None for no limit. The next call gets a split that came too late.
+
+        Returns:
+            An object with the `elements`, their `split` and their `source_indices`. Its `end_of_sequence` is true if
+            nothing was left to read.
+
+        Raises:
+            InvalidArgument: The arguments mix two kinds of read.
+            NotFound: The worker has no such task.
+            DeadlineExceeded: Nothing came within `timeout`. An exception from user code keeps its own type.
         """
         if (consumer_index is None) != (round_index is None) or (split is not None and round_index is not None):
             raise InvalidArgument("give a split, or both consumer_index and round_index, or none of them")
@@ -202,14 +279,42 @@ class WorkerClient:
         return GetElementResult(elements, False, reply.frame.first_split, tuple(map(reply.frame.origin, indices)))
 
     def get_status(self) -> WorkerStatus:
-        """The worker's executors and tasks, as in protos/worker.proto."""
+        """Asks the worker what it is doing.
+
+        Examples:
+            >>> with ds.LocalCluster(0, executors=2) as cluster, ds.WorkerClient(cluster.add_worker()) as worker:
+            ...     status = worker.get_status()
+            >>> status.executors, len(status.tasks)
+            (2, 0)
+
+        Returns:
+            The message `WorkerStatus` of `protos/worker.proto`. It has the number of `executors`, the `cached_bytes`,
+            and the `tasks`, each with its progress and its buffered bytes.
+
+        Raises:
+            DeadlineExceeded: The worker did not answer within 10 seconds.
+        """
         return self._channel.call("GetStatus", GetStatusRequest(), WorkerStatus, _STATUS_SECONDS)
 
     def try_cancel(self) -> None:
-        """Ends every outstanding call with Cancelled at once, and fails all later ones."""
+        """Ends every outstanding call with `Cancelled` at once, and fails all later calls. Any thread may call it.
+
+        Examples:
+            >>> worker = ds.WorkerClient("127.0.0.1:5051")
+            >>> worker.try_cancel()
+            >>> worker.get_element(1)
+            Traceback (most recent call last):
+            dataservice.errors.Cancelled: the client of the worker at 127.0.0.1:5051 was cancelled
+        """
         self._calls.cancel()
 
     def close(self) -> None:
+        """Closes the connection, with the same effect as `try_cancel`. A `with` block ends in this.
+
+        Examples:
+            >>> worker = ds.WorkerClient("127.0.0.1:5051")
+            >>> worker.close()
+        """
         self.try_cancel()
 
     def __enter__(self) -> "WorkerClient":

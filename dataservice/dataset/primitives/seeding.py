@@ -25,7 +25,12 @@ SPLIT, ELEMENT, SHUFFLE, SHARD_ORDER, PASS, COPY, CALL, HELD = range(1, 9)
 
 @dataclass(frozen=True)
 class Context:
-    """What user code may know about the run that calls it."""
+    """What `ds.context()` returns.
+
+    Attributes:
+        epoch: The epoch that is being computed, from 0. Workers may be an epoch ahead of the training loop.
+        seed: The pipeline's seed. In "parallel_epochs", each copy of the epoch has a different one.
+    """
 
     epoch: int
     seed: int
@@ -38,7 +43,21 @@ _seed_held: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.C
 
 
 def context() -> Context:
-    """The epoch and the seed, inside a function that a pipeline calls for its elements."""
+    """Tells a function in a pipeline which epoch it is computing, and with which seed.
+
+    A function that calls this may give other results in each epoch, so `cache()` does not keep its results.
+
+    Examples:
+        >>> data = Dataset.range(3).map(lambda number: number + 10 * ds.context().epoch)
+        >>> list(data.with_options(epoch=2))
+        [20, 21, 22]
+
+    Returns:
+        An object with the attributes `epoch` and `seed`.
+
+    Raises:
+        FailedPrecondition: The caller is not a function that a pipeline runs for its elements. `setup` is not one.
+    """
     try:
         address = _current.get()
     except LookupError:

@@ -22,19 +22,21 @@ RECORDS_PER_SHARD = ~record_origin(1, 0)
 
 @dataclass(frozen=True)
 class Sample:
-    """A record of a source, as `Loader.samples` names it. `Loader.exclude` takes it.
+    """A record of a source. `Loader.samples` returns these, and `Loader.exclude` takes them.
 
-    Example:
-        >>> Sample("web", 1207, "/data/web-01.jsonl", 207)
-        Sample(source='web', index=1207, file='/data/web-01.jsonl', offset=207, shard=None)
+    Examples:
+        >>> loader = Dataset.mix({"web": Dataset.range(9), "books": Dataset.range(9)}).batch(2).distribute(executors=0)
+        >>> loader.samples(3)[1]
+        Sample(source='books', index=3, file=None, offset=None, shard=None)
+        >>> loader.exclude(ds.Sample("books", 3))
 
-    Args:
-        source: The member's name in a `mix`, or its number in an unnamed mix, a `zip` or a `concatenate`. Nested ones
+    Attributes:
+        source: The member's name in a `mix`, or its number in an unnamed mix, a `zip` or a `concatenate`. Nested names
             are joined by "/". It is "" in a pipeline with one source.
         index: The record's number in the source, from 0. In a streamed source, its number in its shard.
-        file: The path or URL of its file, or None if the source has no files.
-        offset: Its number among the records of that file, from 0. None if that is not known.
-        shard: The number of its shard in a streamed source, and None in an indexed one.
+        file: The path or URL of the record's file, or None if the source has no files.
+        offset: The record's number among the records of that file, from 0. None if that is not known.
+        shard: The number of the record's shard in a streamed source, and None in an indexed source.
     """
 
     source: str
