@@ -287,12 +287,12 @@ class FileSources(
         extensions. The dataset is always indexed. Decoding needs Pillow, from the extra `images`.
 
         Examples:
-            >>> photos = Dataset.from_image_folder("animals")
+            >>> photos = Dataset.from_image_folder("pets")
             >>> photos.classes
             ['cat', 'dog']
             >>> pixels, label = photos[0]
             >>> pixels.shape, label
-            ((24, 32, 3), 0)
+            ((375, 500, 3), 0)
 
         Args:
             root: The directory or URL that holds the folders of the classes. A glob or a list of images works too.

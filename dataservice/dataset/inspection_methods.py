@@ -38,7 +38,7 @@ class InspectionMethods(DatasetBase):
         """The class of each label, for a dataset that is made from one `from_image_folder`.
 
         Examples:
-            >>> Dataset.from_image_folder("animals").shuffle().classes
+            >>> Dataset.from_image_folder("pets").shuffle().classes
             ['cat', 'dog']
 
         Raises:

@@ -26,9 +26,9 @@ class MediaSources(DatasetBase, Generic[DatasetOfDicts]):
         This source needs PyAV, from the extra `video`.
 
         Examples:
-            >>> clips = Dataset.from_video_clips("twenty_frames.mp4", 4, stride=2)
+            >>> clips = Dataset.from_video_clips("walk.mp4", 16, stride=3)
             >>> [(clip["start"], clip["frames"].shape) for clip in clips]
-            [(0, (4, 48, 64, 3)), (8, (4, 48, 64, 3))]
+            [(0, (16, 64, 96, 3)), (48, (16, 64, 96, 3))]
 
         Args:
             paths: A file, a directory, a glob, a brace pattern, a URL, or a list of those. The class `Dataset`

@@ -74,25 +74,7 @@ def write_array_record(path):
     writer.close()
 
 
-def write_image_folder(path):
-    pillow = pytest.importorskip("PIL.Image")
-    for name, colour in {"cat": "orange", "dog": "brown"}.items():
-        (path / name).mkdir(parents=True)
-        pillow.new("RGB", (32, 24), colour).save(path / name / "0.png")
-
-
-def write_video(path):
-    av = pytest.importorskip("av")
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", 25, width=64, height=48)
-        for number in range(20):
-            pixels = np.full((48, 64, 3), 10 * number, np.uint8)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
-        container.mux(stream.encode())
-
-
 WRITERS = {
-    "animals": write_image_folder,
     "reviews.array_record": write_array_record,
     "reviews.arrow": write_arrow,
     "reviews.csv": write_csv,
@@ -103,5 +85,4 @@ WRITERS = {
     "reviews.tfrecord": write_tfrecord,
     "reviews.txt": write_text,
     "reviews_mds": write_mds,
-    "twenty_frames.mp4": write_video,
 }

@@ -22,6 +22,10 @@ def load_vocabulary() -> dict[str, int]:
     return {}
 
 
+def look_up(word: str, vocabulary: dict[str, int]) -> int:
+    return vocabulary[word]
+
+
 def lengths(texts: Dataset[str]) -> Dataset[int]:
     return texts.map(len)
 
@@ -61,7 +65,7 @@ assert_type(lines[1:], Dataset[str])
 
 # Steps that change it
 assert_type(lines.map(len, threads="auto"), Dataset[int])
-assert_type(lines.map(lambda line, vocabulary: vocabulary[line], setup=load_vocabulary), Dataset[int])
+assert_type(lines.map(look_up, setup=load_vocabulary), Dataset[int])
 assert_type(numbers.random_map(lambda x, rng: x + rng.random()), Dataset[float])
 assert_type(lines.flat_map(read), Dataset[bytes])
 assert_type(numbers.map_split(lambda split: [str(sum(split))]), Dataset[str])
