@@ -294,6 +294,8 @@ class CodeWalk:
         for name, member in vars(kind).items():
             if not _is_special(name):
                 self._unnamed.append(Variable(kind, name))
+            elif name == "__annotate_func__":  # Python 3.14's lazy annotations, which a pickled copy of the class lacks
+                continue
             elif type(member) is types.FunctionType and name not in _CONSTRUCTORS:
                 self._add(f"{kind.__qualname__}.{name}", member)
 

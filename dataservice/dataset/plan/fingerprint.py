@@ -35,6 +35,7 @@ _READ_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "asdict"})
 _BOOKKEEPING = frozenset(
     {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__annotations__"}
     | {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__", "_abc_impl"}
+    | {"__annotate_func__", "__annotations_cache__"}  # where Python 3.14 keeps annotations
 )
 _PROCESS_STATE = frozenset({"_IterableDataset__hffs_cache"})
 """Attributes that a library pickles, although they describe the process. Hugging Face's holds all open connections."""
