@@ -70,6 +70,16 @@ def in_class(generator):
     return Augment()
 
 
+def in_annotated_class(generator):
+    class Augment:
+        rng: np.random.Generator = generator
+
+        def __call__(self, _):
+            return draw(self.rng)
+
+    return Augment()
+
+
 def among_many(generator):
     parts = [types.SimpleNamespace(rng=random.Random(1)) for _ in range(1500)] + [types.SimpleNamespace(rng=generator)]
     return lambda _: draw(parts[-1].rng)
@@ -80,6 +90,7 @@ PLACES = {
     "a closure": lambda generator: Dataset.range(100).map(lambda _: draw(generator)),
     "a partial": lambda generator: Dataset.range(100).map(functools.partial(lambda g, _: draw(g), generator)),
     "a class": lambda generator: Dataset.range(100).map(in_class(generator)),
+    "an annotated class": lambda generator: Dataset.range(100).map(in_annotated_class(generator)),
     "a long list": lambda generator: Dataset.range(100).map(among_many(generator)),
     "a later stage": lambda generator: Dataset.range(101).filter(bool).resplit(8).flat_map(lambda _: [draw(generator)]),
     "a collation": lambda generator: Dataset.range(200).batch(2, collate=lambda _: draw(generator)),

@@ -119,3 +119,15 @@ def test_another_process_has_the_same_key_and_gets_its_own_classes_back(tmp_path
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         runs.append(run_python(script, cwd=tmp_path).stderr.count("computed"))
     assert runs == [1, 0]
+
+
+def test_reading_a_classs_annotations_does_not_change_the_key():
+    class Scale:
+        factor: int = 2
+
+        def __call__(self, x: int) -> int:
+            return x * self.factor
+
+    before = key_of(ds.Dataset.range(3).map(Scale()))
+    assert Scale.__annotations__ == {"factor": int}
+    assert key_of(ds.Dataset.range(3).map(Scale())) == before
