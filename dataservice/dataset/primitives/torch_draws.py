@@ -50,6 +50,11 @@ def _draws_globally(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 def watch_draws(on_draw: Callable[[str], None]) -> Callable[[], object]:
     """Calls `on_draw` with the operation's name before each draw, until the returned function is called."""
     # Not `with`, which also sets flags of the whole process, and so would turn off the program's torch.compile.
-    dispatch._push_mode(_Watch(on_draw))
-    leave: Callable[[], object] = dispatch._pop_mode
-    return leave
+    mode = _Watch(on_draw)
+    dispatch._push_mode(mode)
+    return functools.partial(_leave, mode)
+
+
+def _leave(mode: _Watch) -> None:
+    """Holds `mode` while it is popped. If torch's stack holds the last reference, the pop can crash the process."""
+    dispatch._pop_mode()
