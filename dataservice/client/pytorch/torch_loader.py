@@ -255,8 +255,11 @@ class TorchLoader(Loader):
         if context is not None:
             return bool(context.get_start_method() == "fork")
         has_jax_threads = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
-        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        return method == "fork" and not has_jax_threads
+        default = multiprocessing.get_all_start_methods()[0]
+        method = multiprocessing.get_start_method(allow_none=True) or default
+        # Python 3.14's default is "forkserver". PyTorch's workers still share memory with the program there.
+        shares_memory = method == "fork" or method == default == "forkserver"
+        return shares_memory and not has_jax_threads
 
     def _executors(self, forks: bool) -> int | None:
         """A fork serves one rank. Otherwise a machine's ranks share one pool."""
