@@ -90,9 +90,10 @@ def test_loaders_share_one_embedded_cluster_with_one_math_thread_each(tmp_path):
 @pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
 def test_however_the_program_ends_no_process_is_left(tmp_path, ending):
     script = """
-        import os, signal, sys
+        import os, signal, sys, warnings
         import dataservice as ds
 
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # Python 3.12 and later warn of the fork below
         signal.signal(signal.SIGINT, signal.default_int_handler)
         elements = iter(ds.Dataset.range(64).map(lambda i: i if i < 32 else sum(range(10**12))).distribute())
         next(elements)
