@@ -15,6 +15,7 @@ from layout cimport FRAME_LIMIT
 
 import os
 
+from dataservice import linux
 from dataservice.errors import DataLoss, ResourceExhausted, Unavailable
 
 cdef extern from "<sys/socket.h>" nogil:
@@ -67,6 +68,7 @@ cdef extern from "ack_batcher.h" nogil:
     char *post_take(AckBatcher *batcher, bint keep_last, size_t *size)
     int post_nap_milliseconds(AckBatcher *batcher, int *is_due)
 
+cdef bint is_linux = linux.IS_LINUX
 cdef int forks = 0  # that lie between the program's first process and this one
 
 
@@ -175,7 +177,7 @@ cdef int receive_exactly(int descriptor, void *target, size_t size, int at_end=C
 
 
 cdef void wake_at(int descriptor, int size, int *current) noexcept nogil:
-    if size != current[0]:
+    if is_linux and size != current[0]:  # elsewhere, a mark may be more than the socket's buffer ever holds
         current[0] = size
         setsockopt(descriptor, SOL_SOCKET, SO_RCVLOWAT, current, sizeof(int))
 
@@ -341,7 +343,7 @@ cdef class Link:
 
     def send_at_once(self, bytes head not None):
         """On a Unix socket, sends a short message if that takes no waiting. Returns whether it did."""
-        if self.closed or len(head) > ATOMIC_BYTES:
+        if self.closed or len(head) > ATOMIC_BYTES or not is_linux:  # macOS may wait in spite of MSG_DONTWAIT
             return False
         return send_message(self.descriptor, head, len(head), NULL, 0, MSG_DONTWAIT) == 0
 

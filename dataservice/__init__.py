@@ -5,9 +5,15 @@ The names in `__all__` are the public API. Every module below this one is privat
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from dataservice import errors
+
+if sys.platform not in ("linux", "darwin"):
+    raise ImportError(
+        f"dataservice runs on Linux and macOS, and this system is {sys.platform}. On Windows, install it within WSL 2"
+    )
 
 if TYPE_CHECKING:
     from dataservice import audio as audio

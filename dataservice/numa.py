@@ -25,6 +25,8 @@ def cores_by_node() -> dict[int, frozenset[int]]:
 
 def usable_cores_by_node() -> dict[int, frozenset[int]]:
     """Only the cores that this process may run on."""
+    if sys.platform != "linux":
+        return {}
     usable = {node: cores & os.sched_getaffinity(0) for node, cores in cores_by_node().items()}
     return {node: cores for node, cores in usable.items() if cores}
 
@@ -55,5 +57,5 @@ def _node_of_gpu(properties: Any) -> int | None:
 
 def keep_to_node(node: int) -> None:
     """Binds the calling thread and those that it starts. The pages that they touch first then lie on that node."""
-    if cores := usable_cores_by_node().get(node):
+    if sys.platform == "linux" and (cores := usable_cores_by_node().get(node)):
         os.sched_setaffinity(0, cores)

@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import math
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -15,7 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from dataservice import last_error
+from dataservice import last_error, linux
 from dataservice.errors import DataServiceError, FailedPrecondition, InvalidArgument
 from dataservice.rpc import tls, tokens
 from dataservice.rpc.addresses import join_address, split_address, uses_tls
@@ -185,8 +184,7 @@ class Shell:
         if self.has_signals:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self._on_signal)
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        linux.allow_many_open_files()
         try:
             family, _, _, _, where = min(socket.getaddrinfo(options.host, 0, type=socket.SOCK_STREAM))
         except (OSError, UnicodeError) as error:

@@ -5,7 +5,6 @@ import math
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -25,7 +24,7 @@ from dataservice.dataset.primitives.failure import Failure
 from dataservice.dataset.run.probe import Findings, Probe, first_difference
 from dataservice.dataset.snapshot.building import without_snapshots
 from dataservice.errors import DeadlineExceeded, FailedPrecondition, UserCodeError
-from dataservice.executor import open_files
+from dataservice.executor import open_files, orphans
 from dataservice.wire import definition, library_switches
 from dataservice.wire.environment import ONE_THREAD
 
@@ -109,8 +108,7 @@ def _run_forked(plan: Plan, folder: str, number: int, deadline: float) -> Findin
     finally:
         if (status := process.exitcode) is None:
             assert process.pid is not None
-            with contextlib.suppress(ProcessLookupError):  # it has no group of its own yet
-                os.killpg(process.pid, signal.SIGKILL)
+            linux.kill_group(process.pid)
             process.kill()
             process.join()
     if status is None:
@@ -127,7 +125,7 @@ def _run(folder: str, secrets: types_pb2.Secrets, as_worker: bool, number: int, 
             process.communicate(secrets.SerializeToString(), _seconds_until(deadline))  # and not in the folder
         finally:
             if process.returncode is None:  # with whatever user code has started
-                os.killpg(process.pid, signal.SIGKILL)
+                linux.kill_group(process.pid)
     return _findings(folder, number, process.returncode)
 
 
@@ -153,7 +151,7 @@ def _load(folder: str) -> Plan:
 
 def _probe(load: Callable[[], Plan], folder: str, number: int, start_at: int, as_worker: bool) -> NoReturn:
     """With `as_worker`, a DataLoader's dataset is told that it is in the only worker."""
-    linux.die_with_parent()
+    orphans.die_with(os.getppid())
     time.sleep(min(max(0.0, start_at - time.time()), 1))
     if as_worker:
         executor_hook.installed().position = executor_hook.PoolPosition(0, 1)

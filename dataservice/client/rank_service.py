@@ -42,7 +42,7 @@ _forming = threading.Lock()
 
 def service_of_ranks(world: World, executors: int | None) -> "RankService | None":
     """Joins it if need be. None if the ranks have no such service, or this rank cannot use it now."""
-    store = value_announcements_of(world) if linux.IS_LINUX and len(world.neighbours) < world.size else None
+    store = value_announcements_of(world) if len(world.neighbours) < world.size else None
     if store is None or not store.host:
         return None
     key = os.getpid(), world, executors

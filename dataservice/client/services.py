@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from dataservice import linux
 from dataservice.client.read.meter import Meter
 from dataservice.cluster import restarts
 from dataservice.cluster.embedded import embedded_cluster, node_cluster
@@ -88,7 +87,7 @@ def is_remote(service: Service | None) -> bool:
 
 
 def shares_machine(world: World) -> bool:
-    return linux.IS_LINUX and world.size > 1 and bool(world.run)
+    return world.size > 1 and bool(world.run)
 
 
 def address_on_demand(world: World, executors: int | None, meter: Meter, is_for_forks: bool) -> ServiceAddress:

@@ -45,7 +45,7 @@ class NodeCluster:
 
     def __init__(self, run: str, executors: int | None, ranks: int, token: Token | None = None) -> None:
         name = hashlib.sha256(repr((os.getuid(), sys.executable, run, executors)).encode()).hexdigest()[:32]
-        self._name = linux.local_socket_address(f"dataservice-node-{name}") or ""
+        self._name = f"dataservice-node-{name}"
         self._executors = executors
         self._ranks = ranks
         self._token = token
@@ -71,14 +71,14 @@ class NodeCluster:
             self._restarts.note_progress()
             if self._hold is not None:
                 with contextlib.suppress(OSError):
-                    self._hold.send(_PROGRESS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                    self._hold.send(_PROGRESS, linux.NO_SIGPIPE)
 
     def withdraw(self) -> None:
         """Lets go. The daemon ends with its last rank, whoever else reads from it."""
         with self._lock:
             if self._hold is not None:
                 with contextlib.suppress(OSError):
-                    self._hold.send(_WITHDRAW, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                    self._hold.send(_WITHDRAW, linux.NO_SIGPIPE)
             self._let_go()
 
     def ensure(self) -> str:
@@ -103,7 +103,7 @@ class NodeCluster:
         if self._hold is None:
             return
         try:
-            message = self._hold.recv(_MESSAGE_BYTES, socket.MSG_DONTWAIT)
+            message = self._hold.recv(_MESSAGE_BYTES)
         except BlockingIOError:
             return
         except OSError:
@@ -132,12 +132,11 @@ class NodeCluster:
         """The first rank to bind the name does. The others queue on the socket until the node daemon answers."""
         with socket.socket(socket.AF_UNIX) as listener:
             try:
-                listener.bind(self._name)
+                linux.listen_privately(listener, self._name, 1024)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
                 return False
-            listener.listen(1024)
             path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
             settings = json.dumps([listener.fileno(), self._executors, self._ranks, self.membership])
             command = [sys.executable, "-m", __name__, settings]
@@ -154,12 +153,12 @@ class NodeCluster:
         hold = socket.socket(socket.AF_UNIX)
         hold.settimeout(_START_SECONDS)
         with contextlib.suppress(OSError):
-            hold.connect(self._name)
+            hold.connect(linux.private_socket_address(self._name))
             if linux.is_own_user(hold):
                 with hold.makefile() as lines:
                     self.address = lines.readline().strip()
                 if self.address:
-                    hold.settimeout(None)
+                    hold.setblocking(False)
                     self._hold = hold
                     return True
         hold.close()

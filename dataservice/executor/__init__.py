@@ -17,6 +17,9 @@ training program instead (`program_template.py`).
 Loading a dataset may start a thread or open a connection, which forks cannot share. The template then exits. The worker
 has the starter fork that dataset's executors, and each of them loads the dataset by itself.
 
+On macOS, a fork is not safe to run libraries in. There is no template of a pickled dataset there, and each fork of the
+starter becomes a new Python (`new_interpreter.py`).
+
 Starters and templates are *fork servers* (`fork_server.py`). A worker talks to an executor over a socket pair
 (`serve.py`).
 """

@@ -10,7 +10,7 @@ from dataservice import last_error, linux
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice.errors import Unavailable
-from dataservice.executor import fork_server, pickled_template
+from dataservice.executor import fork_server, new_interpreter, pickled_template
 from dataservice.executor.serve import serve_as_executor
 from dataservice.rpc import sealing
 from dataservice.wire import environment
@@ -29,19 +29,24 @@ def _import_libraries(load: Command.Load) -> None:
 
 
 def main() -> None:
+    linux.keep_freed_memory()
+    if (handed_request := new_interpreter.handed_request()) is not None:
+        serve_as_executor(handed_request, None)
     lifeline = socket.socket(fileno=int(sys.argv.pop()))
     listener = socket.socket(fileno=int(sys.argv.pop()))
     for inherited in (lifeline, listener):
         inherited.set_inheritable(False)
-    linux.keep_freed_memory()
     try:
         load = Command.FromString(Link(lifeline.dup()).receive()[0]).load
     except Unavailable:  # the worker has ended without a task for it
         return
-    _import_libraries(load)
+    if linux.IS_LINUX:
+        _import_libraries(load)
     del load
     gc.freeze()
     request = fork_server.serve(listener, lifeline.detach())
+    if not linux.IS_LINUX:
+        new_interpreter.become(request)
     if request.role == pickled_template.TEMPLATE:
         pickled_template.run(request)
     serve_as_executor(request, None)

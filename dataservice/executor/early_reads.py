@@ -13,11 +13,12 @@ import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
+from dataservice import linux
 from dataservice._protos import types_pb2
 from dataservice.dataset.plan.fingerprint import QuickWalk, is_installed
 from dataservice.dataset.plan.named_files import NamedFiles
 from dataservice.dataset.plan.stage import Stage
-from dataservice.dataset.primitives.file_reads import FileReads, Stamp, counted_paths, descriptors, stamp_of
+from dataservice.dataset.primitives.file_reads import FileReads, Stamp, counted_paths, stamp_of
 from dataservice.executor.verdict import ReadsVerdict
 
 _MAX_FILES = 20_000
@@ -31,7 +32,7 @@ _is_connecting = False
 
 
 def _sockets() -> set[str]:
-    return {target for _, target, _ in descriptors() if target.startswith("socket:")}
+    return {target for _, target, _ in linux.open_files() if target.startswith("socket:")}
 
 
 def note_own_sockets() -> None:
@@ -80,8 +81,8 @@ class RunReads(FileReads):
         self._named.pop(os.path.abspath(path), None)
 
     def on_map(self, descriptor: int) -> None:
-        link = f"/proc/self/fd/{descriptor}"
-        if (stamp := stamp_of(link)) is not None and _may_change_unseen(os.readlink(link), stamp):
+        stamp = stamp_of(descriptor) if descriptor >= 0 else None
+        if stamp is not None and _may_change_unseen(linux.target_of(descriptor), stamp):
             self._is_complete = False
 
     def on_leaving_process(self) -> None:
@@ -99,14 +100,14 @@ class RunReads(FileReads):
         """Returns the size of the open files that user code may read other than through a memory map."""
         size = 0
         files = {}
-        for link, target, is_readable in descriptors():
+        for descriptor, target, is_readable in linux.open_files():
             if target.startswith("socket:") and target not in _own_sockets:
                 self._is_complete = False
             has_name = target.startswith("/") and not target.endswith(" (deleted)")
-            if is_readable and has_name and (stamp := stamp_of(link)) is not None:
+            if is_readable and has_name and (stamp := stamp_of(descriptor)) is not None:
                 files[target] = stamp
         self._stamps.update(files)
-        maps = _memory_maps() if files else b""
+        maps = linux.memory_maps() if files else b""
         for path, stamp in files.items():
             if os.fsencode(f" {path}\n") not in maps:
                 size += 0 if path in counted_paths else stamp.size
@@ -128,11 +129,6 @@ def _may_change_unseen(path: str, stamp: Stamp) -> bool:
     if _OWN_NAME.fullmatch(os.path.basename(path)) or path.endswith(" (deleted)"):
         return False
     return time.time_ns() - stamp.modified_ns < _WRITE_BACK_NS or path.startswith("/dev/shm/")
-
-
-def _memory_maps() -> bytes:
-    with open("/proc/self/maps", "rb") as maps:
-        return maps.read()
 
 
 def _text_of(stamp: Stamp | None) -> str:

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from dataservice import linux
+from dataservice.executor import orphans
 
 _NUMBER = struct.Struct("i")
 _MAX_REQUEST_BYTES = 256
@@ -37,8 +38,7 @@ def listen() -> tuple[str, socket.socket]:
     """A socket for a new server, with its name. Requests wait there until the server runs."""
     name = f"dataservice-fork-server-{secrets.token_hex(16)}"
     listener = _blocking_socket()
-    listener.bind(linux.private_socket_address(name))
-    listener.listen(_BACKLOG)
+    linux.listen_privately(listener, name, _BACKLOG)
     return name, listener
 
 
@@ -129,17 +129,20 @@ class _Server:
             if connection.fileno() in ready:
                 self._poller.unregister(connection)
                 _kill(pid)
-            if has_signal and os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self._reap(pid)
+            if has_signal:
+                self._reap(pid, wait=False)
         return ready
 
-    def _reap(self, pid: int) -> None:
-        _kill(pid)  # it is not reaped yet, so the group is still its own: whatever user code started goes with it
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    def _reap(self, pid: int, wait: bool) -> None:
+        """Whatever user code has started goes with the child."""
+        status = linux.reap_with_group(pid, wait)
+        if status is None:
+            return
         with self._children.pop(pid) as connection:
             with contextlib.suppress(KeyError):  # the requester has hung up
                 self._poller.unregister(connection)
             _answer(connection, status)
+        linux.clean_up_after_processes()
 
     def _fork(self) -> Request | None:
         """Returns the request in the child, and None in the server."""
@@ -170,9 +173,7 @@ class _Server:
 
     def _become_child(self, server: int) -> None:
         os.setsid()
-        linux.die_with_parent()
-        if os.getppid() != server:
-            os._exit(1)
+        orphans.die_with(server)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, self._former_handler or signal.SIG_DFL)
         for own_socket in (self._listener, *self._children.values()):
@@ -187,7 +188,10 @@ class _Server:
         while self._children and (seconds := deadline - time.monotonic()) > 0:
             self._wait(seconds)
         for pid in list(self._children):
-            self._reap(pid)
+            _kill(pid)
+            self._reap(pid, wait=True)
+        self._listener.close()
+        linux.clean_up_after_processes()
         os._exit(0)
 
 
@@ -196,22 +200,23 @@ def _read_request(connection: socket.socket) -> Request | None:
     with contextlib.suppress(OSError):
         if linux.is_own_user(connection):
             room = socket.CMSG_LEN(_MAX_DESCRIPTORS * descriptors.itemsize)
-            role, controls, _, _ = connection.recvmsg(_MAX_REQUEST_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+            role, controls, _, _ = connection.recvmsg(_MAX_REQUEST_BYTES, room)
             for _, _, data in controls:
                 descriptors.frombytes(data)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
             return Request(role.decode(errors="replace"), list(descriptors)) if role else None
     return None
 
 
 def _answer(connection: socket.socket, number: int) -> None:
     with contextlib.suppress(OSError):
-        connection.send(_NUMBER.pack(number), socket.MSG_NOSIGNAL)
+        connection.send(_NUMBER.pack(number), linux.NO_SIGPIPE)
 
 
 def _kill(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)  # it may not have its own group yet
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)
+    linux.kill_group(pid)
 
 
 def serve(listener: socket.socket, lifeline: int) -> Request:

@@ -8,11 +8,11 @@ import fcntl
 import os
 import stat
 
-from dataservice.dataset.primitives.file_reads import descriptors
+from dataservice import linux
 
 
 def open_descriptors() -> set[int]:
-    return {int(os.path.basename(link)) for link, _, _ in descriptors()}
+    return {file.descriptor for file in linux.open_files()}
 
 
 def positions() -> dict[int, int]:
@@ -31,7 +31,7 @@ def reopen(positions: dict[int, int]) -> None:
     for descriptor, position in positions.items():
         with contextlib.suppress(OSError):  # it has been closed since, or cannot be opened a second time
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_NOFOLLOW
-            reopened = os.open(f"/proc/self/fd/{descriptor}", flags)
+            reopened = linux.open_again(descriptor, flags)
             try:
                 os.lseek(reopened, position, os.SEEK_SET)
                 os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))

@@ -3,10 +3,10 @@
 import contextlib
 import hashlib
 import os
-import socket
 import sys
 from typing import Any, Protocol
 
+from dataservice import linux
 from dataservice.integrations.world import World
 
 _announced: dict[tuple[World, str], object] = {}
@@ -129,26 +129,23 @@ class _InJaxStore:
 
 
 class _OnThisMachine:
-    """For ranks without a process group. An announcement is the name of a socket, which ends with its process."""
+    """For ranks without a process group. An announcement is a name on this machine, which ends with its process."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._others = [rank for rank in range(world.size) if rank != world.rank] if world.run else []
         self.reach_others = bool(self._others) and len(world.neighbours) > 1
 
-    def _address(self, name: str, rank: int) -> str:
+    def _name_of(self, name: str, rank: int) -> str:
         digest = hashlib.sha256(f"{os.getuid()} {self._world.run} {name} {rank}".encode()).hexdigest()[:32]
-        return f"\0dataservice-rank-{digest}"
+        return f"dataservice-rank-{digest}"
 
     def add(self, name: str) -> None:
         if self._others and (self._world, name) not in _announced:
-            _announced[self._world, name] = holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            with contextlib.suppress(OSError):  # a process that this rank forked holds the name already
-                holder.bind(self._address(name, self._world.rank))
+            _announced[self._world, name] = linux.hold_name(self._name_of(name, self._world.rank))
 
     def is_shared(self, name: str) -> bool:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-            return any(probe.connect_ex(self._address(name, rank)) == 0 for rank in self._others)
+        return any(linux.is_name_held(self._name_of(name, rank)) for rank in self._others)
 
 
 def announcements_of(world: World) -> Announcements:

@@ -213,6 +213,8 @@ def connect(endpoints: Endpoints, transport: str, compression: str | None, adver
         raise FailedPrecondition(
             f'the worker at {endpoints.grpc} uses TLS, and has no raw TCP port. Use transport="auto"'
         )
+    if transport == "shm" and not linux.IS_LINUX:
+        raise FailedPrecondition('transport="shm" needs Linux. Use transport="auto"')
     faults = []
     late = False
     for name in TRANSPORTS[1:] if transport == "auto" else (transport,):

@@ -11,6 +11,7 @@ import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from dataservice import linux
 from dataservice.dataset.primitives.failure import MAX_SHARDS
 from dataservice.dataset.steps.files import Paths, StorageOptions
 from dataservice.errors import FailedPrecondition, InvalidArgument, NotFound
@@ -256,7 +257,7 @@ def _walk_locally(
 def _describe_all(folder: str, names: list[str], progress: Progress) -> list[Match]:
     """Gives what `_describe` does for each name in a folder, at about half its cost. `folder` ends in a slash."""
     described: list[Match] = []
-    descriptor = os.open(folder, os.O_PATH)
+    descriptor = os.open(folder, linux.OPEN_FOLDER)
     try:
         for start in range(0, len(names), _NAMES_PER_STEP):
             some = names[start : start + _NAMES_PER_STEP]

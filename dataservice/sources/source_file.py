@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from dataservice import linux
 from dataservice.errors import FailedPrecondition
 from dataservice.redaction import without_signature
 from dataservice.sources.progress import Progress
@@ -78,11 +79,11 @@ def in_threads(
 def _while_busy(work: Callable[[Any], _Result], items: Sequence[Any]) -> list[_Result]:
     """The results of the first items, up to one that takes long or to where this thread has often had to wait."""
     results: list[_Result] = []
-    first = latest = resource.getrusage(resource.RUSAGE_THREAD)
+    first = latest = resource.getrusage(linux.USAGE_OF_THREAD)
     for item in items:
         before = latest
         results.append(work(item))
-        latest = resource.getrusage(resource.RUSAGE_THREAD)
+        latest = resource.getrusage(linux.USAGE_OF_THREAD)
         seconds = latest.ru_utime + latest.ru_stime - before.ru_utime - before.ru_stime
         if seconds > _LONG_SECONDS or latest.ru_nvcsw - first.ru_nvcsw > len(results) // 4:
             break

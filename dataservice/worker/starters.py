@@ -9,7 +9,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from dataservice import last_error
+from dataservice import last_error, linux
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice.errors import DataServiceError
@@ -82,6 +82,7 @@ class Starter:
                 self._process.wait(_EXIT_SECONDS)
         self._process.kill()
         self._process.wait()
+        linux.clean_up_after_processes()
 
 
 def start_early(token: Token) -> Starter | None:

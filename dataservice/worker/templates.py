@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol
 
+from dataservice import linux
 from dataservice._native.link import Link
 from dataservice._protos.executor_pb2 import Command
 from dataservice.errors import DataServiceError
@@ -88,7 +89,7 @@ class PickledDataset:
         self._load = load
         self._files = files
         self._gpus = gpus
-        self._uses_template = not gpus
+        self._uses_template = linux.IS_LINUX and not gpus
         """Otherwise the starter forks the executors, and each loads the dataset."""
         self._starter: Starter | None = None
         self._process: _TemplateProcess | None = None

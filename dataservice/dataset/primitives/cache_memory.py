@@ -4,7 +4,7 @@ It is a memory file without a path, so the kernel frees it when the last process
 
 *Finding it.* Each process that has the file open listens on one of the cache's numbered abstract sockets, and never
 accepts. A newcomer connects only to learn that process's id, and opens the file through /proc. If nobody listens, the
-newcomer makes the file.
+newcomer makes the file. On macOS, the file has a path in the run folder, and is removed after its last user has gone.
 
 *Its layout* is a hash table to which records are only added, until the budget is spent:
 
@@ -26,14 +26,13 @@ import time
 import weakref
 from typing import NamedTuple
 
-from dataservice import cgroups, linux
+from dataservice import cgroups, linux, run_folder
 
 KEY_BYTES = 16
 
 _VERSION = 1
 _WORD = struct.Struct("<Q")
 _RECORD = struct.Struct(f"<QQ{KEY_BYTES}s")
-_CREDENTIALS = struct.Struct("iII")
 _BUDGET_PER_BUCKET = 512
 _MOST_BUCKETS = 1 << 21
 _LARGEST_VALUE = (1 << 31) - (1 << 16)  # what one system call reads or writes
@@ -57,6 +56,7 @@ class CacheMemory:
         self._max_bytes = max_bytes
         self._process = 0
         self._file = -1
+        self._hold: run_folder.Hold | None = None
         self._buckets = 0
         self._budget = 0
         self._writing = threading.Lock()
@@ -136,7 +136,7 @@ class CacheMemory:
             return
         with _opening:
             if self._file < 0:
-                self._file = self._join_or_create()
+                self._file = self._join_or_create() if linux.IS_LINUX else self._open_in_run_folder()
                 weakref.finalize(self, os.close, self._file)
                 self._budget = self._word_at(0)
                 self._buckets = _buckets_for(self._budget)
@@ -146,7 +146,7 @@ class CacheMemory:
             self._process = os.getpid()
 
     def _join_or_create(self) -> int:
-        for _ in range(_TRIES if linux.IS_LINUX else 0):
+        for _ in range(_TRIES):
             unused = []
             for number in range(_SOCKETS):
                 process = self._listener(number)
@@ -162,13 +162,24 @@ class CacheMemory:
             time.sleep(_PAUSE_SECONDS)
         return self._create()
 
+    def _open_in_run_folder(self) -> int:
+        self._hold = run_folder.Hold(self._name)
+        with run_folder.locked():
+            file = os.open(self._hold.data_path, os.O_RDWR | os.O_CREAT, 0o600)
+            if not os.pread(file, _WORD.size, 0).strip(b"\0"):
+                self._lay_out(file)
+        return file
+
     def _create(self) -> int:
+        file = linux.memory_file(self._name)
+        self._lay_out(file)
+        return file
+
+    def _lay_out(self, file: int) -> None:
         budget = self._max_bytes or _host_bytes() // _DEFAULT_SHARE
         budget = min(budget, linux.file_size_limit())
-        file = linux.memory_file(self._name)
         os.ftruncate(file, _WORD.size * (1 + _buckets_for(budget)))
         os.pwrite(file, _WORD.pack(budget), 0)
-        return file
 
     def _listener(self, number: int) -> int | None:
         """The id of the process that listens on that socket. 0 if that is of no use, and None if nobody listens."""
@@ -180,9 +191,8 @@ class CacheMemory:
                 return None
             except OSError:
                 return 0
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        process, user, _ = _CREDENTIALS.unpack(credentials)
-        return int(process) if user == os.geteuid() else 0
+            process, user = linux.peer_of(connection)
+        return process if user == os.geteuid() else 0
 
     def _file_of(self, process: int) -> int | None:
         with contextlib.suppress(OSError):  # it has ended

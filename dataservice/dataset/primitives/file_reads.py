@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from dataservice import linux
+
 SQLITE_LOG = "-wal"
 
 _LISTING_EVENTS = frozenset({"os.listdir", "os.scandir"})
@@ -42,26 +44,6 @@ def stamp_of(path: str | int) -> Stamp | None:
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
-def descriptors() -> Iterator[tuple[str, str, bool]]:
-    """For each open descriptor after the standard streams: its link, its target, and whether it can be read."""
-    for number in os.listdir("/proc/self/fd"):
-        link = f"/proc/self/fd/{number}"
-        if int(number) > 2:
-            with contextlib.suppress(OSError):  # it was closed meanwhile
-                yield link, os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IRUSR)
-
-
-def bytes_read() -> tuple[int, int] | None:
-    """What this process had read from files and pipes before this call, and after it. None if the system cannot say."""
-    try:
-        with open("/proc/self/io", "rb", buffering=0) as file:
-            text = file.read(4096)
-    except OSError:
-        return None
-    count = int(text.split()[1])
-    return count, count + len(text)
-
-
 class FileReads:
     """Subclasses hear of what any thread of this process does while `watching`. Their methods must open no file."""
 
@@ -89,7 +71,7 @@ class FileReads:
     def watching(self) -> Iterator[None]:
         global _active, _is_hooked
         self.readable_bytes = 0
-        before = bytes_read()
+        before = linux.bytes_read()
         with _changing:
             if not _is_hooked:  # a hook cannot be removed
                 sys.addaudithook(_hook)
@@ -101,7 +83,7 @@ class FileReads:
             with _changing:
                 index = _active.index(self)
                 _active = _active[:index] + _active[index + 1 :]
-            after = bytes_read()
+            after = linux.bytes_read()
             self.has_unseen_reads = before is None or after is None or after[0] - before[1] > self.readable_bytes
 
 

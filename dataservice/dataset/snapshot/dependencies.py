@@ -30,10 +30,10 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from dataservice import atomic_file
+from dataservice import atomic_file, linux
 from dataservice.dataset.plan.fingerprint import is_installed
 from dataservice.dataset.primitives import executor_hook
-from dataservice.dataset.primitives.file_reads import SQLITE_LOG, FileReads, Stamp, descriptors, stamp_of
+from dataservice.dataset.primitives.file_reads import SQLITE_LOG, FileReads, Stamp, stamp_of
 from dataservice.dataset.steps.files import ListedFiles
 from dataservice.errors import FailedPrecondition
 
@@ -44,7 +44,7 @@ HASHED_BYTES = 64 << 20
 
 _VERSION = 1
 _IN_FOLDERS = "folders.jsonl"
-_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/run/", "/var/run/")
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/run/", "/var/run/", "/System/Library/")
 _USER_SETTINGS = (".aws", ".azure", ".boto", ".cache/huggingface/token", ".config", ".kube", ".netrc", ".s3cfg", ".ssh")
 _CODE_READERS = frozenset({"importlib", "linecache", "pkgutil", "tokenize", "zipimport"})
 _SCRATCH = "scratch"
@@ -52,7 +52,7 @@ _OWN_READERS = ("dataservice.sources.", "dataservice.dataset.snapshot.store", __
 
 
 def open_files() -> set[str]:
-    return {target for _, target, _ in descriptors()}
+    return {file.target for file in linux.open_files()}
 
 
 def content_digest(path: str, held: set[str]) -> str | None:
@@ -193,10 +193,10 @@ def _files_below(folders: list[str], snapshots: str) -> Iterator[str]:
 
 def data_files(paths: Iterable[str]) -> Iterator[tuple[str, Stamp]]:
     """The paths that name files, other than the files that this process is writing, such as its log."""
-    logs = {target for _, target, is_readable in descriptors() if not is_readable}
+    logs = {file.target for file in linux.open_files() if not file.is_readable}
     for number in (1, 2):
         with contextlib.suppress(OSError):
-            logs.add(os.readlink(f"/proc/self/fd/{number}"))
+            logs.add(linux.target_of(number))
     for path in paths:
         if os.path.isfile(path) and os.path.realpath(path) not in logs and (stamp := stamp_of(path)):
             yield path, stamp

@@ -33,6 +33,7 @@ _SPLITS_IN_FOLDER = 4096
 _CLAIM = ".claim"
 _TEMPORARY = (atomic_file.DRAFT_SUFFIX, _CLAIM)
 _ABANDONED_SECONDS = 3600
+_LARGEST_READ = 1 << 30  # macOS refuses a read of 2 GiB
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -61,7 +62,7 @@ def read_checked(path: str) -> dict[str, Any]:
 def _read_at(descriptor: int, size: int, offset: int) -> memoryview:
     data = memoryview(Buffer.allocate(size))
     done = 0
-    while done < size and (count := os.preadv(descriptor, [data[done:]], offset + done)):
+    while done < size and (count := os.preadv(descriptor, [data[done : done + _LARGEST_READ]], offset + done)):
         done += count
     return data[:done]
 

@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 
+from dataservice import linux
 from dataservice.errors import InvalidArgument
 
 _NETWORK_FILE_SYSTEM = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|wekafs|panfs|afs|fuse\.(?!overlay|fuse-over)")
@@ -26,8 +27,7 @@ def data_folder() -> str:
 @functools.cache
 def _is_on_network(path: str) -> bool:
     real = os.path.realpath(path) + "/"
-    with open("/proc/self/mounts", errors="surrogateescape") as mounts:
-        kinds = {fields[1].rstrip("/") + "/": fields[2] for fields in map(str.split, mounts)}
+    kinds = {folder.rstrip("/") + "/": kind for folder, kind in linux.file_systems().items()}
     nearest = max(filter(real.startswith, kinds), key=len, default="")
     return bool(_NETWORK_FILE_SYSTEM.match(kinds.get(nearest, "")))
 

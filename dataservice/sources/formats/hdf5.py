@@ -10,6 +10,7 @@ import functools
 import importlib
 import io
 import os
+import resource
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,7 +52,8 @@ def _library() -> tuple[Any, Handles["_OpenFile"]]:
     h5py = extras.require("h5py", _NAME)
     with contextlib.suppress(ImportError):
         importlib.import_module("hdf5plugin")  # importing it adds filters such as Blosc and zstd
-    return h5py, Handles(_MAX_OPEN_FILES)
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # 256 on macOS
+    return h5py, Handles(min(_MAX_OPEN_FILES, descriptors // 4))
 
 
 class _FileObject(io.RawIOBase):

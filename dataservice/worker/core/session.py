@@ -18,6 +18,7 @@ The subclasses decide how the root's frames reach readers.
 
 from collections.abc import Iterable
 
+from dataservice import linux
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice._protos import types_pb2
 from dataservice._protos.worker_pb2 import GetElementResponse
@@ -33,7 +34,7 @@ from dataservice.worker.core.task import LocalTask
 _POLL_SECONDS = 1.0
 _COUNT_SECONDS = 0.025
 _DRAIN_POLL_SECONDS = 0.1
-_MAX_WASTED_EPOCHS = 2
+_MAX_WASTED_EPOCHS = 2 if linux.IS_LINUX else 0  # only Linux can show that early work has read no changed file
 _PAUSED_SECONDS = 1.0
 _SHORTEST_LEASE_SECONDS = 0.15
 _LONGEST_LEASE_SECONDS = 0.5
