@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import without_linux
 
 import dataservice as ds
 
@@ -17,6 +18,7 @@ def pytest_addoption(parser):
     """.ci/run tests twice: without the frameworks, and then with them whatever the first pass left undone."""
     parser.addoption("--record-done", type=Path, metavar="FILE", help="list there the tests that need no second pass")
     parser.addoption("--leave-out-done", type=Path, metavar="FILE", help="leave out the tests that are listed there")
+    parser.addoption("--without-linux", action="store_true", help="run the product as on macOS, without Linux's calls")
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -26,7 +28,16 @@ def pytest_terminal_summary(terminalreporter, config):
         record.write_text("".join(f"{name}\n" for name in done), "utf-8")
 
 
+def _parameters(item):
+    return item.callspec.params.values() if hasattr(item, "callspec") else ()
+
+
 def pytest_collection_modifyitems(config, items):
+    if without_linux.is_on():
+        for item in items:
+            uses_shm = "shm" in (value for value in _parameters(item) if isinstance(value, str))
+            if uses_shm or item.get_closest_marker("linux"):
+                item.add_marker(pytest.mark.skip(reason="it is about what only Linux has"))
     if (record := config.getoption("--leave-out-done")) is not None:
         done = set(record.read_text("utf-8").splitlines())
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid in done])
@@ -43,6 +54,20 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("DATASERVICE_TOKEN", "DATASERVICE_TLS", "DATASERVICE_INSECURE")):
             environment.delenv(name)
+    config.addinivalue_line("markers", "linux: is about what only Linux has, so --without-linux skips it")
+    if config.getoption("--without-linux"):
+        folder = tempfile.TemporaryDirectory(prefix="ds-", dir="/tmp")  # short, since sockets lie there
+        config.add_cleanup(folder.cleanup)
+        for name, value in without_linux.variables(folder.name).items():
+            environment.setenv(name, value)
+        without_linux.install()
+
+
+@pytest.fixture(autouse=True)
+def _no_use_of_linux():
+    """The product may have caught the guard's error, or met it in another process."""
+    yield
+    assert not (without_linux.is_on() and (uses := without_linux.take_uses())), uses
 
 
 @pytest.fixture(scope="session")

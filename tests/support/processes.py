@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 
 import dataservice as ds
+from dataservice import linux
+from support import without_linux
 
 
 def wait_until(condition, seconds=30):
@@ -133,6 +135,8 @@ def customize_servers(folder, source):
     It sees `module`, the one that the process runs, such as "dataservice.executor".
     """
     prelude = "import sys\nmodule = sys.orig_argv[2] if sys.orig_argv[1:2] == ['-m'] else None\n"
+    if without_linux.is_on():  # this file hides that one
+        prelude = f"import runpy\nrunpy.run_path({without_linux.SITE_FILE!r})\n{prelude}"
     write_script(folder, prelude + textwrap.dedent(source), "sitecustomize.py")
 
 
@@ -144,5 +148,5 @@ def rank_variables(rank=0, size=2):
 
 @functools.cache
 def worker_pid():
-    """In an executor. Its ancestors are its template, the starter and the worker."""
-    return psutil.Process().parents()[2].pid
+    """In an executor. Its ancestors are its template (only on Linux), the starter and the worker."""
+    return psutil.Process().parents()[2 if linux.IS_LINUX else 1].pid
