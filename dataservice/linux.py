@@ -310,7 +310,8 @@ def is_own_user(connection: socket.socket) -> bool:
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
     """The process and the user at the other end of a Unix socket. Only on Linux."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError("SO_PEERCRED needs Linux")
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     process, user, _ = _CREDENTIALS.unpack(credentials)
     return process, user

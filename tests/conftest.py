@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,8 +9,15 @@ from support import without_linux
 
 import dataservice as ds
 
+# Before the options are parsed, since other conftest files import the product by then.
+if "--without-linux" in sys.argv:
+    _folder = tempfile.TemporaryDirectory(prefix="ds-", dir="/tmp")  # short, since sockets lie there
+    os.environ.update(without_linux.variables(_folder.name))
+    without_linux.install()
+
+_EXAMPLES = 10 if without_linux.is_on() else 100  # without Linux, each example starts a Python for each executor
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("seeded", derandomize=True, max_examples=100, **_COMMON)
+settings.register_profile("seeded", derandomize=True, max_examples=_EXAMPLES, **_COMMON)
 settings.register_profile("search", max_examples=2000, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
@@ -55,12 +63,8 @@ def pytest_configure(config):
         if name.startswith(("DATASERVICE_TOKEN", "DATASERVICE_TLS", "DATASERVICE_INSECURE")):
             environment.delenv(name)
     config.addinivalue_line("markers", "linux: is about what only Linux has, so --without-linux skips it")
-    if config.getoption("--without-linux"):
-        folder = tempfile.TemporaryDirectory(prefix="ds-", dir="/tmp")  # short, since sockets lie there
-        config.add_cleanup(folder.cleanup)
-        for name, value in without_linux.variables(folder.name).items():
-            environment.setenv(name, value)
-        without_linux.install()
+    if config.getoption("--without-linux") and not without_linux.is_on():
+        raise pytest.UsageError("give --without-linux in full, and on the command line")
 
 
 @pytest.fixture(autouse=True)

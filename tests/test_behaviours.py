@@ -114,6 +114,7 @@ def test_every_behaviour_has_its_tests():
             assert re.search(rf"^def {name}\(", source, re.MULTILINE), f"{behaviour}: there is no {test}"
 
 
+@pytest.mark.linux
 def test_memory_grows_with_neither_executors_nor_epochs(servers):
     dispatcher = servers.dispatcher()
     worker = servers.worker(dispatcher, executors=2)
@@ -137,6 +138,7 @@ def test_memory_grows_with_neither_executors_nor_epochs(servers):
     assert epochs[-1][1] - epochs[0][1] < 20 * MEGABYTE
 
 
+@pytest.mark.linux
 def test_a_small_dev_shm_is_not_even_used(tmp_path):
     small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*small, "true"]).returncode:
@@ -179,6 +181,7 @@ def test_executors_inherit_no_thread_and_no_held_lock(tmp_path):
     assert run_python(write_script(tmp_path, script)).stdout == "[(True, [])] (False, [True])\n"
 
 
+@pytest.mark.linux
 def test_executors_use_all_cores_although_openmp_has_pinned_the_trainer(tmp_path):
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2 or not ctypes.util.find_library("gomp"):
@@ -197,6 +200,7 @@ def test_executors_use_all_cores_although_openmp_has_pinned_the_trainer(tmp_path
     assert done.stdout == f"1 {cores} 1\n"
 
 
+@pytest.mark.linux
 def test_a_hundred_arrays_come_in_one_buffer(cluster):
     def owner(array):
         while isinstance(array, (np.ndarray, memoryview)):

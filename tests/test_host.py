@@ -59,6 +59,7 @@ class Process:
     ("dies_whole", "used", "cached", "is_killed"),
     [(1, 62, 0, True), (1, 62, 30, False), (1, 40, 0, False), (0, 62, 0, False)],
 )
+@pytest.mark.linux
 def test_the_largest_executor_is_killed_before_its_container_is(tmp_path, dies_whole, used, cached, is_killed):
     group = {
         "memory.oom.group": dies_whole,
@@ -95,6 +96,7 @@ def two_nodes(tmp_path, monkeypatch):
         (range(16), [0x9B] * 2, None),
     ],
 )
+@pytest.mark.linux
 def test_a_ranks_node_is_that_of_its_cores_or_of_its_gpu(monkeypatch, cores, buses, node):
     cuda = types.SimpleNamespace(
         is_initialized=lambda: bool(buses),

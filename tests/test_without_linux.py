@@ -205,3 +205,56 @@ def test_a_server_gets_more_than_256_open_files_where_the_hard_limit_is_refused(
     monkeypatch.setattr(resource, "setrlimit", set_limit)
     linux.allow_many_open_files()
     assert limits[-1] == (10_240, resource.RLIM_INFINITY)
+
+
+def test_a_data_loader_forks_the_program_only_if_it_is_told_to(run):
+    pytest.importorskip("torch")
+    source = """
+        import json
+        import dataservice as ds
+
+        class Inherits:
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                return "only_in_the_" + "program" in dir(json)
+
+        json.only_in_the_program = True
+        for context in (None, "fork"):
+            print(*ds.DataLoader(Inherits(), None, num_workers=1, multiprocessing_context=context))
+    """
+    assert run(source) == ["False", "True"]
+
+
+def test_no_epoch_is_begun_early_so_a_rewritten_file_is_read_anew_and_nothing_runs_twice(run):
+    source = """
+        from pathlib import Path
+        import dataservice as ds
+
+        def read(number):
+            with open("calls", "a") as calls:
+                calls.write(f"{ds.context().epoch}\\n")
+            return Path("value").read_text()
+
+        with ds.Dataset.range(50).map(read).distribute(executors=1, timeout=100) as loader:
+            for value in "abc":
+                Path("value").write_text(value)
+                print(*set(loader))
+        print(len(Path("calls").read_text().split()))
+    """
+    assert run(source) == ["a", "b", "c", "150"]
+
+
+def test_a_snapshot_does_not_depend_on_the_files_that_stand_in_for_linux(run):
+    source = """
+        from pathlib import Path
+        import dataservice as ds
+
+        list(ds.Dataset.range(9).map(abs).cache().snapshot("first").map(str).cache().snapshot("second"))
+        for record in Path().glob("*/*/dependencies/*"):
+            print(record.read_text())
+    """
+    lines = run(source)
+    assert lines
+    assert not [line for line in lines if "/dev/fd" in line or "/dataservice-" in line]

@@ -43,6 +43,7 @@ def reference(shape, epoch):
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.linux
 def test_the_next_epoch_is_begun_unasked_and_that_work_is_used(clusters, tmp_path, shape, workers):
     tally = Tally(tmp_path)
     with SHAPES[shape](tallied(tally)).distribute(clusters(workers)) as loader:
@@ -54,6 +55,7 @@ def test_the_next_epoch_is_begun_unasked_and_that_work_is_used(clusters, tmp_pat
             assert epochs_in(tally).count(1) == 100
 
 
+@pytest.mark.linux
 def test_it_is_begun_while_the_loop_is_still_in_the_last_batches(cluster, tmp_path):
     tally = Tally(tmp_path)
     with tallied(tally, 3200).batch(32).distribute(cluster) as loader:
@@ -63,6 +65,7 @@ def test_it_is_begun_while_the_loop_is_still_in_the_last_batches(cluster, tmp_pa
         wait_until(lambda: 1 in epochs_in(tally))
 
 
+@pytest.mark.linux
 def test_ranks_begin_it_together_and_compute_it_once(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(prefetcher, "_ANSWER_SECONDS", 30)
     tally = Tally(tmp_path)
@@ -79,6 +82,7 @@ def test_ranks_begin_it_together_and_compute_it_once(cluster, tmp_path, monkeypa
     assert [epochs_in(tally).count(epoch) for epoch in range(3)] == [640] * 3
 
 
+@pytest.mark.linux
 def test_a_wrong_guess_changes_no_batch_and_a_repeated_epoch_is_foreseen(cluster, tmp_path):
     tally = Tally(tmp_path)
     with tallied(tally).batch(8).distribute(cluster) as loader:
@@ -91,6 +95,7 @@ def test_a_wrong_guess_changes_no_batch_and_a_repeated_epoch_is_foreseen(cluster
         assert_same(list(loader), reference("indexed", 0))
 
 
+@pytest.mark.linux
 def test_a_position_restored_in_the_foreseen_epoch_is_kept(cluster):
     data = Dataset.range(100).shuffle().batch(8)
     with data.with_options(epoch=1).distribute(cluster) as loader:
@@ -103,6 +108,7 @@ def test_a_position_restored_in_the_foreseen_epoch_is_kept(cluster):
         assert_same(list(loader), reference("indexed", 1)[1:])
 
 
+@pytest.mark.linux
 def test_an_error_in_the_next_epoch_waits_for_its_place(cluster, tmp_path):
     tally = Tally(tmp_path)
     with tallied(tally, 3).map(lambda x: x // (1 - ds.context().epoch)).distribute(cluster) as loader:
@@ -112,6 +118,7 @@ def test_an_error_in_the_next_epoch_waits_for_its_place(cluster, tmp_path):
             list(loader)
 
 
+@pytest.mark.linux
 def test_both_epochs_share_one_budget(cluster):
     data = Dataset.range(12).map(lambda i: np.full(1 << 20, i, np.uint8)).with_options(split_size=1)
     with data.distribute(cluster, prefetch_bytes=5 << 20) as loader:
@@ -154,6 +161,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.linux
 def test_a_file_that_is_rewritten_between_epochs_is_read_anew(clusters, tmp_path, reader):
     path, tally = tmp_path / "data", Tally(tmp_path)
     dataset = READERS[reader](path)
@@ -170,6 +178,7 @@ def test_a_file_that_is_rewritten_between_epochs_is_read_anew(clusters, tmp_path
 
 
 @pytest.mark.parametrize("reads_natively", [False, True])
+@pytest.mark.linux
 def test_a_large_source_neither_hides_a_native_read_nor_costs_its_early_work(cluster, tmp_path, reads_natively):
     tally, mask = Tally(tmp_path), tmp_path / "masks" / "0"
     (tmp_path / "lines.txt").write_text(f"{mask}\n" * 20_000)
@@ -185,6 +194,7 @@ def test_a_large_source_neither_hides_a_native_read_nor_costs_its_early_work(clu
         assert epochs_in(tally).count(1) == (128 if reads_natively else 64)
 
 
+@pytest.mark.linux
 def test_early_work_that_cannot_be_checked_does_not_run_setup_again(tmp_path):
     loads = Tally(tmp_path)
     dataset = Dataset.range(2).map(lambda x, _: subprocess.call(["true"]), setup=lambda: loads.add("loaded"))
@@ -195,6 +205,7 @@ def test_early_work_that_cannot_be_checked_does_not_run_setup_again(tmp_path):
     assert loads.lines == ["loaded"]
 
 
+@pytest.mark.linux
 def test_what_user_code_has_cached_from_early_work_goes_with_it(cluster, tmp_path):
     path, cache = tmp_path / "data", {}
 
@@ -213,6 +224,7 @@ def test_what_user_code_has_cached_from_early_work_goes_with_it(cluster, tmp_pat
 
 
 @pytest.mark.parametrize("stays_mapped", [True, False])
+@pytest.mark.linux
 def test_a_write_through_a_memory_map_that_is_not_flushed_is_seen(cluster, tmp_path, stays_mapped):
     weights = np.memmap(tmp_path / "weights", np.uint8, "w+", shape=4096)
     weights[0] = 1
@@ -228,6 +240,7 @@ def test_a_write_through_a_memory_map_that_is_not_flushed_is_seen(cluster, tmp_p
         assert set(loader) == {2}
 
 
+@pytest.mark.linux
 def test_ranks_get_nothing_that_one_worker_made_from_another_workers_stale_work(clusters, tmp_path):
     path = tmp_path / "data"
     data = Dataset.range(320).map(lambda x: path.read_text()).filter(bool).batch(8, collate=set)
@@ -240,6 +253,7 @@ def test_ranks_get_nothing_that_one_worker_made_from_another_workers_stale_work(
                 assert list(pool.map(lambda rank: set().union(*rank), ranks)) == [{text}] * 4
 
 
+@pytest.mark.linux
 def test_a_file_whose_existence_the_code_tests_is_seen_to_appear(cluster, tmp_path):
     flag = tmp_path / "flag"
     with Dataset.range(64).map(lambda x: flag.exists()).distribute(cluster, timeout=60) as loader:
@@ -253,6 +267,7 @@ def has_buffered(cluster):
     return any(task.buffered_bytes for status in statuses(cluster) for task in status.tasks)
 
 
+@pytest.mark.linux
 def test_a_file_that_is_rewritten_while_early_work_runs_is_read_anew(cluster, tmp_path):
     path, gate = tmp_path / "data", Gate(tmp_path)
 
@@ -273,6 +288,7 @@ def test_a_file_that_is_rewritten_while_early_work_runs_is_read_anew(cluster, tm
         assert second.result() == {"new"}
 
 
+@pytest.mark.linux
 def test_an_answer_from_a_server_is_never_fetched_early_and_used(tmp_path):
     answers, tally = [b"old"], Tally(tmp_path)
 
@@ -303,6 +319,7 @@ def test_an_answer_from_a_server_is_never_fetched_early_and_used(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.linux
 def test_ranks_read_a_rewritten_file_anew_and_use_early_work_on_one_that_is_unchanged(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(prefetcher, "_ANSWER_SECONDS", 30)
     path, tally = tmp_path / "data", Tally(tmp_path)
@@ -320,6 +337,7 @@ def test_ranks_read_a_rewritten_file_anew_and_use_early_work_on_one_that_is_unch
     assert epochs_in(tally).count(2) == 64
 
 
+@pytest.mark.linux
 def test_it_survives_the_loss_of_the_executor_that_began_it(tmp_path):
     gate = Gate(tmp_path)
 

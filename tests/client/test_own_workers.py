@@ -87,6 +87,7 @@ def test_a_loader_among_ranks_warns_once_and_is_not_sharded_unasked(as_rank):
 _RANK = """
     import json, os, psutil, random, sys
     import dataservice as ds
+    from dataservice import linux
 
     def note(x, folder=sys.argv[1]):
         with open(folder + "/tally", "a") as file:
@@ -98,7 +99,8 @@ _RANK = """
         input()
 
     def pool():
-        with ds.Dataset.range(1).map(lambda _: psutil.Process().parents()[2].pid).distribute(num_consumers=1) as alone:
+        worker = ds.Dataset.range(1).map(lambda _: psutil.Process().parents()[2 if linux.IS_LINUX else 1].pid)
+        with worker.distribute(num_consumers=1) as alone:
             return next(iter(alone))
 
     indexed = ds.Dataset.range(32 * 24).map(note).map(lambda x: x + random.random()).batch(32, collate=list)

@@ -89,6 +89,7 @@ def test_a_lost_connection_does_not_hide_an_error_that_lies_ahead(cluster, at):
     assert seen == 19
 
 
+@pytest.mark.linux
 def test_a_stage_in_the_client_copies_little_ahead_of_a_window_that_has_all_come(cluster):
     data = Dataset.range(400).map(lambda index: np.full(500_000, index, np.uint16)).filter(len).shuffle(300).batch(10)
     tracemalloc.start()

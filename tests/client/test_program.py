@@ -75,10 +75,10 @@ def test_loaders_share_one_embedded_cluster_with_one_math_thread_each(tmp_path):
     script = """
         import os, psutil
         import dataservice as ds
+        from dataservice import linux
 
         def worker():
-            template, starter, worker, *_ = psutil.Process().parents()
-            return worker.pid
+            return psutil.Process().parents()[2 if linux.IS_LINUX else 1].pid
 
         place = ds.Dataset.range(200).map(lambda _: (worker(), os.environ["OMP_NUM_THREADS"]))
         train, validation = iter(place.repeat().distribute()), place.distribute()

@@ -51,7 +51,7 @@ def in_turn(loaders, rounds=None):
     ending=endings,
     counts=st.lists(st.sampled_from([1, 2, 5]), min_size=2, max_size=2),
     options=st.fixed_dictionaries(
-        {"prefetch_bytes": st.sampled_from([None, 1, 3000]), "transport": st.sampled_from(["shm", "tcp"])}
+        {"prefetch_bytes": st.sampled_from([None, 1, 3000]), "transport": st.sampled_from(["auto", "tcp"])}
     ),
     data=st.data(),
 )
@@ -158,6 +158,7 @@ def test_replicas_of_a_rank_get_the_same_batches_as_copies_of_their_own(cluster,
 
 
 @pytest.mark.parametrize("finish", [lambda d: d, lambda d: d.filter(len).shuffle(9, reshuffle=True).map(np.copy)])
+@pytest.mark.linux
 def test_ranks_that_start_late_run_ahead_stop_or_restart_keep_their_shares_in_bounded_memory(servers, finish):
     dispatcher = servers.dispatcher()
     worker = servers.start("worker", "--dispatcher", dispatcher.address, "--executors", 1, "--cache-bytes", 2_000_000)

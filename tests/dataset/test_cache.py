@@ -159,6 +159,7 @@ def test_failures_and_elements_that_cannot_be_pickled_are_not_kept():
     assert len(function.calls) == 8
 
 
+@pytest.mark.linux
 def test_the_budget_holds_and_the_memory_goes_with_the_dataset():
     before = cache_files().keys()
     function = Counted(lambda x: np.full(1000, x, np.uint8))
@@ -190,6 +191,7 @@ def test_the_workers_of_a_host_and_the_ranks_share_one_cache(clusters, tmp_path)
     assert_same(received, [list(plain.with_options(epoch=epoch)) for epoch in range(4)])
 
 
+@pytest.mark.linux
 def test_nothing_holds_the_memory_once_the_program_is_killed(tmp_path):
     source = """
         import sys

@@ -30,6 +30,7 @@ def test_what_one_loaders_steps_change_never_reaches_another(cluster):
             assert set(second) == {False}
 
 
+@pytest.mark.linux
 def test_a_dataset_is_loaded_once_for_all_executors_and_their_replacements(tmp_path):
     tally = Tally(tmp_path)
 
@@ -48,7 +49,7 @@ def test_a_dataset_is_loaded_once_for_all_executors_and_their_replacements(tmp_p
     assert tally.lines == ["loaded"]
 
 
-@pytest.mark.parametrize("generations", [1, 2], ids=["template", "starter"])
+@pytest.mark.parametrize("generations", [1, pytest.param(2, marks=pytest.mark.linux)], ids=["template", "starter"])
 def test_a_killed_template_or_starter_is_replaced(generations):
     dataset = Dataset.range(3000).map(lambda x: (x, os.getpid()))
     with ds.LocalCluster(1, executors=2) as cluster, dataset.distribute(cluster, prefetch_bytes=1) as loader:
@@ -59,6 +60,7 @@ def test_a_killed_template_or_starter_is_replaced(generations):
         assert is_gone(executor)
 
 
+@pytest.mark.linux
 def test_a_loaders_processes_end_with_it_also_while_its_dataset_loads(cluster, tmp_path):
     with Dataset.range(1).map(lambda _: (os.getpid(), os.getppid())).distribute(cluster) as loader:
         processes = list(map(psutil.Process, next(iter(loader))))
@@ -184,6 +186,7 @@ def test_a_rank_that_multiprocessing_has_spawned_can_use_a_service(cluster, tmp_
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+@pytest.mark.linux
 def test_a_fork_server_serves_no_other_user():
     name, listener = fork_server.listen()
     program = f"""

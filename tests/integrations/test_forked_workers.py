@@ -22,6 +22,14 @@ torch = pytest.importorskip("torch")
 data = torch.utils.data
 
 
+@pytest.fixture(autouse=True)
+def forking(monkeypatch):
+    """Under --without-linux, these tests are of a program that has chosen to fork."""
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("fork")
+    )
+
+
 class Calling(data.Dataset):
     def __init__(self, length, get):
         self.length = length

@@ -76,6 +76,7 @@ def is_served(connection):
     return False
 
 
+@pytest.mark.linux
 def test_the_servers_listen_only_where_the_tests_below_try_them(holder):
     assert list(ds.Dataset.range(3).distribute(holder.dispatcher.address)) == [0, 1, 2]  # so that executors run
     endpoints = statuses(holder.dispatcher)[0].endpoints

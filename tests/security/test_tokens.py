@@ -123,5 +123,5 @@ def test_an_insecure_service_serves_strangers_who_ask_for_that(servers, request,
     with pytest.raises(errors.Unauthenticated, match=r"checks no token.*DATASERVICE_INSECURE=1"):
         statuses(dispatcher)
     monkeypatch.setenv("DATASERVICE_INSECURE", "1")
-    for transport in ("shm", "tcp", "grpc"):
+    for transport in ("auto", "tcp", "grpc"):
         assert list(ds.Dataset.range(3).distribute(dispatcher.address, transport=transport, timeout=60)) == [0, 1, 2]

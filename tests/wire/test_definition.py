@@ -50,6 +50,7 @@ def test_arrays_of_every_layout_arrive_with_their_values(cluster):
     assert_same(list(dataset.distribute(cluster)), list(dataset))
 
 
+@pytest.mark.linux
 def test_a_large_array_is_held_once_per_host_and_dropped_with_its_job(servers):
     dispatcher = servers.dispatcher()
     workers = [servers.worker(dispatcher) for _ in range(2)]

@@ -21,6 +21,8 @@ from dataservice.worker.core.commands import SendFrame
 from dataservice.worker.core.readers import Reader
 from dataservice.worker.core.slots import SlotTable
 
+pytestmark = pytest.mark.linux
+
 MEGABYTE = 1 << 20
 NUMBERED = Dataset.range(10**6).map(lambda i: np.full(MEGABYTE // 8, i + 1)).with_options(split_size=2)
 

@@ -10,6 +10,8 @@ from support.processes import Tally, shared_bytes, statuses, wait_until
 
 from dataservice import Dataset
 
+pytestmark = pytest.mark.linux  # memory is measured by the names of memory files
+
 MEGABYTE = 1 << 20
 
 

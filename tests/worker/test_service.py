@@ -154,6 +154,7 @@ def test_jobs_share_the_executors_time_evenly(servers, tmp_path):
     assert 0.4 < used[0] / used[1] < 2.5  # taking turns by split would give 0.1
 
 
+@pytest.mark.linux
 def test_a_job_whose_client_was_killed_is_collected_with_its_tasks_and_buffers(servers):
     dispatcher = servers.dispatcher()
     worker = servers.worker(dispatcher)

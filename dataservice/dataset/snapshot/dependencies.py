@@ -48,7 +48,13 @@ _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/run/", "/var/run/", "/System/Li
 _USER_SETTINGS = (".aws", ".azure", ".boto", ".cache/huggingface/token", ".config", ".kube", ".netrc", ".s3cfg", ".ssh")
 _CODE_READERS = frozenset({"importlib", "linecache", "pkgutil", "tokenize", "zipimport"})
 _SCRATCH = "scratch"
-_OWN_READERS = ("dataservice.sources.", "dataservice.dataset.snapshot.store", __name__)
+_OWN_READERS = (
+    "dataservice.linux",
+    "dataservice.run_folder",
+    "dataservice.sources.",
+    "dataservice.dataset.snapshot.store",
+    __name__,
+)
 
 
 def open_files() -> set[str]:
