@@ -168,7 +168,8 @@ def test_the_forks_end_with_a_killed_program_and_leave_its_handlers_and_output_a
             def __getitem__(self, index):
                 return os.getpid(), os.getppid()
 
-        batches = iter(ds.DataLoader(Pids(range(99)), None, num_workers=1, prefetch_bytes=1))
+        loader = ds.DataLoader(Pids(range(99)), None, num_workers=1, prefetch_bytes=1, multiprocessing_context="fork")
+        batches = iter(loader)
         for pid in (pids := next(batches)):
             os.kill(pid, signal.SIGUSR1)
         assert all(next(batches) == pids for _ in range(9))
