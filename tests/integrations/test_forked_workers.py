@@ -22,6 +22,14 @@ torch = pytest.importorskip("torch")
 data = torch.utils.data
 
 
+@pytest.fixture(autouse=True)
+def forking(monkeypatch):
+    """Under --without-linux, these tests are of a program that has chosen to fork."""
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("fork")
+    )
+
+
 class Calling(data.Dataset):
     def __init__(self, length, get):
         self.length = length
@@ -160,7 +168,8 @@ def test_the_forks_end_with_a_killed_program_and_leave_its_handlers_and_output_a
             def __getitem__(self, index):
                 return os.getpid(), os.getppid()
 
-        batches = iter(ds.DataLoader(Pids(range(99)), None, num_workers=1, prefetch_bytes=1))
+        loader = ds.DataLoader(Pids(range(99)), None, num_workers=1, prefetch_bytes=1, multiprocessing_context="fork")
+        batches = iter(loader)
         for pid in (pids := next(batches)):
             os.kill(pid, signal.SIGUSR1)
         assert all(next(batches) == pids for _ in range(9))
