@@ -13,9 +13,12 @@ from typing import NoReturn
 
 from dataservice import last_error, linux, pickling
 from dataservice.dataset.plan.plan import Plan
-from dataservice.errors import ResourceExhausted
+from dataservice.errors import FailedPrecondition, ResourceExhausted
 from dataservice.executor import fork_server, open_files
 from dataservice.executor.serve import flush_output, serve_as_template
+
+_FORK_ATTEMPTS = 3
+_START_SECONDS = 60.0
 
 _lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -48,7 +51,7 @@ class ProgramTemplate:
         positions = open_files.positions()
         flush_output()
         with listener, theirs:
-            pid = _fork()
+            pid = _fork_until_one_lives()
             if pid == 0:
                 pickling.send_only_tokens(classes)
                 _become_template(listener, theirs.detach(), plan, positions)
@@ -57,6 +60,31 @@ class ProgramTemplate:
     @property
     def is_closed(self) -> bool:
         return not self.close.alive
+
+
+def _fork_until_one_lives() -> int:
+    """Returns as `os.fork` does. A fork can crash at once, if it caught another thread inside a native library."""
+    ending = "ended"
+    for _ in range(_FORK_ATTEMPTS):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            pid = _fork()
+            if pid == 0:
+                with contextlib.suppress(OSError):
+                    theirs.sendall(b"!")
+                return pid
+            theirs.close()
+            ours.settimeout(_START_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                if ours.recv(1):
+                    return pid
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the program has waited for it
+            os.kill(pid, signal.SIGKILL)
+            ending = last_error.describe_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    raise FailedPrecondition(
+        f"the program was forked for a DataLoader {_FORK_ATTEMPTS} times, and each fork {ending} before it could "
+        'start. Pass multiprocessing_context="spawn"'
+    )
 
 
 def _fork() -> int:

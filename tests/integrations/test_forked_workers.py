@@ -69,6 +69,39 @@ def test_shared_values_tensors_queues_and_proxies_work_as_under_pytorch():
     assert tensor.tolist() == [2] * 20
 
 
+def test_persistent_workers_that_are_no_forks_see_a_shared_tensor_change_between_epochs():
+    offsets = torch.zeros(4, 2, dtype=torch.bfloat16).share_memory_()[:, 0]
+    spawned = {"persistent_workers": True, "multiprocessing_context": "spawn", "num_workers": 1}
+    with loader_of(4, lambda index: index + int(offsets[index]), **spawned) as loader:
+        assert flat(loader) == [0, 1, 2, 3]
+        offsets[2] = 50
+        assert flat(loader) == [0, 1, 52, 3]
+
+
+@pytest.mark.parametrize(("crashes", "outcome"), [(2, "[0, 1, 2, 3]"), (99, "3 times, and each fork was killed by")])
+def test_a_fork_that_crashes_at_once_is_made_again(tmp_path, crashes, outcome):
+    script = f"""
+        import os, signal
+        import dataservice as ds
+
+        program, forks = os.getpid(), [0]
+
+        def count():
+            forks[0] += 1
+
+        def crash():
+            if os.getppid() == program and forks[0] <= {crashes}:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        os.register_at_fork(before=count, after_in_child=crash)
+        try:
+            print(next(iter(ds.DataLoader(range(4), 4, num_workers=1, multiprocessing_context="fork"))).tolist())
+        except ds.errors.FailedPrecondition as error:
+            print(error)
+    """
+    assert outcome in run_python(write_script(tmp_path, script)).stdout
+
+
 def test_an_open_file_has_a_position_of_its_own_in_each_executor(tmp_path):
     (tmp_path / "numbers").write_bytes(bytes(range(200)))
     with open(tmp_path / "numbers", "rb", buffering=0) as file:

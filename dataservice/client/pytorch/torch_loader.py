@@ -23,6 +23,7 @@ from dataservice.client.pytorch.default_samplers import DefaultSamplers
 from dataservice.client.pytorch.sampled_epoch import SampledEpoch
 from dataservice.client.pytorch.sampler import Sampling
 from dataservice.client.pytorch.seed import LoaderSeed, draw
+from dataservice.client.pytorch.shared_tensors import SharedTensors
 from dataservice.client.read.options import ReadOptions
 from dataservice.client.same_data import is_sharded, warn_of_same_data
 from dataservice.dataset.dataset import Dataset
@@ -52,6 +53,8 @@ class DatasetCopy(NamedTuple):
     has_fixed_executors: bool
     made_for: tuple[Any, ...]
     """Another copy is needed when this changes."""
+    shared_tensors: SharedTensors
+    """Another copy is needed when one of these changes. A fork sees their changes, so it lists none."""
 
 
 class TorchLoader(Loader[Any]):
@@ -280,20 +283,24 @@ class TorchLoader(Loader[Any]):
         self._follow_samplers()
         made_for = self._copy_is_for()
         is_kept = self.persistent_workers or self._options.claiming
-        if is_kept and self._copy is not None and self._copy.made_for == made_for:
-            return self._copy
+        kept = self._copy if is_kept else None
+        if kept is not None and kept.made_for == made_for and not kept.shared_tensors.have_changed():
+            return kept
         forks = self._forks()
         self._connector.set_executors(self._executors(forks))
         plan = self._built = self._build()
         template = None
         has_fixed_executors = False
+        shared_tensors = SharedTensors(())
         if not self._connector.inline and not self._is_pipeline:
             walk = self._user_code()
             has_fixed_executors = self._iterable or walk.asks_for_worker or users_init(self.worker_init_fn) is not None
             template = self._connector.fork_program(plan, walk.classes) if forks else None
+            if is_kept and template is None:
+                shared_tensors = SharedTensors(walk.objects)
         if template is None:
             self._connector.use(plan, reloads=not self.persistent_workers, fixed_executors=has_fixed_executors)
-        self._copy = DatasetCopy(plan, template, has_fixed_executors, made_for)
+        self._copy = DatasetCopy(plan, template, has_fixed_executors, made_for, shared_tensors)
         return self._copy
 
     def _read_from(self, taken: DatasetCopy | None) -> DatasetCopy:
