@@ -84,6 +84,11 @@ class ResumeHooks:
         if self._loaded is not None and self._loaded["version"] > _VERSION:
             raise FailedPrecondition("the checkpoint is from a later release. Upgrade dataservice")
 
+    def _stopped_epoch(self) -> int | None:
+        """The epoch that the loaded checkpoint has left unfinished, until training starts."""
+        saved = self._loaded
+        return None if saved is None or saved["over"] or saved["epoch"] < 0 else int(saved["epoch"])
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Restores the loaders' states, and takes Lightning back into an epoch that was stopped midway."""
         fit = trainer.fit_loop
@@ -134,6 +139,8 @@ def install() -> None:
 def _install(package: str) -> None:
     versions.check_imported(package)
     callback = type("ResumeLoaders", (ResumeHooks, sys.modules[package].Callback), {})
+    fit_loop = sys.modules[f"{package}.loops.fit_loop"]._FitLoop
+    original_skip = fit_loop.skip
 
     def join_fit(original: Callable[[Any], None], fit: Any) -> None:
         trainer = fit.trainer
@@ -146,9 +153,24 @@ def _install(package: str) -> None:
                     hooks.on_load_checkpoint(trainer, trainer.lightning_module, state)
         original(fit)
 
+    def skips_fit(fit: Any) -> bool:
+        """Lightning counts a stopped epoch as done. If that was the last epoch, it would skip the whole fit."""
+        hooks = next((one for one in fit.trainer.callbacks if isinstance(one, ResumeHooks)), None)
+        stopped = hooks._stopped_epoch() if hooks is not None and fit.is_resuming else None
+        if stopped is None:
+            return bool(original_skip.fget(fit))
+        counts = fit.epoch_progress.current
+        processed = counts.processed
+        counts.processed = min(processed, stopped)
+        try:
+            return bool(original_skip.fget(fit))
+        finally:
+            counts.processed = processed
+
     def needs_dividing(original: Callable[[Any, Any], bool], connector: Any, loader: Any) -> bool:
         return not getattr(loader, "_chose_share", False) and original(connector, loader)
 
     connectors = sys.modules[f"{package}.trainer.connectors.data_connector"]
     replace_method(connectors._DataConnector, "_requires_distributed_sampler", needs_dividing)
-    replace_method(sys.modules[f"{package}.loops.fit_loop"]._FitLoop, "_load_combined_loader_states", join_fit)
+    replace_method(fit_loop, "_load_combined_loader_states", join_fit)
+    fit_loop.skip = property(skips_fit)

@@ -128,6 +128,8 @@ for name in LOADERS:
         torch.manual_seed(0)
         fit(LOADERS[name], max_steps=steps)[0].save_checkpoint("stopped.ckpt")
         assert fit(LOADERS[name], checkpoint="stopped.ckpt")[1].seen == whole.seen[done:], (name, steps)
+        last = fit(LOADERS[name], checkpoint="stopped.ckpt", max_epochs=2)[1].seen  # the stopped epoch is the last
+        assert last == whole.seen[done:10], (name, steps)
 check_resumes("filtered", limit_train_batches=2)
 check_resumes("filtered", validate=True)
 check_resumes("Loader", max_steps=9)
