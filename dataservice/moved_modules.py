@@ -9,6 +9,7 @@ Add a row here when you move a module under `dataset/` or `sources/`.
 
 import importlib
 import pickle
+import re
 import sys
 import types
 from typing import Any
@@ -61,6 +62,29 @@ _MOVES = {
 _CURRENT = {f"{_PACKAGE}.{first}": f"{_PACKAGE}.{current}" for first, current in _MOVES.items()}
 _FIRST = {current: first for first, current in _CURRENT.items()}
 
+_METHODS_MODULE = re.compile(rf"{_PACKAGE}\.dataset\.\w+_(methods|sources)")
+_DATASET_MODULE = f"{_PACKAGE}.dataset.dataset"
+_FILE_SOURCES_MODULE = f"{_PACKAGE}.dataset.file_sources"
+_FIRST_FILE_SOURCES = frozenset(
+    f"from_{name}"
+    for name in ("csv", "huggingface", "image_folder", "jsonl", "npy", "parquet", "text", "tfrecord", "webdataset")
+)
+
+
+def first_place(function: Any) -> tuple[str, str] | None:
+    """The module and the qualified name that a method of Dataset first had. None for any other function.
+
+    User code may pass such a method to a step, as in `flat_map(Dataset.from_text)`.
+    """
+    if not _METHODS_MODULE.fullmatch(str(getattr(function, "__module__", ""))):
+        return None
+    owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    if not owner.isidentifier():
+        return None
+    if name in _FIRST_FILE_SOURCES:
+        return _FILE_SOURCES_MODULE, f"FileSources.{name}"
+    return _DATASET_MODULE, f"Dataset.{name}"
+
 
 def first_name(module: str) -> str:
     """The name that the module had in the first release that had it."""
@@ -73,6 +97,8 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("cloudpickle") and name == "subimport":
             return _import_module
+        if module == _FILE_SOURCES_MODULE and name.removeprefix("FileSources.") in _FIRST_FILE_SOURCES:
+            return getattr(super().find_class(_DATASET_MODULE, "Dataset"), name.removeprefix("FileSources."))
         return super().find_class(_CURRENT.get(module, module), name)
 
 

@@ -9,6 +9,7 @@ from dataservice import moved_modules, pickling
 from dataservice.dataset.plan.fingerprint import Fingerprints
 from dataservice.dataset.primitives.columns import Table
 from dataservice.dataset.primitives.failure import Failure
+from dataservice.dataset.steps.step import name_of
 
 
 def by_name(module, name):
@@ -32,6 +33,21 @@ def test_a_moved_name_loads_and_keeps_its_part_in_a_snapshots_key(module, value,
     assert pickling.loads_stored(by_name(f"dataservice.dataset.{module}", value.__name__)) is value
     assert pickling.loads_stored(pickle.dumps(value)) is value
     assert Fingerprints().of(value).hex().startswith(digest)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "digest"),
+    [
+        ("dataset", "Dataset.take", "1681248e28b3ef74"),
+        ("file_sources", "FileSources.from_parquet", "dcbbd92861c12cb3"),
+        ("file_sources", "FileSources.from_text", "e4399345bf1fd321"),
+    ],
+)
+def test_a_method_that_is_passed_to_a_step_loads_and_keeps_its_name_and_its_part_in_a_key(module, name, digest):
+    method = getattr(ds.Dataset, name.partition(".")[2])
+    assert pickling.loads_stored(b"\x80\x04" + by_name(f"dataservice.dataset.{module}", name)) == method
+    assert name_of(method) == name
+    assert Fingerprints().of(method).hex().startswith(digest)
 
 
 def test_every_moved_module_is_where_the_table_says():

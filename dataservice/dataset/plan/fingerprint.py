@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataservice import tensors
-from dataservice.moved_modules import first_name
+from dataservice.moved_modules import first_name, first_place
 
 MAX_DEPTH = 100
 
@@ -125,6 +125,8 @@ class Fingerprints:
 
     def of(self, value: Any) -> bytes:
         kind = type(value)
+        if kind is types.MethodType and isinstance(value.__self__, type) and first_place(value):
+            return self.of(value.__func__)  # Dataset's sources count as static methods
         if kind is str or isinstance(value, pathlib.PurePath):
             self.texts.append(str(value))
         if kind in _SCALARS:
@@ -229,7 +231,8 @@ class Fingerprints:
                 cells.append(cell.cell_contents)
         home = function.__globals__.get("__name__")
         if is_library(home):  # a decorator's wrapper holds the user's function in a cell
-            return self._all([first_name(str(home)), function.__qualname__, cells])
+            place = first_place(function) or (first_name(str(home)), function.__qualname__)
+            return self._all([*place, cells])
         codes = list(with_nested(function.__code__))
         loads = [one for code in codes for one in dis.get_instructions(code)]
         self._note_code(codes, loads)

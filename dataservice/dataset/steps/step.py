@@ -17,6 +17,7 @@ from dataservice.dataset.primitives.failure import Failure, name_samples
 from dataservice.dataset.primitives.observer import Items, Read, StepObserver, Transform
 from dataservice.dataset.primitives.scope import Scope
 from dataservice.errors import InvalidArgument
+from dataservice.moved_modules import first_place
 
 MAX_DEPTH = 200
 MAX_STEPS = 100_000
@@ -291,7 +292,8 @@ def finite(length: int) -> int:
 def name_of(function: Any) -> str:
     """A short name for a callable, for plans and errors."""
     function = getattr(function, "func", function)  # functools.partial
-    name = getattr(function, "__qualname__", None)
+    place = first_place(function)
+    name = place[1] if place else getattr(function, "__qualname__", None)
     return name.rpartition("<locals>.")[2] if isinstance(name, str) else type(function).__name__
 
 
