@@ -4,9 +4,8 @@ site_dir: build/site
 use_directory_urls: false
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.footer]
+  name: readthedocs
+  hljs_languages: [yaml]
 
 validation:
   omitted_files: warn
@@ -14,6 +13,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pymdownx.highlight: {use_pygments: false}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 

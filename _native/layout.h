@@ -1,4 +1,4 @@
-/* The layout of a frame, version 1. Integers are little-endian. docs/architecture.md draws it. */
+/* The layout of a frame, version 1. Integers are little-endian. docs/formats/stored.md draws it. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

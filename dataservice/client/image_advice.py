@@ -7,7 +7,7 @@ from typing import Any
 from dataservice.dataset.plan.code_walk import CodeWalk, attributes_of, facts_of
 from dataservice.dataset.steps.step import Step
 
-_MANUAL = "(docs/images.md)"
+_MANUAL = "(docs/formats/images.md)"
 _TORCHVISION_CONTAINERS = ("Compose", "Lambda")  # these may hold anything, such as functions on audio
 
 _known: weakref.WeakKeyDictionary[Step, str | None] = weakref.WeakKeyDictionary()

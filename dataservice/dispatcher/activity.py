@@ -70,7 +70,7 @@ class _Window:
 
 
 class Activity:
-    """Its lists of dicts and its `summary` are plain JSON, whose keys docs/command.md lists."""
+    """Its lists of dicts and its `summary` are plain JSON, whose keys docs/operations/command.md lists."""
 
     def __init__(self) -> None:
         self.jobs: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""What a server allows its connections. docs/security.md lists these."""
+"""What a server allows its connections. docs/limits.md lists these."""
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_METADATA_BYTES = 16 << 10

@@ -57,7 +57,7 @@ def settings() -> Iterator[Finding]:
 def fast_paths() -> Iterator[Finding]:
     from dataservice._native import link, resize
 
-    yield _shared_memory()
+    yield from _system_paths()
     yield _bytecode()
     yield _protobuf()
     yield Finding("checksums", f"by {link.CRC_METHODS[-1]}")
@@ -66,11 +66,10 @@ def fast_paths() -> Iterator[Finding]:
     yield _jpeg()
 
 
-def _shared_memory() -> Finding:
-    if linux.IS_LINUX:
-        os.close(linux.memory_file("doctor"))
-        return Finding("shared memory", "memfd")
-    return Finding("shared memory", "temporary files", "This system is not Linux, so loaders take slower paths.")
+def _system_paths() -> Iterator[Finding]:
+    for description, is_in_use in linux.fast_paths().items():
+        advice = f'This system lacks what it takes for "{description}". That needs Linux with /proc.'
+        yield Finding("in use" if is_in_use else "not in use", description, "" if is_in_use else advice)
 
 
 def _bytecode() -> Finding:

@@ -52,8 +52,8 @@ def advice(growth: Growth) -> str:
     """For an error, where the former files were not found."""
     return (
         f"If files were added to {growth.source.name}(), the {growth.former_files:,} former ones could not be "
-        f"recognised among today's {growth.source.files:,}, or would be read otherwise (docs/resume.md, \"Adding "
-        f'files"). {WHAT_TO_DO}'
+        f"recognised among today's {growth.source.files:,}, or would be read otherwise "
+        f'(docs/details/resume.md, "Adding files"). {WHAT_TO_DO}'
     )
 
 

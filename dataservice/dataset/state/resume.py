@@ -167,7 +167,7 @@ def place_of(state: Any, plan: Plan, is_among_ranks: bool = False) -> Place:
         advice = advice or added_files.advice_for_snapshots(differs) or "To start an epoch afresh, use set_epoch"
         raise FailedPrecondition(
             f"the state was saved by another pipeline: {differs}. Only the size of the final batch, and the weights "
-            f"and members of a mix of named datasets, may change. {advice}"
+            f"and members of a mix of named datasets, may change. A source may also gain files. {advice}"
         )
     place = _with_valid_steering(place, theirs, own)
     if not place.position:
