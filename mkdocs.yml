@@ -7,6 +7,8 @@ theme:
   name: readthedocs
   hljs_languages: [yaml]
 
+extra_css: [site.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -36,6 +38,7 @@ nav:
   - index.md
   - tutorial.md
   - concepts.md
+  - installing.md
   - Guides:
       - guides/switch-from-dataloader.md
       - guides/images.md
@@ -59,7 +62,6 @@ nav:
       - reference/devices.md
       - reference/integrations.md
       - reference/errors.md
-  - installing.md
   - In detail:
       - details/pipelines.md
       - details/streams.md
@@ -92,10 +94,12 @@ nav:
       - operations/journal.md
       - operations/gpus.md
       - operations/coordination.md
-  - limits.md
-  - security.md
+  - Limits and security:
+      - limits.md
+      - security.md
   - Measurements:
       - measurements/comparison.md
       - measurements/performance.md
-  - architecture.md
-  - development.md
+  - The code:
+      - architecture.md
+      - development.md

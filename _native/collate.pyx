@@ -93,7 +93,11 @@ cdef class Column:
         )
 
     cdef refuse_type(self, kind, value):
-        self.refuse(f"type {kind.__qualname__}", f"type {type(value).__qualname__}")
+        first = f"type {kind.__qualname__}"
+        other = f"type {type(value).__qualname__}"
+        if kind is type(None) or value is None:
+            self.refuse(first, other, "Replace the None, as a table's fill_null= does, or pass collate=")
+        self.refuse(first, other)
 
 
 cdef Column column_for(value, tuple path, Py_ssize_t rows, Arena arena):

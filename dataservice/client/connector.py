@@ -324,7 +324,7 @@ class Connector:
     def check_named(self) -> None:
         if self.settings.in_rounds and self.settings.job_name is None and is_remote(self._service):
             raise InvalidArgument(
-                "round robin on a service needs a job_name, the same on every rank, to find the others"
+                "num_consumers on a service needs a job_name, the same on every rank, so that the ranks meet"
             )
 
     @property

@@ -373,7 +373,10 @@ class Loader(lightning_hook.ResumedByLightning, Generic[T]):
             FailedPrecondition: The batches come in no fixed order.
         """
         self._check_ordered()
-        return self._place_to_steer()[0].position // self._options.share.consumers
+        place, run = self._place_to_steer()
+        if run is not None and not run.open:  # the loop has left that epoch, and the next loop starts another
+            place = self._next_place()
+        return place.position // self._options.share.consumers
 
     def samples(self, step: int, *, epoch: int | None = None) -> list[Sample]:
         """Names the source records in this rank's batch of a past or coming step.

@@ -127,9 +127,9 @@ class Dataset(
     start with `.` or `_` are left out. gzip, zlib, zstd, xz, bzip2 and zip are recognised by their content. Local files
     of records are indexed, remote files are indexed on demand, and compressed files are a stream.
 
-    The list of files is fixed when the dataset is built. A folder that cannot be listed or a listed file that does not
-    exist then raises `FailedPrecondition`, and a store that stays out of reach raises `Unavailable`. A file that
-    changes later raises `FailedPrecondition` during iteration. docs/formats/files.md has the details.
+    The list of files is fixed when the dataset is built. A path that matches no file then raises `NotFound`. A folder
+    that cannot be listed raises `FailedPrecondition`, and a store that stays out of reach raises `Unavailable`. A file
+    that changes later raises `FailedPrecondition` during iteration. docs/formats/files.md has the details.
 
     Examples:
         >>> squares = Dataset.range(10).map(lambda x: x * x)

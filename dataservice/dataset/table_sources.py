@@ -56,9 +56,10 @@ class TableSources(DatasetBase, Generic[DatasetOfDicts]):
             fill_null: What replaces nulls. A number replaces null numbers and booleans, also within lists, structs and
                 tensors, and must fit each column that has a null. A `str`, `bytes`, time or `Decimal` replaces the
                 nulls of that type. A dict gives each named column its own value. `numpy.ma.masked`, alone or in the
-                dict, always gives masks, and values and offsets for lists. By default a null is None in a row, and a
-                column of numbers that holds a null is a masked array in every batch. A masked array does not become a
-                tensor under `framework="torch"` or `"jax"`.
+                dict, always gives masks, and values and offsets for lists. By default a null is None in a row. A
+                column of numbers that holds a null is a masked array in the batches of `batch_size`, and of `batch`
+                after `shuffle()`. Any other `batch` collates rows, and refuses a None among numbers. A masked array
+                does not become a tensor under `framework="torch"` or `"jax"`.
             storage_options: Options for the fsspec driver of a URL, such as credentials. They travel to the workers,
                 and are never stored or shown. For a plain `http` or `https` URL they may hold `headers`.
 

@@ -297,6 +297,17 @@ def test_skipped_steps_are_left_out_and_keep_their_numbers(cluster, name, count)
         assert list(map(plain, rounds(map(iter, loaders)))) == expected[6 * count :]
 
 
+@pytest.mark.parametrize("executors", [0, 1])
+def test_a_loop_that_follows_a_break_counts_its_steps_from_zero(executors):
+    with Dataset.range(5).shuffle().distribute(executors=executors) as loader:
+        for step, _ in enumerate(loader, loader.next_step):
+            assert loader.next_step == step + 1
+            if step == 1:
+                break
+        steps = dict(enumerate(loader, loader.next_step))
+        assert steps == {step: loader.replay(step) for step in range(5)}
+
+
 def test_a_skip_to_the_end_ends_the_epoch_and_a_skip_past_it_is_refused():
     for dataset in (Dataset.range(6), Dataset.range(6).filter(lambda _: True)):
         with dataset.distribute(executors=0) as loader:

@@ -70,7 +70,7 @@ def test_a_sample_is_copied_before_the_next_is_made():
         ([{"x": [1]}, {"x": [1, 2]}], r"field \['x'\].*1 items.*2"),
         ([{"x": 1}, {"y": 1}], r"keys \['x'\].*\['y'\]"),
         ([{"x": 1}, {"x": 1, "y": 1}], r"keys \['x'\].*\['x', 'y'\]"),
-        ([(1, 2), (1, None)], r"field \[1\].*int.*NoneType"),
+        ([(1, 2), (1, None)], r"field \[1\].*int.*NoneType.*fill_null"),
         ([(1, None), (1, 2)], r"field \[1\].*NoneType.*int"),
         ([(1,), [1]], "tuple.*list"),
         ([{"x": 1}, {"x": 2**63}], r"field \['x'\].*int64"),
