@@ -40,7 +40,22 @@ def _parameters(item):
     return item.callspec.params.values() if hasattr(item, "callspec") else ()
 
 
+def _leaves_out_long(config):
+    return config.args_source is not pytest.Config.ArgsSource.ARGS and not config.getoption("markexpr")
+
+
+def pytest_report_header(config):
+    return "The tests marked `long` are left out. `pytest tests` runs them too." if _leaves_out_long(config) else []
+
+
+def _leave_out(config, items, is_unwanted):
+    config.hook.pytest_deselected(items=[item for item in items if is_unwanted(item)])
+    items[:] = [item for item in items if not is_unwanted(item)]
+
+
 def pytest_collection_modifyitems(config, items):
+    if _leaves_out_long(config):
+        _leave_out(config, items, lambda item: item.get_closest_marker("long"))
     if without_linux.is_on():
         for item in items:
             uses_shm = "shm" in (value for value in _parameters(item) if isinstance(value, str))
@@ -48,8 +63,7 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="it is about what only Linux has"))
     if (record := config.getoption("--leave-out-done")) is not None:
         done = set(record.read_text("utf-8").splitlines())
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in done])
-        items[:] = [item for item in items if item.nodeid not in done]
+        _leave_out(config, items, lambda item: item.nodeid in done)
 
 
 def pytest_configure(config):

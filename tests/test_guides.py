@@ -18,6 +18,8 @@ from support.processes import run_python, write_script
 
 from benchmarks.offline import can_seal, offline_environment, sealed
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parent.parent
 GUIDES = ROOT / "docs" / "guides"
 PATH_WITH_COMMANDS = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

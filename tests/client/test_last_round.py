@@ -13,6 +13,8 @@ from dataservice import Dataset, errors
 from dataservice.dataset.primitives.addresses import ENDLESS
 from dataservice.dataset.steps.batch_edges import BatchEdges
 
+pytestmark = pytest.mark.long
+
 names = (f"last round {number}" for number in itertools.count())
 
 

@@ -18,6 +18,8 @@ import dataservice as ds
 from dataservice import Dataset
 from dataservice.client.prefetch import prefetcher
 
+pytestmark = pytest.mark.long
+
 SHAPES = {
     "indexed": lambda data: data.batch(8),
     "filtered": lambda data: data.filter(lambda x: x % 3).batch(8),

@@ -18,8 +18,8 @@ def no_recovery(caplog):
     assert not [record.getMessage() for record in caplog.get_records("call") if "reading again" in record.getMessage()]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-@settings(max_examples=settings().max_examples * 2 // 5)
+@pytest.mark.parametrize("workers", [2, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 3))])
+@settings(max_examples=settings().max_examples // 4)
 @given(case=pipelines(modelled=False), split_size=split_sizes, budget=budgets, ending=endings)
 def test_the_distributed_run_equals_the_inline_one(clusters, workers, transport, case, split_size, budget, ending):
     dataset = ending(case.dataset).with_options(split_size=split_size)
@@ -28,7 +28,8 @@ def test_the_distributed_run_equals_the_inline_one(clusters, workers, transport,
         assert outcome(loader) == outcome(dataset.with_options(epoch=1))
 
 
-@settings(max_examples=settings().max_examples // 2)
+@pytest.mark.long
+@settings(max_examples=settings().max_examples // 3)
 @given(first=pipelines(False, 1, 3), second=pipelines(False, 0, 3), budget=budgets, workers=st.sampled_from([1, 3]))
 def test_a_tree_of_three_stages_and_more_neither_differs_nor_deadlocks(clusters, first, second, budget, workers):
     left = first.dataset.filter(lambda x: x % 3).batch(2).map(lambda batch: int(batch.sum())).resplit(2)

@@ -9,6 +9,8 @@ import psutil
 import pytest
 from support.processes import is_gone, run_python, wait_until, write_script
 
+pytestmark = pytest.mark.long
+
 
 def test_a_script_needs_no_main_guard_and_may_use_modules_beside_it(tmp_path):
     module = """

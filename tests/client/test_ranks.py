@@ -21,7 +21,7 @@ from dataservice import Dataset, errors, wait_reports
 from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.client import ranks as ranks_module
 
-pytestmark = pytest.mark.filterwarnings("ignore:remainder")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:remainder")]
 
 names = (f"job {number}" for number in itertools.count())
 endings = st.sampled_from([lambda d: d, lambda d: d.batch(3), lambda d: d.filter(lambda x: x % 5)])

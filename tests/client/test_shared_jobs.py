@@ -19,6 +19,8 @@ from support.processes import Tally, run_python, statuses, wait_until
 import dataservice as ds
 from dataservice import Dataset, errors
 
+pytestmark = pytest.mark.long
+
 names = (f"shared {number}" for number in itertools.count())
 
 

@@ -13,6 +13,8 @@ from support.processes import Tally, customize_servers, rank_variables, run_pyth
 from dataservice import Dataset, errors
 from dataservice.cluster import restarts
 
+pytestmark = pytest.mark.long
+
 KILLED, CRASHED = -signal.SIGKILL, 70
 
 

@@ -19,6 +19,8 @@ from support.processes import Servers, free_port, run_python, wait_until
 import dataservice as ds
 from dataservice.rpc import tokens
 
+pytestmark = pytest.mark.long
+
 COMMAND = [sys.executable, "-m", "dataservice"]
 ENDLESS = ds.Dataset.range(1000).repeat().batch(100)
 HOSTILE = "run\x1b[2J\x9b\u202e\n1"

@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
 from support.processes import run_python
+
+pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parent.parent.parent
 

@@ -10,6 +10,8 @@ from support.processes import wait_until
 from dataservice.coordination import GroupError, membership
 from dataservice.errors import InvalidArgument, Unavailable
 
+pytestmark = pytest.mark.long
+
 PROMPTLY = 15
 
 

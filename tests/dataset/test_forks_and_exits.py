@@ -13,6 +13,8 @@ from support.processes import Gate, Tally, is_gone, wait_until
 import dataservice as ds
 from dataservice import Dataset, errors
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(params=["inline", "workers"])
 def run(request, cluster):

@@ -73,6 +73,7 @@ def test_a_read_error_names_the_shard_and_the_record():
     assert len(list(Dataset.from_shards(["a.txt", "b.txt"], read).ignore_errors(OSError))) == 80
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "dataset",
     [

@@ -6,6 +6,8 @@ import pytest
 from support.browser import CHROMIUM
 from support.isolation import run_offline, run_sealed
 
+pytestmark = pytest.mark.long
+
 PORTS = """
     import socket, sys
     sys.path.insert(0, TESTS)

@@ -27,6 +27,8 @@ from dataservice.sources.remote import faults
 from dataservice.wire import secret_parts
 from dataservice.wire.definition import pack
 
+pytestmark = pytest.mark.long
+
 LINES = [f"line {number}" for number in range(50)]
 REGISTER_AGAIN = "Register the dataset again"
 

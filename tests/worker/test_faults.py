@@ -19,6 +19,8 @@ from support.processes import Gate, Tally, free_port, run_python, statuses, wait
 import dataservice as ds
 from dataservice import Dataset, errors
 
+pytestmark = pytest.mark.long
+
 ONE_STAGE = Dataset.range(4000).shuffle().random_map(lambda x, rng: rng.random(50) + x).batch(8)
 SHARDS = Dataset.from_shards(range(12), lambda n: np.random.random((400, 50)), interleave=3)
 STAGES = SHARDS.shuffle(99).filter(any).batch(8).map(np.sort)

@@ -18,6 +18,8 @@ from dataservice._protos import dispatcher_pb2 as pb
 from dataservice.devices import DeviceResolver, GpuAllocator
 from dataservice.rpc.channel import Channel
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def host(tmp_path_factory):

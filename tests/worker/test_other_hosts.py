@@ -12,9 +12,10 @@ from support.processes import write_script
 
 from benchmarks.namespaces import joined_hosts
 
-pytestmark = pytest.mark.skipif(
-    os.geteuid() or not shutil.which("ip"), reason="making namespaces needs root and iproute2"
-)
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="making namespaces needs root and iproute2"),
+]
 
 TRAINER = """
     import numpy as np
