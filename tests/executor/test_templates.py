@@ -57,7 +57,7 @@ def test_a_killed_template_or_starter_is_replaced(generations):
         executor = psutil.Process(next(elements)[1])
         executor.parents()[generations - 1].kill()
         assert [x for x, _ in elements] == list(range(1, 3000))
-        assert is_gone(executor)
+        wait_until(lambda: is_gone(executor))
 
 
 @pytest.mark.linux
