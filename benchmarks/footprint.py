@@ -7,6 +7,7 @@ that process and all its descendants. Needs psutil.
 import argparse
 import collections
 import contextlib
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -72,7 +73,11 @@ def family() -> list[psutil.Process]:
 
 
 def megabytes() -> float:
-    return sum(process.memory_full_info().pss for process in family()) / 1e6
+    total = 0
+    for process in family():
+        with contextlib.suppress(psutil.NoSuchProcess):  # such as an executor of a loader that has just closed
+            total += process.memory_full_info().pss
+    return total / 1e6
 
 
 def exhaust(elements: Iterable[Any]) -> None:
