@@ -7,7 +7,6 @@ that process and all its descendants. Needs psutil.
 import argparse
 import collections
 import contextlib
-import contextlib
 import importlib.util
 import itertools
 import json
