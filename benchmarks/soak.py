@@ -3,8 +3,13 @@
     python benchmarks/soak.py [--minutes 30]
 
 The dispatcher, two workers and this client live throughout. A third worker is killed or drained
-every few seconds, connections are cut and damaged, and jobs come and go. It compares the medians of the second
-and the last sixth of the run, and exits with status 1 if anything has grown. Needs psutil.
+every few seconds, connections are cut and damaged, and jobs come and go. Needs psutil.
+
+Each figure is the 10th percentile of a sixth of the run. Connections and jobs add to that floor for a while, but only
+a leak raises it. The script exits with status 1 if anything has grown from the second sixth to the last.
+
+A loader's history for `replay` takes hours to reach its limit. The script lowers that limit, so that the history is
+full before the second sixth.
 """
 
 import argparse
@@ -23,6 +28,7 @@ import numpy as np
 import psutil
 
 import dataservice as ds
+from dataservice.client import history
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from support.faults import FaultyCluster
@@ -90,30 +96,38 @@ def do_a_fault(cluster, rng):
     elif fault == "drain":
         victim.process.terminate()
     elif fault == "executor":
-        for executor in victim.process.children():
-            executor.kill()
+        for process in victim.process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if not process.children():
+                    process.kill()
     else:
         cluster.on_wire(fault, rng, rng.choice(["control", "tcp", "grpc"]))
 
 
-def measure(cluster):
-    processes = {"client": psutil.Process(), "dispatcher": cluster.dispatcher.process}
-    for number, worker in enumerate(cluster.workers[:2], 1):
-        processes[f"worker {number}"] = worker.process
-        processes |= {f"executor {number}": child for child in worker.process.children()}
-    for name, process in processes.items():
-        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+def usage(processes):
+    """The sum of each measure over the processes."""
+    total = np.zeros(len(MEASURES))
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             memory = process.memory_info()
-            private, shared = (memory.rss - memory.shared) / 1e6, shared_bytes(process.pid) / 1e6
-            yield name, process.pid, (private, shared, process.num_fds(), process.num_threads())
+            private_megabytes = (memory.rss - memory.shared) / 1e6
+            total += private_megabytes, shared_bytes(process.pid) / 1e6, process.num_fds(), process.num_threads()
+    return total
+
+
+def measure(cluster):
+    yield "client", usage([psutil.Process()])
+    yield "dispatcher", usage([cluster.dispatcher.process])
+    for number, worker in enumerate(cluster.workers[:2], 1):
+        yield f"worker {number}", usage([worker.process])
+        yield f"child processes of worker {number}", usage(worker.process.children(recursive=True))
 
 
 def soak(seconds):
-    rng, samples, lives = (
-        random.Random(0),
-        collections.defaultdict(lambda: array.array("f")),
-        collections.defaultdict(set),
-    )
+    history._MAX_CURSOR_BYTES = 128 << 10
+    history._MAX_LEGS = 16
+    rng = random.Random(0)
+    samples = collections.defaultdict(lambda: array.array("f"))
     steps = faults = 0
     with FaultyCluster(journal=True, timeout=10, log=subprocess.DEVNULL) as cluster, contextlib.ExitStack() as stack:
         running, began = readers(stack, cluster.address, rng), time.monotonic()
@@ -123,19 +137,19 @@ def soak(seconds):
                 do_a_fault(cluster, rng)
                 faults += 1
             if now > len(samples["client"]) / (1 + len(MEASURES)) * SAMPLE_SECONDS:
-                for name, pid, values in measure(cluster):
+                for name, values in measure(cluster):
                     samples[name].extend((now, *values))
-                    lives[name].add(pid)
             time.sleep(STEP_SECONDS)  # the training step
     print(f"{seconds / 60:g} minutes, {steps:,} batches, {faults} faults")
-    print(f"| Process | Lives | {' | '.join(MEASURES)} |\n|---|--:|{'--:|' * len(MEASURES)}")
+    print(f"| Process | {' | '.join(MEASURES)} |\n|---|{'--:|' * len(MEASURES)}")
     grown = False
     for name, series in samples.items():
         rows = np.array(series).reshape(-1, 1 + len(MEASURES))
-        early, late = (np.median(rows[6 * rows[:, 0] // seconds == sixth, 1:], axis=0) for sixth in (1, 5))
-        pairs = list(zip(early, late, strict=True))
-        grown |= any(last - first > slack for (first, last), slack in zip(pairs, MEASURES.values(), strict=True))
-        print(f"| {name} | {len(lives[name])} | {' | '.join(f'{first:.0f} → {last:.0f}' for first, last in pairs)} |")
+        sixths = 6 * rows[:, 0] // seconds
+        floors = np.array([np.percentile(rows[sixths == sixth, 1:], 10, axis=0) for sixth in (1, 3, 5)])
+        grown |= any(floors[-1] - floors[0] > list(MEASURES.values()))
+        cells = (" → ".join(f"{value:.0f}" for value in column) for column in floors.T)
+        print(f"| {name} | {' | '.join(cells)} |")
     return grown
 
 
