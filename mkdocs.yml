@@ -100,6 +100,7 @@ nav:
   - Measurements:
       - measurements/comparison.md
       - measurements/performance.md
+      - measurements/faults.md
   - The code:
       - architecture.md
       - development.md
