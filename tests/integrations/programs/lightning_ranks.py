@@ -91,4 +91,5 @@ assert run(lightning.pytorch, dealt, checkpoint="seventh.ckpt")[0] == seen[7:]
 own_sampler = ds.DataLoader(numbers, 4, sampler=torch.utils.data.SequentialSampler(numbers), num_consumers="auto")
 seen = run(lightning.pytorch, lambda shuffle=False: own_sampler if shuffle else dealt())[0]
 assert of_all_ranks(seen[: len(seen) // 3]) == numbers
+torch.distributed.barrier()  # or torch 2.4 may hang, while a thread of gloo still frees the last gathered tensors
 torch.distributed.destroy_process_group()
