@@ -8,7 +8,7 @@ every few seconds, connections are cut and damaged, and jobs come and go. Needs 
 Each figure is the 10th percentile of a sixth of the run. Connections and jobs add to that floor for a while, but only
 a leak raises it. The script exits with status 1 if anything has grown from the second sixth to the last.
 
-A loader's history for `replay` takes hours to reach its limit. The script lowers that limit, so that the history is
+A loader's history for `replay` grows up to a limit. The script lowers that limit, so that the history is
 full before the second sixth.
 """
 
