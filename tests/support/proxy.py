@@ -46,9 +46,10 @@ class Proxy:
                 except OSError:
                     outer.close()
                     continue
+                for one in (outer, inner):  # before any pump starts, since a pump may close both sockets at once
+                    one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets.update((outer, inner))
                 for source, target in ((outer, inner), (inner, outer)):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=(source, target, source is inner), daemon=True).start()
 
     def _strike(self, outward, size):
