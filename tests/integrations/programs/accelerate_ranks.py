@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import traceback
 
 import older_torch  # noqa: F401
@@ -161,5 +162,7 @@ assert fit(as_loader) == expected
 assert len(set(itertools.chain(*gather_object(expected[0][:5])))) == 75
 for done in (3, 6):
     assert fit(as_loader, f"trainer/checkpoint-{done}")[0] == expected[0][done:]
-torch.distributed.barrier()  # or torch 2.4 may hang, while a thread of gloo still frees the last gathered tensors
-torch.distributed.destroy_process_group()
+
+# Torch 2.4 sometimes hangs when it destroys a gloo group, so the rank ends without that.
+sys.stdout.flush()
+os._exit(0)

@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+import os
+import sys
 import warnings
 
 import lightning
@@ -91,5 +93,7 @@ assert run(lightning.pytorch, dealt, checkpoint="seventh.ckpt")[0] == seen[7:]
 own_sampler = ds.DataLoader(numbers, 4, sampler=torch.utils.data.SequentialSampler(numbers), num_consumers="auto")
 seen = run(lightning.pytorch, lambda shuffle=False: own_sampler if shuffle else dealt())[0]
 assert of_all_ranks(seen[: len(seen) // 3]) == numbers
-torch.distributed.barrier()  # or torch 2.4 may hang, while a thread of gloo still frees the last gathered tensors
-torch.distributed.destroy_process_group()
+
+# Torch 2.4 sometimes hangs when it destroys a gloo group, so the rank ends without that.
+sys.stdout.flush()
+os._exit(0)
