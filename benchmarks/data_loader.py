@@ -4,7 +4,6 @@ The dataset imports torch and holds a list of 1.3 million paths. Each measuremen
 contenders take turns. Memory is the PSS of that process and all its descendants. Needs torch and psutil.
 """
 
-import contextlib
 import json
 import statistics
 import subprocess
@@ -13,7 +12,7 @@ import time
 import warnings
 from typing import Any
 
-import psutil
+from process_tree import process_tree, pss_megabytes
 
 import dataservice as ds
 
@@ -43,22 +42,10 @@ def folder(length: int) -> Any:
     return Folder()
 
 
-def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
-
-
-def megabytes() -> float:
-    total = 0
-    for process in family():
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 1e6
-
-
 def cpu_seconds() -> float:
     """Of all processes, also those that have ended. It first waits for the ones that are ending."""
     time.sleep(0.5)
-    return sum(sum(process.cpu_times()[:4]) for process in family())
+    return sum(sum(process.cpu_times()[:4]) for process in process_tree())
 
 
 def probe_loader(contender: str, workers: int) -> dict[str, float]:
@@ -74,7 +61,7 @@ def probe_loader(contender: str, workers: int) -> dict[str, float]:
     first_batch = time.perf_counter() - began
     for _ in range(len(loader) - 2):
         next(batches)
-    memory = megabytes()
+    memory = pss_megabytes()
     list(batches)
     cpu_before = cpu_seconds()
     began = time.perf_counter()
@@ -94,7 +81,7 @@ def probe_executors(executors: int) -> dict[str, float]:
         batches = iter(loader)
         for _ in range(len(loader) - 1):
             next(batches)
-        return {"processes": len(family()), "memory (MB)": megabytes(), "CPU (s)": cpu_seconds()}
+        return {"processes": len(process_tree()), "memory (MB)": pss_megabytes(), "CPU (s)": cpu_seconds()}
 
 
 def probe_start(executors: int) -> dict[str, float]:
@@ -105,7 +92,7 @@ def probe_start(executors: int) -> dict[str, float]:
         batches = iter(loader)
         for _ in range(48):
             next(batches)
-        return {"processes": len(family()), "CPU (s)": cpu_seconds()}
+        return {"processes": len(process_tree()), "CPU (s)": cpu_seconds()}
 
 
 def fresh(probe: Any, *arguments: Any) -> dict[str, float]:

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from alternating import from_a_standstill, seconds_of
+from process_tree import process_tree, pss_megabytes
 
 import dataservice as ds
 
@@ -65,18 +65,6 @@ def fresh(probe: Callable[..., Any], *arguments: Any) -> Any:
 
 def show(label: str, figures: str) -> None:
     print(f"  {label:52}{figures}", flush=True)
-
-
-def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
-
-
-def megabytes() -> float:
-    total = 0
-    for process in family():
-        with contextlib.suppress(psutil.NoSuchProcess):  # such as an executor of a loader that has just closed
-            total += process.memory_full_info().pss
-    return total / 1e6
 
 
 def exhaust(elements: Iterable[Any]) -> None:
@@ -142,7 +130,7 @@ def epochs() -> None:
 
 def probe_source(executors: int, gigabytes: float) -> dict[str, float]:
     warm_cluster(executors)
-    empty = megabytes()
+    empty = pss_megabytes()
     source = np.ones((int(gigabytes * 1e9) // 65_536, 65_536), np.uint8)
     dataset = ds.Dataset.from_arrays(source).shuffle().map(np.max).batch(64)
     began = time.perf_counter()
@@ -150,7 +138,7 @@ def probe_source(executors: int, gigabytes: float) -> dict[str, float]:
         next(batches := iter(loader))
         first = time.perf_counter() - began
         exhaust(batches)
-        return {"growth": megabytes() - empty - source.nbytes / 1e6, "first": first}
+        return {"growth": pss_megabytes() - empty - source.nbytes / 1e6, "first": first}
 
 
 def source() -> None:
@@ -167,7 +155,7 @@ def probe_length(length: int) -> dict[str, float]:
         next(batches := iter(loader))
         first = time.perf_counter() - began
         exhaust(itertools.islice(batches, 2000))
-        return {"first": first * 1e3, "memory": megabytes()}
+        return {"first": first * 1e3, "memory": pss_megabytes()}
 
 
 def huge() -> None:
@@ -193,7 +181,7 @@ def probe_scale(what: str, count: int) -> dict[str, float]:
     with dataset.distribute() as loader:
         exhaust(itertools.islice(rest := iter(loader), batches * 9 // 10))
         seconds = time.perf_counter() - began
-        memory = megabytes()  # before the epoch's end frees its state
+        memory = pss_megabytes()  # before the epoch's end frees its state
         assert sum(1 for _ in rest) == batches - batches * 9 // 10
     return {"each": seconds / (0.9 * count) * 1e6, "memory": memory}
 
@@ -327,7 +315,7 @@ def busy_share(seconds: float) -> float:
                 times[path] = thread_seconds(path)[0]
         return times
 
-    processes = family()
+    processes = process_tree()
     before = ran()
     time.sleep(seconds)
     measuring = str(os.getpid())  # this thread

@@ -17,8 +17,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 from alternating import from_a_standstill, seconds_of
+from process_tree import pss_megabytes
 
 import dataservice as ds
 
@@ -144,8 +144,7 @@ def memory(options):
         batches, sizes = iter(loader), []
         for _ in range(8):
             exhaust(itertools.islice(batches, 1500))
-            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            sizes.append(sum(process.memory_full_info().pss for process in family) // 10**6)
+            sizes.append(int(pss_megabytes()))
     print(f"memory, MB (PSS) after each 1,500 batches: {sizes}")
 
 

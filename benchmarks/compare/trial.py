@@ -1,6 +1,5 @@
 """The program of one run: it measures one loader on one workload, and writes what it found to a file."""
 
-import contextlib
 import json
 import os
 import sys
@@ -9,19 +8,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from benchmarks.compare.entrants import ENTRANTS
 from benchmarks.compare.meter import Meter
 from benchmarks.compare.workloads import WORKLOADS, Text
-
-
-def family_megabytes() -> float:
-    total, here = 0, psutil.Process()
-    for process in here, *here.children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total / 1e6
+from benchmarks.process_tree import pss_megabytes
 
 
 def measure(workload: str, loader: str, folder: str, seconds: float, step_seconds: float | None) -> dict[str, Any]:
@@ -36,7 +26,7 @@ def measure(workload: str, loader: str, folder: str, seconds: float, step_second
     if step_seconds:
         figures["idle"] = meter.idle_share(seconds, step_seconds)
     meter.check()
-    figures["memory"] = family_megabytes()
+    figures["memory"] = pss_megabytes()
     return figures | {"checked": checked, "whole_epochs": meter.whole_epochs}
 
 
