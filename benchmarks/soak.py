@@ -5,8 +5,8 @@
 The dispatcher, two workers and this client live throughout. A third worker is killed or drained
 every few seconds, connections are cut and damaged, and jobs come and go. Needs psutil.
 
-Each figure is the 10th percentile of a sixth of the run. Connections and jobs add to that floor for a while, but only
-a leak raises it. The script exits with status 1 if anything has grown from the second sixth to the last.
+Each figure is the 10th percentile of a sixth of the run. Short-lived connections and jobs move a low percentile less
+than they move the median. The script exits with status 1 if anything has grown from the second sixth to the last.
 
 A loader's history for `replay` grows up to a limit. The script lowers that limit, so that the history is
 full before the second sixth.
@@ -146,9 +146,9 @@ def soak(seconds):
     for name, series in samples.items():
         rows = np.array(series).reshape(-1, 1 + len(MEASURES))
         sixths = 6 * rows[:, 0] // seconds
-        floors = np.array([np.percentile(rows[sixths == sixth, 1:], 10, axis=0) for sixth in (1, 3, 5)])
-        grown |= any(floors[-1] - floors[0] > list(MEASURES.values()))
-        cells = (" → ".join(f"{value:.0f}" for value in column) for column in floors.T)
+        percentiles = np.array([np.percentile(rows[sixths == n, 1:], 10, axis=0) for n in (1, 3, 5)])
+        grown |= any(percentiles[-1] - percentiles[0] > list(MEASURES.values()))
+        cells = (" → ".join(f"{value:.0f}" for value in column) for column in percentiles.T)
         print(f"| {name} | {' | '.join(cells)} |")
     return grown
 

@@ -67,11 +67,11 @@ class Poller:
                 self._selector.unregister(key.fd)
                 key.data.returned.put(head)
             is_worth_gathering = is_crowded and len(arrived) < _MANY_EXECUTORS // 2
-            if is_worth_gathering and not self._has_more({key.fd for key, _ in arrived}):
+            if is_worth_gathering and not self._has_waiting_message({key.fd for key, _ in arrived}):
                 time.sleep(_GATHER_SECONDS)
 
-    def _has_more(self, descriptors: set[int]) -> bool:
-        """A pass takes one message from each link. A delay between two acks of one reader would limit its rate."""
+    def _has_waiting_message(self, descriptors: set[int]) -> bool:
+        """The poller takes one message from each link at a time, so a delay now would limit that link's rate."""
         return any(key.fd in descriptors for key, _ in self._selector.select(0))
 
     def close(self) -> None:
