@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 import traceback
 
 import older_torch  # noqa: F401
@@ -11,6 +10,7 @@ import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import gather_object
+from rank_exit import end_rank
 
 import dataservice as ds
 from dataservice.integrations.huggingface import Trainer
@@ -162,7 +162,4 @@ assert fit(as_loader) == expected
 assert len(set(itertools.chain(*gather_object(expected[0][:5])))) == 75
 for done in (3, 6):
     assert fit(as_loader, f"trainer/checkpoint-{done}")[0] == expected[0][done:]
-
-# Torch 2.4 sometimes hangs when it destroys a gloo group, so the rank ends without that.
-sys.stdout.flush()
-os._exit(0)
+end_rank()

@@ -2,13 +2,12 @@
 
 import itertools
 import logging
-import os
-import sys
 import warnings
 
 import lightning
 import pytorch_lightning
 import torch
+from rank_exit import end_rank
 
 import dataservice as ds
 
@@ -93,7 +92,4 @@ assert run(lightning.pytorch, dealt, checkpoint="seventh.ckpt")[0] == seen[7:]
 own_sampler = ds.DataLoader(numbers, 4, sampler=torch.utils.data.SequentialSampler(numbers), num_consumers="auto")
 seen = run(lightning.pytorch, lambda shuffle=False: own_sampler if shuffle else dealt())[0]
 assert of_all_ranks(seen[: len(seen) // 3]) == numbers
-
-# Torch 2.4 sometimes hangs when it destroys a gloo group, so the rank ends without that.
-sys.stdout.flush()
-os._exit(0)
+end_rank()

@@ -7,6 +7,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from rank_exit import end_rank
 
 import dataservice as ds
 
@@ -80,4 +81,4 @@ for number, make in enumerate(MAKERS):
     rest = in_lockstep(batch.tolist() for batch in batches)
     assert len(rest) >= 6
     assert in_lockstep(batch.tolist() for batch in second) == rest
-dist.destroy_process_group()
+end_rank()
