@@ -19,7 +19,7 @@ def no_recovery(caplog):
 
 
 @pytest.mark.parametrize("workers", [2, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 3))])
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples * 2 // 5)
 @given(case=pipelines(modelled=False), split_size=split_sizes, budget=budgets, ending=endings)
 def test_the_distributed_run_equals_the_inline_one(clusters, workers, transport, case, split_size, budget, ending):
     dataset = ending(case.dataset).with_options(split_size=split_size)
@@ -29,7 +29,7 @@ def test_the_distributed_run_equals_the_inline_one(clusters, workers, transport,
 
 
 @pytest.mark.long
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 2)
 @given(first=pipelines(False, 1, 3), second=pipelines(False, 0, 3), budget=budgets, workers=st.sampled_from([1, 3]))
 def test_a_tree_of_three_stages_and_more_neither_differs_nor_deadlocks(clusters, first, second, budget, workers):
     left = first.dataset.filter(lambda x: x % 3).batch(2).map(lambda batch: int(batch.sum())).resplit(2)

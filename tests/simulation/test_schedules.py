@@ -19,7 +19,7 @@ pytestmark = pytest.mark.long
 SCHEDULES = 200
 
 
-@pytest.mark.parametrize("first", range(0, 5 * SCHEDULES, SCHEDULES))
+@pytest.mark.parametrize("first", range(0, 7 * SCHEDULES, SCHEDULES))
 def test_every_schedule_keeps_the_invariants(first):
     faults = sum(scenario.run(seed).faults.total() for seed in range(first, first + SCHEDULES))
     assert faults > SCHEDULES
