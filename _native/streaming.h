@@ -5,18 +5,35 @@
 #include <string.h>
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
+#include <immintrin.h>
 
 #define LINE 64
 
+/* For both of these, `target` and `size` are multiples of LINE. */
+static void stream_with_sse2(char *target, const char *source, size_t size) {
+    for (size_t at = 0; at < size; at += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
+}
+
+__attribute__((target("avx2"))) static void stream_with_avx2(char *target, const char *source, size_t size) {
+    for (size_t at = 0; at < size; at += LINE) {
+        __m256i low = _mm256_loadu_si256((const __m256i *)(source + at));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(source + at) + 1);
+        _mm256_stream_si256((__m256i *)(target + at), low);
+        _mm256_stream_si256((__m256i *)(target + at) + 1, high);
+    }
+}
+
 static void copy_past_caches(char *target, const char *source, size_t size) {
-    size_t at = -(uintptr_t)target % LINE;
-    at = at < size ? at : size;
-    memcpy(target, source, at);
-    for (; at + LINE <= size; at += LINE)
-        for (size_t part = at; part < at + LINE; part += sizeof(__m128i))
-            _mm_stream_si128((__m128i *)(target + part), _mm_loadu_si128((const __m128i *)(source + part)));
-    memcpy(target + at, source + at, size - at);
+    size_t head = -(uintptr_t)target % LINE;
+    head = head < size ? head : size;
+    size_t body = (size - head) / LINE * LINE;
+    memcpy(target, source, head);
+    if (__builtin_cpu_supports("avx2"))
+        stream_with_avx2(target + head, source + head, body);
+    else
+        stream_with_sse2(target + head, source + head, body);
+    memcpy(target + head + body, source + head + body, size - head - body);
     _mm_sfence(); /* or another process could be told of the frame before these stores reach it */
 }
 #else

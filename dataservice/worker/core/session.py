@@ -331,7 +331,8 @@ class LocalSession:
         has_failed = bool(count.notes.failure)
         if count.shard_ended or (has_failed and stream.is_shard):
             stream.end_at(work.first + count.splits)
-        stream.enqueue(work.part(work.first + count.splits, work.stop))
+        if count.splits < len(work):
+            stream.enqueue(work.part(work.first + count.splits, work.stop))
         if self._sends_counts:
             self._counts.append(count)
         has_notes = has_failed or bool(count.notes.skips)

@@ -31,6 +31,8 @@ class Work:
         return self.stop - self.first
 
     def part(self, first: int, stop: int) -> "Work":
+        if first == self.first and stop == self.stop:
+            return self
         records = self.records if first == self.first else b""
         return Work(first, stop, self.end, self.inputs, records, self.is_backup, self.crashes)
 
