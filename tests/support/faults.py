@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import signal
 import subprocess
 import sys
@@ -132,8 +131,10 @@ class FaultyCluster(contextlib.ExitStack):
         return lambda: not any(waker.is_alive() for waker in self._wakers)
 
     def kill_executor(self, rng):
+        """Kills one executor, or one of the processes that fork executors."""
         worker = rng.choice(self.workers).process
-        os.kill(rng.choice(wait_until(worker.children)).pid, signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has just ended by itself
+            rng.choice(wait_until(lambda: worker.children(recursive=True))).kill()
 
     def kill_worker(self, rng):
         rng.choice(self.workers).stop()
