@@ -173,7 +173,9 @@ class Job:
                 raise
             text = f"{error}, since it has restarted without --work-dir. Register the dataset again"
             raise (Unavailable if time.monotonic() - self._lost_at < _RESTORE_SECONDS else NotFound)(text) from None
-        self.client.id, self._version, self._staffed_at = client_id, 0, time.monotonic()
+        self.client.id = client_id
+        self._version = 0
+        self._staffed_at = time.monotonic()
         if self._creation.HasField("job_key"):
             self._work_before = self._overview(timeout) or self._work_before
         if is_claimed(self._creation) and self.client.member is None:
@@ -211,7 +213,8 @@ class Job:
             while not self._closing:
                 self._step()
                 self.links.close_silent_connections()
-                trouble, now = self.trouble, time.monotonic()
+                trouble = self.trouble
+                now = time.monotonic()
                 if trouble is None or (not self._closing and self._has_found_other_service(trouble)):
                     reports = None
                     continue
@@ -354,7 +357,8 @@ class Job:
         if self.links.by_task:
             self._staffed_at = time.monotonic()
         if isinstance(answer, NotFound):  # the dispatcher has restarted, or this process was paused for long
-            self.client.id, self._lost_at = 0, time.monotonic()
+            self._lost_at = time.monotonic()
+            self.client.id = 0
             self._interrupt(_SUSPENSION if self._suspended_seconds else _OUTAGE)
             if self._suspended_seconds:
                 logger.warning(

@@ -201,7 +201,8 @@ class HeadActor:
                     self._replace(member, status, f"failed: {getattr(error, 'cause', None) or error}")
                     continue
                 if member.address is None:
-                    member.address, member.outcome = result, member.actor.wait.remote()
+                    member.outcome = member.actor.wait.remote()
+                    member.address = result
                 else:
                     self._replace(member, *result)
 

@@ -168,7 +168,8 @@ class Dataset(
             An indexed dataset of Python ints.
         """
         if stop is None:
-            start, stop = 0, arguments.integer("n", start)
+            stop = arguments.integer("n", start)
+            start = 0
         numbers = _range(start, stop, step)
         size = max(0, -((numbers.start - numbers.stop) // numbers.step))
         return Dataset(Range(size=size, start=numbers.start, stride=numbers.step), Options())

@@ -23,7 +23,8 @@ class Preference:
         if not near_executors or not clients:
             self.near_only = False
         elif ran >= _WINDOW_SECONDS * clients:
-            self._before, self._pause = sums, max(0, self._pause - 1)
+            self._before = sums
+            self._pause = max(0, self._pause - 1)
             waited = sums.usage.waited_seconds - before.usage.waited_seconds
             busy_executors = (sums.busy_seconds - before.busy_seconds) * clients / ran
             if waited > _NOTICEABLE_WAIT * ran:

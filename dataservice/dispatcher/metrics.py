@@ -9,8 +9,9 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from dataservice.dispatcher.activity import Activity
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MAX_JOBS, MAX_WORKERS = 100, 500
-"""The oldest ones have series of their own. The rest count only in the sums."""
+MAX_JOBS = 100
+MAX_WORKERS = 500
+"""This many of the oldest jobs and workers have series of their own. The rest count only in the sums."""
 
 _MAX_LABEL = 100
 _GAUGES = {

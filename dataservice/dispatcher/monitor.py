@@ -19,8 +19,9 @@ from dataservice.dispatcher.activity import HISTORY_SECONDS, Activity
 from dataservice.dispatcher.web import Request, Response
 from dataservice.rpc.handshake import ServerAuth, same
 
-MAX_JOBS, MAX_WORKERS = 200, 500
-"""Those that the page lists."""
+MAX_JOBS = 200
+MAX_WORKERS = 500
+"""How many jobs and workers the page lists."""
 
 _SAMPLE_SECONDS = 1.0
 _COST = 0.02  # the share of the event loop's time that sampling may take
@@ -99,7 +100,9 @@ class Monitor:
         form = dict(urllib.parse.parse_qsl(request.body.decode("latin-1")))
         if not self._auth.admits(form.get("token", "").strip()):
             return _document("login.html", HTTPStatus.UNAUTHORIZED, "That is not this service's token.")
-        cookie = f"{self._cookie}; HttpOnly; SameSite=Strict{'; Secure' * (self._context is not None)}"
+        cookie = f"{self._cookie}; HttpOnly; SameSite=Strict"
+        if self._context is not None:
+            cookie += "; Secure"
         return Response(HTTPStatus.SEE_OTHER, headers=(("Location", "./"), ("Set-Cookie", cookie)))
 
     def _live(self) -> bytes:

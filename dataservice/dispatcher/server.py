@@ -346,7 +346,8 @@ class DispatcherServer:
                     self._answer(name, request, context) if name == "GetBlob" else self._answer(name, request)
                 )
             except DataServiceError as error:
-                code, message = CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
+                code = CODES.get(type(error), grpc.StatusCode.INTERNAL)
+                message = str(error)
             except grpc.aio.InternalError:  # a send failed, so the caller is gone and cannot be told
                 raise
             except Exception as error:

@@ -84,7 +84,8 @@ class SharedSession(Session):
 
     def raise_floor(self, split: int) -> None:
         """Nobody joins below it any more, so the counts before it can go."""
-        self.floor, now = max(self.floor, split), self.clock()
+        self.floor = max(self.floor, split)
+        now = self.clock()
         split = min(self.floor, self.root.counted)
         if self._split_log is not None and split > self.cursor_split and now - self._settled_at > _SETTLE_SECONDS:
             self.cursor = cursor_text(self._split_log.settle_at_split(split))

@@ -164,7 +164,9 @@ class PlannedStream(Stream):
         placement.from_split = self.counted
         placement.start = self._recorder.position
         chunk = chunk_of(part, Location(task_id, count.first_split, stop, part.first_element), count.notes, bytes)
-        contested, self.counted, self.advanced_at = self.counted < self.backed_up_to, stop, self._session.clock()
+        contested = self.counted < self.backed_up_to
+        self.counted = stop
+        self.advanced_at = self._session.clock()
         self._recorder.chunk(chunk)
         notes = [] if self.reader is None else self.add(chunk)
         if self.skips.cut_in is not None:

@@ -68,7 +68,8 @@ async def serve(
 
     def begin(connection: socket.socket) -> None:
         task = loop.create_task(_converse(connection, context, answer))
-        connections[task], timer = None, loop.call_later(seconds, task.cancel)
+        connections[task] = None
+        timer = loop.call_later(seconds, task.cancel)
 
         def end(_: object) -> None:
             timer.cancel()

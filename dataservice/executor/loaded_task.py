@@ -159,7 +159,8 @@ class LoadedTask:
                 raise _RunTooLarge from None
             error = lost_variables.error_to_report(error)
             outcome = Outcome(1, Failure(error, f"in split {run.first_split} of stage {address.stage} {self._place}"))
-            writer, notes = (FrameWriter(arena, address, run.first_split, pickling.dumps), notes_message(outcome))
+            writer = FrameWriter(arena, address, run.first_split, pickling.dumps)
+            notes = notes_message(outcome)
             writer.end_split()
             size = writer.finish(notes.SerializeToString())
         seconds = time.perf_counter() - started

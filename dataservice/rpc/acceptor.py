@@ -117,7 +117,8 @@ class Acceptor:
 
     def _advance(self, connection: socket.socket, pending: _PendingConnection) -> bool | None:
         """Whether the peer may enter, once that is known."""
-        goal = _GREETING_SIZE + PROOF_SIZE * (len(pending.heard) >= _GREETING_SIZE)
+        has_greeted = len(pending.heard) >= _GREETING_SIZE
+        goal = _GREETING_SIZE + PROOF_SIZE if has_greeted else _GREETING_SIZE
         data = connection.recv(goal - len(pending.heard))
         pending.heard += data
         if not data or not MAGIC.startswith(pending.heard[: len(MAGIC)]):

@@ -309,7 +309,8 @@ class Channel:
         raise errors.DataLoss(f"an answer of the {self._noun} at {self.address} arrived damaged")
 
     def _distrust(self) -> None:
-        self._credentials, self._suspect = None, self._channel if self._renews else None
+        self._credentials = None
+        self._suspect = self._channel if self._renews else None
 
     @contextlib.contextmanager
     def translating(self, channel: grpc.Channel | None = None) -> Iterator[None]:
@@ -353,7 +354,8 @@ class Channel:
     def close(self) -> None:
         """Ends every call with Cancelled, and fails all later ones."""
         with self._lock:
-            self._closed, channels = True, [self._channel, self._former]
+            self._closed = True
+            channels = [self._channel, self._former]
             self._channel = self._former = self._suspect = None
             self._methods.clear()
         for channel in filter(None, channels):

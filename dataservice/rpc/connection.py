@@ -79,7 +79,8 @@ class Connection:
         self._inherited: collections.deque[_Inherited] = collections.deque()
         self._look_at_children_at = 0.0
         self._outbox: collections.deque[GetElementRequest] = collections.deque()
-        self.post, self.flush = link.post, link.flush
+        self.flush = link.flush
+        self.post = link.post
         """For parts of requests that may wait a moment. Protobuf reads joined parts as one message."""
         self._sending = threading.Lock()
         self._heard: tuple[int, float, int] = (-1, 0.0, 0)
@@ -88,7 +89,8 @@ class Connection:
 
     def watch(self, timeout: float) -> None:
         """Closes the connection if the worker has been silent this long. Call it several times within that."""
-        (progress, since, looks), now = self._heard, time.monotonic()
+        progress, since, looks = self._heard
+        now = time.monotonic()
         if self._link.progress != progress:
             self._heard = self._link.progress, now, 0
             return

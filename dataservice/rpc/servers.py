@@ -21,7 +21,8 @@ class _Verdict(NamedTuple):
 
 class _Judge:
     def __init__(self, auth: ServerAuth) -> None:
-        self._auth, self._nonce = auth, new_nonce()  # so a proof is worth nothing once this process has ended
+        self._auth = auth
+        self._nonce = new_nonce()  # so a proof is worth nothing once this process has ended
 
     def _judge(self, details: Any) -> _Verdict:
         metadata = dict(details.invocation_metadata or ())

@@ -145,7 +145,8 @@ class _Calls:
 
     def cancel(self) -> None:
         with self._lock:
-            self._cancelled, connection = True, self._connection
+            self._cancelled = True
+            connection = self._connection
             self._fail_all(self._cancellation())
         self._channel.close()
         if connection is not None:

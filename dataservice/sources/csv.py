@@ -190,8 +190,12 @@ class _Parser(Lines):
             self._skipped = leading[-1].line
             self._first_rows = [row for row in rows if row.line > self._skipped]
         self.cutting = repr((self.encoding, self._dialect.delimiter, self._dialect.spaced, self._skipped))
-        self.cutting += " plain quotes" * self._dialect.plain + " judged quotes" * self._judges_later
-        self.cutting += " without totals" * (options.stray_rows == "skip")
+        if self._dialect.plain:
+            self.cutting += " plain quotes"
+        if self._judges_later:
+            self.cutting += " judged quotes"
+        if options.stray_rows == "skip":
+            self.cutting += " without totals"
 
     # Reading
 

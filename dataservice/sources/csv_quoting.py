@@ -116,7 +116,8 @@ class _Evidence:
 
     def add(self, row: bytes) -> None:
         if not _has_enclosed_field(row, self.table):
-            self.suggest_plain += b'"' in row
+            if b'"' in row:
+                self.suggest_plain += 1
             self.unenclosed += enumerate(self.table.plain_fields(row))
             return
         self.example = self.example or row

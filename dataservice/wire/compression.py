@@ -21,7 +21,8 @@ _PIECE_BYTES = 4096
 _WORTHWHILE = 0.9
 _FASTEST_CODEC = 3e9  # bytes a second: on a faster link, even sampling would be wasted
 _REMEMBERED_BYTES = 32 << 20
-_REST_FACTOR, _LONGEST_REST_SECONDS = 100, 0.1  # so sampling in vain takes about 1% of the time
+_REST_FACTOR = 100  # so sampling in vain takes about 1% of the time
+_LONGEST_REST_SECONDS = 0.1
 _BRIEF_SECONDS = 0.005  # a shorter backlog may only mean that the processors are busy
 
 

@@ -54,7 +54,8 @@ def _sources(root: str) -> Iterator[str]:
         folder = folders.popleft()
         with contextlib.suppress(OSError), os.scandir(folder) as listing:
             entries = list(itertools.islice(listing, _MAX_LISTED if folder == root else room))
-            room -= len(entries) * (folder != root)
+            if folder != root:
+                room -= len(entries)
             yield from (entry.path for entry in entries if entry.name.endswith(".py"))
             named = (entry for entry in entries if entry.name.isidentifier() and entry.name != "__pycache__")
             inner = [entry for entry in named if entry.is_dir() and entry.path != _OWN_FOLDER]

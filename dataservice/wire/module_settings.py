@@ -35,7 +35,9 @@ _MAX_SECRET_BYTES = 64 << 10
 _NEVER_SECRET = (type(None), bool, int, float, complex, type, types.ModuleType)
 _MISSING = object()
 
-ATTRIBUTE, ITEM, DEFAULT = "attribute", "item", "default"
+ATTRIBUTE = "attribute"
+ITEM = "item"
+DEFAULT = "default"
 
 
 class Pickled(NamedTuple):

@@ -26,7 +26,8 @@ class Gpus:
     def _found(self) -> BackgroundAllocator:
         if self._allocator is None:
             allocator = GpuAllocator(self._listing)
-            self._allowed, self._allocator = allocator.allowed(), BackgroundAllocator(allocator)
+            self._allowed = allocator.allowed()
+            self._allocator = BackgroundAllocator(allocator)
         return self._allocator
 
     def look(self) -> Future[BackgroundAllocator]:

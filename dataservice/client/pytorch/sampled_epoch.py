@@ -91,7 +91,8 @@ class SampledEpoch(Epoch):
                         upcoming = self._next_part(stop, skips)
                     yield chunk
                     del chunk
-                (chunks, stop), upcoming = upcoming or self._next_part(stop, skips), None
+                chunks, stop = upcoming or self._next_part(stop, skips)
+                upcoming = None
         finally:
             chunks.close()
             if upcoming is not None:

@@ -417,8 +417,9 @@ class TorchLoader(Loader[Any]):
             finally:
                 if self._history is not None and run.finished:
                     self._history.finish()
-                elif self._history is not None and run.rounds <= PEEK_ROUNDS and not place.position:
-                    self._peeks += not self._epoch_was_set
+                was_peek = run.rounds <= PEEK_ROUNDS and not (run.finished or place.position or self._epoch_was_set)
+                if self._history is not None and was_peek:
+                    self._peeks += 1
 
     @property
     def _has_own_order(self) -> bool:

@@ -73,7 +73,7 @@ def _rows(step: Step, indent: int = 0) -> Iterator[_Row]:
         before = step.earlier().steps[-1]
         yield from _rows(before.input if isinstance(step, SnapshotShards) else before, indent)
     for source in step.inputs[:_MOST_BRANCHES]:
-        yield from _rows(source, indent + (len(step.inputs) > 1))
+        yield from _rows(source, indent + 1 if len(step.inputs) > 1 else indent)
     if len(step.inputs) > _MOST_BRANCHES:
         yield _Row(indent + 1, f"... and {len(step.inputs) - _MOST_BRANCHES:,} more datasets", "")
     if (label := _label(step)) is not None:

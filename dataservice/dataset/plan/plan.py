@@ -231,10 +231,11 @@ class Plan:
             after = step_before_drop(self.steps[-1]).number + 1
             description = _with_drop(description, after)
             code[after:after] = [None, None]
-            own = {number + 2 * (number >= after): value for number, value in own.items()}
+            own = {(number + 2 if number >= after else number): value for number, value in own.items()}
         stage_class = TaggedStage if excluded or names_records else Stage
         plan = Plan(description, self.options, code, own, self.sequence, stage_class)
-        plan.last.floor, plan.last.seed_number = floor, draws.get("", plan.last.seed_number)
+        plan.last.floor = floor
+        plan.last.seed_number = draws.get("", plan.last.seed_number)
         for varied in plan.stages:  # with an exclusion, two stages divide the steps of the last
             varied.held = self.stages[min(varied.number, self.last.number)].held
         for step in plan.steps:

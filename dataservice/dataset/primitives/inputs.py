@@ -114,9 +114,11 @@ class Stream:
 
     def add(self, chunk: Chunk) -> list[SkipNote]:
         notes = self.skips.admit(chunk)
-        chunk.start, self.failure = self.known, chunk.failure
+        chunk.start = self.known
+        self.failure = chunk.failure
         self.known += chunk.count
-        self.resuming &= not chunk.sizes
+        if chunk.sizes:
+            self.resuming = False
         if chunk.count:
             self.chunks.append(chunk)
             self.release(self.floor)

@@ -32,15 +32,19 @@ class Stopwatch(StepObserver):
         self._account = _OWN_WORK
         self._since = 0.0
         self._laps = 0
-        self._credit, self._split_cost = _ADVANCE_SECONDS, 0.0
-        """The seconds that timing may take now, and what it takes for a split."""
+        self._credit = _ADVANCE_SECONDS
+        """The seconds that timing may take now."""
+        self._split_cost = 0.0
+        """The seconds that timing takes for a split."""
 
     @contextlib.contextmanager
     def running(self, stage: Stage, splits: int) -> Iterator[None]:
         if self._credit < splits * self._split_cost or stage.reads_shards:
             yield
             return
-        self._account, self._since, self._laps = _OWN_WORK, time.perf_counter(), 0
+        self._account = _OWN_WORK
+        self._since = time.perf_counter()
+        self._laps = 0
         self._seconds = collections.defaultdict(float, {key: old / 2 for key, old in self._seconds.items()})
         try:
             with self.attached(stage.steps):

@@ -125,7 +125,8 @@ class Store:
                 with contextlib.suppress(OSError):  # a read-only folder still serves
                     self.describe()
                 self._described = True
-            read, size = functools.partial(_read_at, descriptor), os.fstat(descriptor).st_size
+            read = functools.partial(_read_at, descriptor)
+            size = os.fstat(descriptor).st_size
             yield SplitFile(read, size, path, self._name(stream, split), self.leaves)
         finally:
             os.close(descriptor)

@@ -88,7 +88,8 @@ class StoredStage(Stage):
         for split in splits:
             done = self._obtain(scope.address, split, functools.partial(self._run, scope, split, end))
             outcome.skips += [skip._replace(offset=skip.offset + len(sink), split=split) for skip in done.skips]
-            outcome.failure, outcome.splits = done.failure, outcome.splits + 1
+            outcome.failure = done.failure
+            outcome.splits += 1
             for origin, element in zip(done.origins, done.elements, strict=True):
                 try:
                     sink.add(None if self._only_fills else element, origin)

@@ -95,7 +95,8 @@ class Walk:
     def checks(self) -> dict[str, int]:
         """A split that failed will be longer once the cause is mended. Then only the extent of shuffles is checked."""
         members = (member for member in self._digests if not member.endswith(_WINDOWS))
-        return {key: self._digests[key] for key in (member + _WINDOWS * (member in self._failed) for member in members)}
+        keys = (member + _WINDOWS if member in self._failed else member for member in members)
+        return {key: self._digests[key] for key in keys}
 
     def agrees(self, checks: Mapping[str, int]) -> bool:
         """A failure that is new will be raised in its turn."""
@@ -111,7 +112,8 @@ class Walk:
         stage = self._plan.stages[address.stage]
         start = self.starts.get(address, BEGINNING)
         trace = self._trace(address)
-        low, high = min(span.low, trace.known), min(span.high, trace.known)  # beyond it, a failure
+        low = min(span.low, trace.known)  # a failure lies beyond what is known
+        high = min(span.high, trace.known)
         stop = trace.edge_from(high, start.split)
         self.touched[address] = stop
         first = low // stage.split_length if stage.reads_shards else trace.edge_from(low, start.split)

@@ -60,7 +60,9 @@ class BatchEdges(NamedTuple):
         if cut is None or position < cut.position:
             return self.uncut_start(position)
         last = len(cut.edges) - 1
-        return cut.edges[min(position - cut.position, last)] + (position - cut.position > last)
+        if position - cut.position > last:
+            return cut.edges[last] + 1
+        return cut.edges[position - cut.position]
 
     def members(self, position: int, length: int) -> range:
         return range(self.start(position, length), min(self.start(position + 1, length), length))

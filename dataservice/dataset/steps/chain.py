@@ -16,8 +16,8 @@ class Chain:
             raise InvalidArgument("nothing can follow an endless dataset. Put it last, or bound it with take(n)")
         self._parts = tuple(parts)
         # The parts of a nested concatenation become this one's own, so that step is not counted.
-        self.depth: int = max(part.depth + (not _is_nested(part)) for part in parts)
-        self.step_count: int = 1 + sum(part.step_count - _is_nested(part) for part in parts)
+        self.depth: int = max(part.depth if _is_nested(part) else part.depth + 1 for part in parts)
+        self.step_count: int = 1 + sum(part.step_count for part in parts) - sum(map(_is_nested, parts))
         check_size(self.depth, self.step_count)
 
         lengths = [part.length for part in parts if part.length is not None]

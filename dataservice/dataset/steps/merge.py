@@ -185,10 +185,12 @@ class Merge(IndexStep):
         for number, places in routing.groups(which):
             start, lanes, offsets, _ = segments[number]
             if len(lanes) == 1:
-                chosen[places], inner[places] = lanes[0], passed[places] + offsets[0]
+                chosen[places] = lanes[0]
+                inner[places] = passed[places] + offsets[0]
             else:
                 slots, ranks = self._pattern(start, lanes).choose(passed[places])
-                chosen[places], inner[places] = np.array(lanes)[slots], np.array(offsets)[slots] + ranks
+                chosen[places] = np.array(lanes)[slots]
+                inner[places] = np.array(offsets)[slots] + ranks
         return chosen, inner
 
     def _by_lane(self, positions: Positions, scope: Scope) -> tuple[Positions, list[tuple[int, Positions, Need]]]:

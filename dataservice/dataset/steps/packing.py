@@ -186,7 +186,9 @@ class Pack(Regroup):
 
     def _fill(self, examples: list[_Examined], lengths: Positions, pieces: _Pieces) -> tuple[dict[Any, Any], list[int]]:
         """The rows of each field, and for each row the first example in it."""
-        (sizes, rows), count, first = pieces, int(pieces.rows.max()) + 1, examples[0]
+        sizes, rows = pieces
+        count = int(rows.max()) + 1
+        first = examples[0]
         values = first.values if isinstance(first, _Example) else {TOKENS: first}
         check_fields(self.pad_value, values, ())
         sources = np.cumsum(sizes) - sizes

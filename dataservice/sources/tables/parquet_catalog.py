@@ -81,7 +81,8 @@ class _FileFacts:
                 if chunk.physical_type != footer.physical_types[column]:  # its statistics would abort the process
                     raise DataLoss(f"column {name!r} has another type in row group {number}")
                 size = max(chunk.total_uncompressed_size, chunk.num_values * leaf.value_bytes)
-                decoded_bytes += size + _OFFSET_BYTES * about.num_rows * (leaf.lists + (not leaf.is_number))
+                offset_arrays = leaf.lists if leaf.is_number else leaf.lists + 1
+                decoded_bytes += size + _OFFSET_BYTES * about.num_rows * offset_arrays
                 self.column_bytes[name] += size
                 self.stored_bytes += chunk.total_compressed_size
                 if leaf.is_number or leaf.is_repeated:
@@ -104,7 +105,8 @@ class _FileFacts:
 def _leaves(kind: Any, path: Path, lists: int = 0, is_repeated: bool = False) -> list[_Leaf]:
     if is_list(kind):
         is_repeated = True
-        lists += not pa.types.is_fixed_size_list(kind)
+        if not pa.types.is_fixed_size_list(kind):
+            lists += 1
     if parts := arrow_types.parts_of(kind):
         return [leaf for name, part in parts for leaf in _leaves(part, (*path, name), lists, is_repeated)]
     dtype = dtype_of(kind.value_type if is_tensor(kind) else kind)
