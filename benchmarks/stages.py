@@ -1,15 +1,12 @@
 """Measures pipelines of several stages: python benchmarks/stages.py [NAME ...]
 
-The names are text, documents, boundary, padding, shards and memory. Each figure is the median of alternating rounds,
-beside what it is compared with. Needs what examples/text_pipeline.py needs, and psutil.
+The names are boundary, padding, shards and memory. A boundary's cost is the median of alternating rounds.
+Needs what examples/text_pipeline.py needs, and psutil.
 """
 
 import argparse
 import collections
-import functools
-import importlib.metadata
 import itertools
-import multiprocessing
 import os
 import statistics
 import sys
@@ -26,75 +23,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 import text_pipeline
 
 CORES = len(os.sched_getaffinity(0))
-DOCUMENT_CHARACTERS = 4000
-DOCUMENTS_PER_SPLIT = 128  # the default for pack would be a whole pass over these corpora
 
 
 def exhaust(elements):
     collections.deque(elements, maxlen=0)
 
 
-def joined(read, files):
-    """Each file's texts, joined into documents."""
-    for path in files:
-        document = ""
-        for text in read([path]):
-            document += f"{text}\n\n"
-            if len(document) >= DOCUMENT_CHARACTERS:
-                yield document
-                document = ""
-        yield document
-
-
-def corpus(corpora=text_pipeline.CORPORA):
-    return [text for files, read in corpora.values() for text in read(files()) if text_pipeline.is_prose(text)]
-
-
-def _hold_corpus(tokenizer, corpora):
-    global _texts, _tokenizer
-    os.environ["RAYON_NUM_THREADS"] = "1"
-    _texts, _tokenizer = corpus(corpora), text_pipeline.load_tokenizer(tokenizer)
-
-
-def _tokenize_share(share):
-    return sum(len(text_pipeline.tokenize(text, _tokenizer)) for text in _texts[share :: 8 * CORES])
-
-
-def against_tokenizer(name, options, corpora, split_size=None):
-    """The example's pipeline, against its tokenizer alone on every core, with the texts already in memory."""
-    shares = list(range(8 * CORES)) * options.passes
-    dataset = text_pipeline.build(options.tokenizer, options.passes, corpora=corpora)
-    with (
-        multiprocessing.get_context("spawn").Pool(CORES, _hold_corpus, [options.tokenizer, corpora]) as pool,
-        dataset.with_options(split_size=split_size).distribute() as loader,
-    ):
-        counts = set()
-        contenders = {
-            "alone": lambda: counts.add(sum(pool.map(_tokenize_share, shares, 1))),
-            "ours": lambda: counts.add(
-                sum(np.count_nonzero(batch["segment_ids"]) for batch in from_a_standstill(loader))
-            ),
-        }
-        alone, ours = seconds_of(contenders, options.rounds)
-    (tokens,) = counts
-    shares = [one / other for one, other in zip(alone, ours, strict=True)]
-    print(
-        f"{name} of {tokens / options.passes / len(corpus(corpora)):,.0f} tokens, "
-        f"tokenizers {importlib.metadata.version('tokenizers')}: "
-        f"alone {tokens / statistics.median(alone):,.0f} tokens/s, pipeline {tokens / statistics.median(ours):,.0f}: "
-        f"{statistics.median(shares):.0%} (rounds from {min(shares):.0%} to {max(shares):.0%})"
-    )
-
-
-def text(options):
-    """The example as it is: each paragraph and each fortune is a record."""
-    against_tokenizer("short texts", options, text_pipeline.CORPORA)
-
-
-def documents(options):
-    """The same texts in records as long as web pages."""
-    corpora = {name: (files, functools.partial(joined, read)) for name, (files, read) in text_pipeline.CORPORA.items()}
-    against_tokenizer("documents", options, corpora, DOCUMENTS_PER_SPLIT)
+def corpus():
+    corpora = text_pipeline.CORPORA.values()
+    return [text for files, read in corpora for text in read(files()) if text_pipeline.is_prose(text)]
 
 
 def boundary(options):
@@ -149,11 +86,10 @@ def memory(options):
 
 
 if __name__ == "__main__":
-    known = {run.__name__: run for run in (text, documents, boundary, padding, shards, memory)}
+    known = {run.__name__: run for run in (boundary, padding, shards, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(known))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--passes", type=int, default=3, help="over the corpora, in an epoch of the text pipeline")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     arguments = parser.parse_args()
     for name in arguments.names:
