@@ -5,7 +5,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcpy
 
 from dataservice._native.frame cimport Frame
 from dataservice._native.memory cimport copy_bytes, new_array
@@ -19,7 +19,8 @@ from dataservice.errors import DataLoss
 cnp.import_array()
 
 cdef extern from "Python.h":
-    const char *PyUnicode_AsUTF8AndSize(object text, Py_ssize_t *size) except NULL
+    const unsigned char *PyUnicode_1BYTE_DATA(object text)
+    Py_ssize_t PyUnicode_GET_LENGTH(object text)
 
 cdef enum:
     # A view keeps the whole frame. So an array is copied out if it is small, or cheap to copy and small beside
@@ -35,6 +36,18 @@ cdef list known_keys = [""] * KNOWN_KEYS
 
 cdef int damaged(str fault) except -1:
     raise DataLoss(f"damaged frame: {fault}")
+
+
+cdef inline bint is_same_ascii(known, const unsigned char *data, Py_ssize_t size) noexcept:
+    """Keys are so short that a loop is faster than a call of memcmp."""
+    cdef Py_ssize_t at
+    if PyUnicode_GET_LENGTH(known) != size:
+        return False
+    cdef const unsigned char *characters = PyUnicode_1BYTE_DATA(known)
+    for at in range(size):
+        if characters[at] != data[at]:
+            return False
+    return True
 
 
 @cython.final
@@ -162,15 +175,14 @@ cdef class FrameReader:
 
     cdef read_key(self, int depth):
         """Elements repeat their keys, so short ASCII ones are made and hashed once."""
-        cdef Py_ssize_t size, known_size
+        cdef Py_ssize_t size
         if self.end - self.cursor < 3 or self.cursor[0] != TAG_STR or not 0 < self.cursor[1] < 128:
             return self.read(depth)
         size = self.take(2)[1]
         cdef const unsigned char *data = <const unsigned char *> self.take(size)
         cdef size_t place = (size * 7 + data[0] * 3 + data[size - 1]) % KNOWN_KEYS
         key = known_keys[place]
-        cdef const char *known = PyUnicode_AsUTF8AndSize(key, &known_size)
-        if known_size != size or memcmp(known, data, size):
+        if not is_same_ascii(key, data, size):
             key = text(<const char *> data, size)
             if key.isascii():
                 known_keys[place] = key

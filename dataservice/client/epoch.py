@@ -46,8 +46,8 @@ class ReadyRange(NamedTuple):
 
     content: Any
     indices: range
-    made: list[Any]
-    """The first of them, if they were made ahead of the loop, in reverse."""
+    made: collections.deque[Any]
+    """The first of them, if they were made ahead of the loop."""
 
 
 Take: TypeAlias = Callable[[], ReadyRange | None]
@@ -190,7 +190,7 @@ class Epoch:
         if self._share.remainder == "uneven":
             return None
         self._taken += self._share.consumers
-        return ReadyRange([self._padding(own_position - self.counted)], range(1), [])
+        return ReadyRange([self._padding(own_position - self.counted)], range(1), collections.deque())
 
     def counted_range(self) -> ReadyRange | None:
         """The next range, if the chunks so far hold it."""
@@ -224,7 +224,7 @@ class Epoch:
         stop = min(start + chunk.count, max(self.counted - later_ranks, own_position + 1))
         indices = range(own_position - start, stop - start, consumers)
         self._taken += len(indices) * consumers
-        return ReadyRange(chunk.content, indices, [])
+        return ReadyRange(chunk.content, indices, collections.deque())
 
     def _padding(self, position: int) -> Any:
         """An element from the start of the epoch, from a reading of its own. A short epoch is used again and again.

@@ -783,15 +783,17 @@ class Loader(lightning_hook.ResumedByLightning, Generic[T]):
                 claims = run.undelivered
                 while (ready := take()) is not None:
                     content, indices, made = ready
+                    if self._spec is None and indices:
+                        if not made:
+                            made.append(make(content, indices[0]))
+                        self._spec = spec_of_batch(made[0])
                     for index in indices:
-                        # In a list, so that this generator does not keep it alive while it is suspended.
-                        made = made or [make(content, index)]
-                        if self._spec is None:
-                            self._spec = spec_of_batch(made[0])
+                        if not made:  # a variable would keep the element alive while this generator is suspended
+                            made.append(make(content, index))
                         run.position += stride
                         if claims is not None and claims.is_released:
                             claims.check_delivery()
-                        yield made.pop()
+                        yield made.popleft()
                         self._run = run
                         if self._closed:
                             self._check_usable()

@@ -1,6 +1,7 @@
 """Carries the settings of Python and of libraries that change what a step gives or raises."""
 
 import contextlib
+import contextvars
 import importlib
 import locale
 import os
@@ -39,7 +40,9 @@ def _locale(category: int) -> _Switch:
 
 
 def _read_decimal(decimal: Any) -> tuple[int, str]:
-    return decimal.getcontext().prec, decimal.getcontext().rounding
+    """`getcontext` may set a context variable, and any such variable slows this thread's NumPy calls a little."""
+    context = contextvars.copy_context().run(decimal.getcontext)
+    return context.prec, context.rounding
 
 
 def _write_decimal(decimal: Any, value: tuple[int, str]) -> None:

@@ -35,7 +35,7 @@ class Loop:
         ready = self._ranges.take(lambda: slow_calls.append(None) or self._ranges.pull(block=False))
         if ready is None:
             return None
-        made = ready.made[::-1]
+        made = list(ready.made)
         elements = made + [ready.content[index] for index in ready.indices[len(made) :]]
         return Taken(elements, len(made), bool(slow_calls))
 

@@ -1,6 +1,8 @@
 """What a program has set at run time holds on the workers as it does inline."""
 
 import ast
+import contextvars
+import decimal
 
 import pytest
 from support.leaks import files_holding
@@ -8,6 +10,7 @@ from support.processes import run_python, write_script
 
 import dataservice as ds
 from dataservice import errors
+from dataservice.wire import library_switches
 
 CONFIG = """
     import argparse, threading
@@ -175,3 +178,12 @@ def test_a_modules_text_reaches_no_disk_and_survives_a_restart_if_the_import_giv
         assert list(ds.from_dataset_id(cluster, unchanged)) == [("read-from-a-file", 2)]
         with pytest.raises(errors.FailedPrecondition, match=r"reads config\.NAME.*Register the dataset again"):
             list(ds.from_dataset_id(cluster, changed))
+
+
+def test_reading_the_settings_sets_no_context_variable_in_the_program():
+    context = contextvars.Context()
+    context.run(library_switches.capture)
+    assert dict(context) == {}
+    with decimal.localcontext() as local:
+        local.prec = 5
+        assert library_switches.capture()["decimal context"] == (5, "ROUND_HALF_EVEN")

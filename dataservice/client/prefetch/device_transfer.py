@@ -1,5 +1,6 @@
 """Moves decoded batches to their device in a thread, a few ahead of the loop. The loop's thread reads the epoch."""
 
+import collections
 import queue
 import threading
 from typing import Any
@@ -46,7 +47,7 @@ class DeviceTransfer:
         self._under_way -= 1
         if isinstance(sent, _Failed):
             raise sent.error
-        return ReadyRange(None, range(1), [self._converter.receive(sent)])
+        return ReadyRange(None, range(1), collections.deque([self._converter.receive(sent)]))
 
     def _submit(self, take: Take) -> bool:
         """Decodes the next batch and passes it to the thread. False if there is none."""
@@ -57,7 +58,7 @@ class DeviceTransfer:
             if self._range is None:
                 return False
             content, indices, made = self._range
-            batch = made.pop() if made else content[indices[0]]
+            batch = made.popleft() if made else content[indices[0]]
             self._range = ReadyRange(content, indices[1:], made) if len(indices) > 1 else None
         except Exception as error:
             self._has_failed = True

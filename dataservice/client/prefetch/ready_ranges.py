@@ -152,7 +152,7 @@ class ReadyRanges:
         if make is None or not most or not is_first_of_chunk:
             return ready
         try:
-            made = [make(content, index) for index in indices[most - 1 :: -1]]
+            made = collections.deque([make(content, index) for index in indices[:most]])
         except Exception:  # the loop makes them, and gets any error at its place
             self._make = None
             return ready
