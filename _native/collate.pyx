@@ -20,6 +20,7 @@ cnp.import_array()
 
 cdef extern from "streaming.h":
     void copy_past_caches(char *target, const char *source, size_t size) nogil
+    void prefetch_for_writing(char *target, size_t size)
 
 cdef enum:
     HOLDS_REFERENCES = 1  # NPY_ITEM_REFCOUNT
@@ -229,6 +230,8 @@ cdef class ArrayColumn(Column):
                 copy_past_caches(target, source, self.row_size)
         else:
             copy_array(target, array)
+            if self.row_size < UNCACHED_ROW_BYTES and row + 1 < cnp.PyArray_DIM(self.batch, 0):
+                prefetch_for_writing(target + self.row_size, self.row_size)  # while the next element is computed
         return self
 
     cdef inline bint fits(self, cnp.ndarray array):

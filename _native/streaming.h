@@ -1,13 +1,17 @@
-/* A copy that bypasses the caches. An ordinary store first reads its line from memory, only to overwrite it. */
+/* Helps copies into memory that is not in the caches. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
+#define LINE 64
+
+static inline void prefetch_for_writing(char *target, size_t size) {
+    for (size_t at = 0; at < size; at += LINE) __builtin_prefetch(target + at, 1);
+}
+
 #if defined(__x86_64__)
 #include <immintrin.h>
-
-#define LINE 64
 
 /* For both of these, `target` and `size` are multiples of LINE. */
 static void stream_with_sse2(char *target, const char *source, size_t size) {
@@ -24,6 +28,7 @@ __attribute__((target("avx2"))) static void stream_with_avx2(char *target, const
     }
 }
 
+/* An ordinary store first reads its line from memory, only to overwrite it. */
 static void copy_past_caches(char *target, const char *source, size_t size) {
     size_t head = -(uintptr_t)target % LINE;
     head = head < size ? head : size;
