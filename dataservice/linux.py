@@ -411,6 +411,14 @@ def unpinned(with_parent: bool = False) -> Iterator[None]:
         os.sched_setaffinity(0, own)
 
 
+def schedule_as_batch() -> None:
+    """Keeps this thread, and those that it starts, from preempting others when they wake. Their CPU share stays."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may refuse it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def usable_cores(with_parent: bool = False) -> int:
     """The cores that this process may run on, or also its parent, within its container's CPU quota."""
     return math.ceil(min(len(_allowed_cores(with_parent)), cgroups.cpu_quota()))

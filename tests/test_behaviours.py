@@ -201,6 +201,20 @@ def test_executors_use_all_cores_although_openmp_has_pinned_the_trainer(tmp_path
 
 
 @pytest.mark.linux
+@pytest.mark.parametrize(("program", "executor"), [("SCHED_OTHER", "SCHED_BATCH"), ("SCHED_IDLE", "SCHED_IDLE")])
+def test_executors_are_scheduled_as_batch_work_unless_the_program_has_another_policy(tmp_path, program, executor):
+    script = f"""
+        import os
+        import dataservice as ds
+
+        os.sched_setscheduler(0, os.{program}, os.sched_param(0))
+        print(*ds.Dataset.range(1).map(os.sched_getscheduler).distribute(executors=1), os.sched_getscheduler(0))
+    """
+    done = run_python(write_script(tmp_path, script))
+    assert done.stdout == f"{getattr(os, executor)} {getattr(os, program)}\n"
+
+
+@pytest.mark.linux
 def test_a_hundred_arrays_come_in_one_buffer(cluster):
     def owner(array):
         while isinstance(array, (np.ndarray, memoryview)):

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from dataservice import last_error, numa
+from dataservice import last_error, linux, numa
 from dataservice._native.link import Link
 from dataservice._protos import types_pb2
 from dataservice._protos.executor_pb2 import Command
@@ -68,6 +68,7 @@ def _serve(descriptor: int, plan: Plan | None) -> None:
         sys.stdout.reconfigure(line_buffering=True)
     gc.set_threshold(_YOUNG_OBJECTS)
     _seed_at_random()
+    linux.schedule_as_batch()  # or each new run could take the core of the training loop or of the worker
     link = Link(socket.socket(fileno=descriptor))
     early_reads.note_own_sockets()
     task = LoadedTask(TaskSource(link), link, plan)

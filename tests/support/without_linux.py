@@ -34,6 +34,7 @@ _MISSING_NAMES = {
     os: (
         *("memfd_create", "MFD_", "O_PATH", "O_TMPFILE", "O_NOATIME", "waitid", "P_PIDFD", "pidfd_open", "pipe2"),
         *("sched_getaffinity", "sched_setaffinity", "fdatasync", "posix_fallocate", "posix_fadvise", "POSIX_FADV_"),
+        *("sched_getscheduler", "sched_setscheduler", "SCHED_BATCH"),
         *("eventfd", "splice", "copy_file_range", "RWF_", "getxattr", "setxattr", "listxattr", "getrandom"),
     ),
     socket: (
