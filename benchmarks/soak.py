@@ -3,7 +3,7 @@
     python benchmarks/soak.py [--minutes 30]
 
 The dispatcher, two workers and this client live throughout. A third worker is killed or drained
-every few seconds, connections are cut and damaged, and jobs come and go. Needs psutil.
+every few seconds, connections are cut and damaged, and jobs come and go. Needs psutil and glibc.
 
 Each figure is the 10th percentile of a sixth of the run. Short-lived connections and jobs move a low percentile less
 than they move the median. The script exits with status 1 if anything has grown from the second sixth to the last.
@@ -16,6 +16,7 @@ import argparse
 import array
 import collections
 import contextlib
+import ctypes
 import itertools
 import logging
 import random
@@ -39,6 +40,8 @@ FAULT_SECONDS = 6
 SAMPLE_SECONDS = 2
 MEASURES = {"private MB": 4, "shared MB": 8, "descriptors": 4, "threads": 4}
 """With the growth that still counts as flat."""
+CHILDREN_MEASURES = MEASURES | {"private MB": 12}
+"""Faults replace executors. A new executor grows by up to 11 MB, as it loads gRPC and fetches inputs with it."""
 
 
 def sample(index, rng):
@@ -116,6 +119,7 @@ def usage(processes):
 
 
 def measure(cluster):
+    ctypes.CDLL(None).malloc_trim(0)  # malloc keeps several megabytes that this process has freed
     yield "client", usage([psutil.Process()])
     yield "dispatcher", usage([cluster.dispatcher.process])
     for number, worker in enumerate(cluster.workers[:2], 1):
@@ -147,7 +151,8 @@ def soak(seconds):
         rows = np.array(series).reshape(-1, 1 + len(MEASURES))
         sixths = 6 * rows[:, 0] // seconds
         percentiles = np.array([np.percentile(rows[sixths == n, 1:], 10, axis=0) for n in (1, 3, 5)])
-        grown |= any(percentiles[-1] - percentiles[0] > list(MEASURES.values()))
+        allowed = CHILDREN_MEASURES if name.startswith("child processes") else MEASURES
+        grown |= any(percentiles[-1] - percentiles[0] > list(allowed.values()))
         cells = (" → ".join(f"{value:.0f}" for value in column) for column in percentiles.T)
         print(f"| {name} | {' | '.join(cells)} |")
     return grown
