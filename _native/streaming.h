@@ -1,4 +1,4 @@
-/* Helps copies into memory that is not in the caches. */
+/* A prefetch and a copy for targets that are not in the processor's caches. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -13,7 +13,7 @@ static inline void prefetch_for_writing(char *target, size_t size) {
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* For both of these, `target` and `size` are multiples of LINE. */
+/* In the next two functions, `target` and `size` are multiples of LINE. */
 static void stream_with_sse2(char *target, const char *source, size_t size) {
     for (size_t at = 0; at < size; at += sizeof(__m128i))
         _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
@@ -28,7 +28,7 @@ __attribute__((target("avx2"))) static void stream_with_avx2(char *target, const
     }
 }
 
-/* An ordinary store first reads its line from memory, only to overwrite it. */
+/* Bypasses the caches. An ordinary store would first read its cache line from memory, only to overwrite it. */
 static void copy_past_caches(char *target, const char *source, size_t size) {
     size_t head = -(uintptr_t)target % LINE;
     head = head < size ? head : size;

@@ -41,7 +41,7 @@ SAMPLE_SECONDS = 2
 MEASURES = {"private MB": 4, "shared MB": 8, "descriptors": 4, "threads": 4}
 """With the growth that still counts as flat."""
 CHILDREN_MEASURES = MEASURES | {"private MB": 12}
-"""Faults replace executors. A new executor grows by up to 11 MB, as it loads gRPC and fetches inputs with it."""
+"""The allowed growth of all child processes of one worker. A new executor grows by up to 11 MB as it uses gRPC."""
 
 
 def sample(index, rng):

@@ -412,7 +412,10 @@ def unpinned(with_parent: bool = False) -> Iterator[None]:
 
 
 def schedule_as_batch() -> None:
-    """Keeps this thread, and those that it starts, from preempting others when they wake. Their CPU share stays."""
+    """Gives the calling thread the policy SCHED_BATCH, if it has the default policy. New threads inherit the policy.
+
+    A thread with that policy does not preempt another thread when it wakes. Its share of the CPU does not change.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a sandbox may refuse it
             if os.sched_getscheduler(0) == os.SCHED_OTHER:

@@ -47,7 +47,7 @@ class ReadyRange(NamedTuple):
     content: Any
     indices: range
     made: collections.deque[Any]
-    """The first of them, if they were made ahead of the loop."""
+    """The range's first elements, in order, if they have been made already. The loop removes each as it takes it."""
 
 
 Take: TypeAlias = Callable[[], ReadyRange | None]

@@ -68,7 +68,7 @@ def _serve(descriptor: int, plan: Plan | None) -> None:
         sys.stdout.reconfigure(line_buffering=True)
     gc.set_threshold(_YOUNG_OBJECTS)
     _seed_at_random()
-    linux.schedule_as_batch()  # or each new run could take the core of the training loop or of the worker
+    linux.schedule_as_batch()  # a waking executor must not preempt the training loop or the worker
     link = Link(socket.socket(fileno=descriptor))
     early_reads.note_own_sockets()
     task = LoadedTask(TaskSource(link), link, plan)

@@ -112,7 +112,7 @@ class Walk:
         stage = self._plan.stages[address.stage]
         start = self.starts.get(address, BEGINNING)
         trace = self._trace(address)
-        low = min(span.low, trace.known)  # a failure lies beyond what is known
+        low = min(span.low, trace.known)  # a span reaches beyond `known` only after a failure
         high = min(span.high, trace.known)
         stop = trace.edge_from(high, start.split)
         self.touched[address] = stop
